@@ -1,0 +1,90 @@
+"""Embeds lines of text with MiniLM, without and with the cache, and compares the two.
+
+The text and the model are real. The repeats are synthetic: lines are drawn from a seeded Zipf
+distribution. Exits with 1 if the cache changes an answer, and 2 if the run cannot start.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import corpus
+import minilm
+import servecore as sc
+from replay import Run, replay
+from zipf import zipf_stream
+
+
+def show_single_requests(model: minilm.MiniLM, stream: list[str]) -> bool:
+    """Sends one line a request. Returns whether the cache left every answer unchanged."""
+    cache = sc.Cache("64MiB")
+
+    @cache.memoize(model="minilm")
+    def embed(texts: list[str]) -> minilm.Embeddings:
+        return model.embed(texts)
+
+    requests = [[line] for line in stream]
+    plain, cached = Run(model.embed, requests), Run(embed, requests)
+    replay("one line a request", plain, cached)
+
+    print_heading(f"{len(requests):,} requests of one line")
+    print_result("no cache", plain, plain)
+    print_result("memoize", cached, plain, cache.stats().hit_rate)
+    pairs = zip(plain.answers, cached.answers, strict=True)
+    wrong = sum(not np.array_equal(expected, answer) for expected, answer in pairs)
+    print(f"  {wrong:,} answers DIFFER." if wrong else "  Every answer is exactly equal.")
+    return not wrong
+
+
+def print_heading(title: str) -> None:
+    print(f"\n{title:<32}{'hit rate':>10}{'per request':>14}{'speed-up':>10}")
+
+
+def print_result(name: str, run: Run, baseline: Run, hit_rate: float | None = None) -> None:
+    hits = "-" if hit_rate is None else f"{hit_rate:.1%}"
+    speed_up = baseline.seconds / run.seconds
+    print(f"  {name:<30}{hits:>10}{run.seconds_per_request * 1e3:>11.2f} ms{speed_up:>9.2f}x")
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "file",
+        nargs="?",
+        type=Path,
+        help="UTF-8 text, one request a line (default: Python's language reference)",
+    )
+    parser.add_argument(
+        "--requests", type=count, default=1500, help="requests of one line (default: %(default)s)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the stream (default: %(default)s)")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    try:
+        lines = corpus.file_lines(args.file) if args.file else corpus.python_reference_lines()
+        print(f"Loading {minilm.NAME} (a 90 MB download the first time)", flush=True)
+        model = minilm.MiniLM()
+    except (corpus.UnreadableTextError, minilm.DownloadError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+
+    source = args.file or "Python's language reference"
+    print(f"Drawing from {len(lines):,} distinct lines of {source}.")
+    print(f"The repeats are synthetic (Zipf, seed {args.seed}): your traffic sets your hit rate.")
+    equal = show_single_requests(model, zipf_stream(lines, args.requests, seed=args.seed))
+    return 0 if equal else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,48 @@
+"""A real model to put behind the cache: MiniLM sentence embeddings on onnxruntime."""
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+from tokenizers import Padding, Tokenizer
+
+NAME = "Xenova/all-MiniLM-L6-v2"
+
+Embeddings = NDArray[np.float32]
+
+
+class DownloadError(Exception):
+    """The model is neither on this machine nor within reach."""
+
+
+class MiniLM:
+    """Downloads the model (90 MB) on first use."""
+
+    def __init__(self) -> None:
+        tokenizer = Tokenizer.from_file(_download("tokenizer.json"))
+        # The file pads every text to 128 tokens, which would slow the model and flatter the cache.
+        tokenizer.padding = Padding(length=None)
+        self._tokenizer = tokenizer.compile()
+        self._session = onnxruntime.InferenceSession(
+            _download("onnx/model.onnx"), providers=["CPUExecutionProvider"]
+        )
+        self.embed(["The first call is slow, so it is made before anything is timed."])
+
+    def embed(self, texts: list[str]) -> Embeddings:
+        """Returns one unit vector of 384 floats for each text: the mean over its tokens."""
+        encodings = self._tokenizer.encode_batch([*texts])
+        ids = np.array([encoding.ids for encoding in encodings], dtype=np.int64)
+        mask = np.array([encoding.attention_mask for encoding in encodings], dtype=np.int64)
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        (tokens,) = self._session.run(None, inputs)
+        sums: Embeddings = np.einsum("btd,bt->bd", tokens, mask.astype(np.float32))
+        sums /= np.linalg.norm(sums, axis=1, keepdims=True)
+        return sums
+
+
+def _download(filename: str) -> str:
+    try:
+        return hf_hub_download(NAME, filename)
+    except Exception as error:  # The hub client's errors have no narrower common base.
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise DownloadError(f"cannot download {NAME}: {reason}") from error
