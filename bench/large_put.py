@@ -1,0 +1,46 @@
+"""How much does one large entry push out of a cache of small ones?
+
+A 256 MiB cache is filled with 4 KiB responses, which are then read in a shuffled order so that
+neighbours in memory are strangers in recency. One 8 MiB put follows. The figure is the space that
+the evicted entries took, bookkeeping included, in the worst of a few shuffles.
+"""
+
+import random
+from collections.abc import Iterator
+
+import servecore as sc
+from bench.contenders import same
+from bench.harness import require
+from bench.table import KIB, MIB, Row, byte_size
+from bench.workloads import blank_response, fill, numbered_request
+
+SIZE = 256 * MIB
+LARGE = 8 * MIB
+LIMIT = 32 * MIB
+SHUFFLES = 3
+
+
+def measure() -> Iterator[Row]:
+    evicted = max(evicted_bytes(seed) for seed in range(SHUFFLES))
+    yield Row(
+        f"evicted by one {byte_size(LARGE)} put",
+        byte_size(evicted),
+        f"{byte_size(LARGE)} (ideal LRU)",
+        f"{evicted / LARGE:.2f}x as much",
+        f"<= {byte_size(LIMIT)}",
+        evicted <= LIMIT,
+    )
+
+
+def evicted_bytes(seed: int) -> float:
+    cache = sc.Cache(SIZE)
+    held = fill(cache, blank_response(4 * KIB))
+    for number in random.Random(seed).sample(held, len(held)):
+        key = cache.key(numbered_request(number), model="m", version=1)
+        require(cache.get(key) is not None, "every small entry is held")
+
+    before = cache.stats()
+    key, response = cache.key(numbered_request(-1), model="m", version=1), blank_response(LARGE)
+    cache.put(key, response)
+    require(same(cache.get(key), response), "the large entry is stored")
+    return (before.entries + 1 - len(cache)) * before.used_bytes / before.entries

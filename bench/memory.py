@@ -1,0 +1,65 @@
+"""Does `size` hold mostly responses, and does it bound the memory?
+
+A fresh process reads its resident set, makes a cache, passes responses that add up to ten times
+`size` through it under distinct 16-byte requests, and reads its resident set again. The share
+filled counts only the bytes of the arrays that are then held.
+"""
+
+import multiprocessing
+import re
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import servecore as sc
+from bench.harness import require
+from bench.table import KIB, MIB, Row, byte_size
+from bench.workloads import blank_response, put_numbered
+
+SIZE = 32 * MIB  # Ten times this in 16-byte responses is already 21 million puts.
+TURNOVERS = 10
+LEAST_FILLED = 0.9
+MOST_GROWTH = 1.05
+
+
+@dataclass(frozen=True)
+class Footprint:
+    response_bytes: int
+    rss_growth: int
+
+
+def measure() -> Iterator[Row]:
+    pages, tiny = in_fresh_process(4 * KIB), in_fresh_process(16)
+    filled = pages.response_bytes
+    met = filled >= SIZE * LEAST_FILLED
+    yield share_of_size("filled by 4 KiB responses", filled, f">= {LEAST_FILLED:.0%}", met)
+    for label, growth in ("4 KiB", pages.rss_growth), ("16 B", tiny.rss_growth):
+        met = growth <= SIZE * MOST_GROWTH
+        yield share_of_size(f"RSS growth, {label} responses", growth, f"<= {MOST_GROWTH:.0%}", met)
+
+
+def share_of_size(label: str, count: int, target: str, met: bool) -> Row:
+    size = f"{byte_size(SIZE)} (size)"
+    return Row(label, byte_size(count), size, f"{count / SIZE:.1%}", target, met)
+
+
+def in_fresh_process(response_size: int) -> Footprint:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(churn, response_size).result()
+
+
+def churn(response_size: int) -> Footprint:
+    response, count = blank_response(response_size), TURNOVERS * SIZE // response_size
+    before = resident_bytes()
+    cache = sc.Cache(SIZE)
+    put_numbered(cache, range(count), response)
+    growth = resident_bytes() - before
+    require(cache.stats().inserts == count, "every response passes through the cache")
+    return Footprint(len(cache) * response_size, growth)
+
+
+def resident_bytes() -> int:
+    # This file is counted page by page; `statm` and `status` give the kernel's running estimate.
+    (kib,) = re.findall(r"^Rss:\s+(\d+) kB", Path("/proc/self/smaps_rollup").read_text(), re.M)
+    return int(kib) * KIB

@@ -1,0 +1,60 @@
+"""The requests and responses that the questions share: dicts of one array each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import servecore as sc
+
+Tensors = dict[str, Any]
+
+IMAGE_BYTES = 3 * 224 * 224 * 4
+LOGITS_BYTES = 1000 * 4
+IMAGE_LABEL = "602 kB in, 4 kB out"
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: list[Tensors]
+    responses: list[Tensors]
+
+    def pairs(self) -> Iterable[tuple[Tensors, Tensors]]:
+        return zip(self.requests, self.responses, strict=True)
+
+
+def random_workload(request_bytes: int, response_bytes: int, *, count: int = 2) -> Workload:
+    """With two requests or more in turn, no hit finds its entry already the most recent."""
+    rng = np.random.default_rng(0)
+    return Workload(
+        [{"input": rng.random(request_bytes // 4, dtype=np.float32)} for _ in range(count)],
+        [{"output": rng.random(response_bytes // 4, dtype=np.float32)} for _ in range(count)],
+    )
+
+
+def blank_response(size: int) -> Tensors:
+    return {"output": np.ones(size, dtype=np.uint8)}
+
+
+def numbered_request(number: int) -> Tensors:
+    """Returns a request of 16 bytes that no other number gives."""
+    return {"input": np.array([number, 0], dtype=np.int64)}
+
+
+def put_numbered(cache: sc.Cache, numbers: Iterable[int], response: Tensors) -> None:
+    """Stores `response` under each number's request, reusing one array to keep it quick."""
+    request = numbered_request(0)
+    array = request["input"]
+    for number in numbers:
+        array[0] = number
+        cache.put(cache.key(request, model="m", version=1), response)
+
+
+def fill(cache: sc.Cache, response: Tensors) -> range:
+    """Stores numbered entries until the cache evicts, and returns the numbers still held."""
+    stored, step = 0, 256
+    while len(cache) == stored:
+        put_numbered(cache, range(stored, stored + step), response)
+        stored += step
+    return range(stored - len(cache), stored)
