@@ -1,0 +1,58 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt
+CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cc tests/native/*.h tests/native/*.cc)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-native bench lint format install clean
+.PRECIOUS: .venv/%.group
+
+demo: install .venv/demo.group
+	$(BIN)/python examples/embed.py
+
+test: install .venv/test.group test-native
+	$(BIN)/python -m pytest
+
+test-native: build/address/build.ninja build/thread/build.ninja
+	$(BIN)/cmake --build build/address && build/address/native_tests
+	$(BIN)/cmake --build build/thread && build/thread/native_tests
+
+bench: install .venv/bench.group
+	$(BIN)/python -m bench $(ARGS)
+
+lint: .venv/lint.group build/address/build.ninja
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	printf '%s\n' csrc/core/*.cc | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p build/address
+
+format: .venv/lint.group
+	$(BIN)/ruff check --fix --quiet --exit-zero
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+install: .venv/installed
+
+clean:
+	rm -rf .venv build dist
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/%.group: pyproject.toml .venv/created
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+.venv/installed: $(NATIVE_SOURCES) .venv/build.group
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . \
+	    -C build-dir=build/extension -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
+	touch $@
+
+build/%/build.ninja: .venv/build.group
+	$(BIN)/cmake -S tests/native -B build/$* -G Ninja -DSANITIZER=$* --log-level=WARNING \
+	    -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	touch $@

@@ -1,0 +1,34 @@
+# servecore_core: the part with no Python in it, shared by the extension and the native tests.
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra)
+
+include(${CMAKE_CURRENT_LIST_DIR}/xxhash.cmake)
+find_package(Threads REQUIRED)
+
+cmake_path(SET csrc NORMALIZE ${CMAKE_CURRENT_LIST_DIR}/../csrc)
+file(GLOB core_sources CONFIGURE_DEPENDS ${csrc}/core/*.cc)
+list(REMOVE_ITEM core_sources ${csrc}/core/digest_path.cc)
+add_library(servecore_core STATIC ${core_sources})
+target_include_directories(servecore_core PUBLIC ${csrc})
+target_link_libraries(servecore_core PUBLIC Threads::Threads)
+target_compile_options(servecore_core PRIVATE -fno-plt)
+
+# One build of the hash for each instruction set. digest.cc chooses among them at run time.
+function(add_digest_path name symbol)
+  add_library(digest_${name} OBJECT ${csrc}/core/digest_path.cc)
+  target_include_directories(digest_${name} PRIVATE ${csrc})
+  target_include_directories(digest_${name} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  target_compile_definitions(digest_${name} PRIVATE DIGEST_NAME="${name}" DIGEST_SYMBOL=${symbol})
+  target_compile_options(digest_${name} PRIVATE ${ARGN})
+  target_sources(servecore_core PRIVATE $<TARGET_OBJECTS:digest_${name}>)
+endfunction()
+
+add_digest_path(baseline kBaselineDigest)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_digest_path(avx2 kAvx2Digest -mavx2)
+  add_digest_path(avx512 kAvx512Digest -mavx512f)
+endif()

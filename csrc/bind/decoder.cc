@@ -1,0 +1,161 @@
+#include "bind/decoder.h"
+
+#include <array>
+
+#include "bind/gil.h"
+#include "bind/hooks.h"
+#include "bind/tensor.h"
+
+namespace servecore::bind {
+namespace {
+
+py::object decode_text(Bytes bytes) {
+  return own(PyUnicode_DecodeUTF8(as_text(bytes).data(), std::ssize(bytes), "surrogatepass"));
+}
+
+// Responses repeat a few names. Reusing their strs saves an allocation and a hash for each.
+py::object recent_name(Bytes bytes) {
+  static std::array<PyObject*, 256> recent{};
+  std::size_t hash = 0;
+  for (const std::byte byte : bytes) hash = (hash * 31) + static_cast<std::size_t>(byte);
+  PyObject*& known = recent[hash % recent.size()];
+  if (known != nullptr &&
+      as_text(bytes) == std::string_view(static_cast<const char*>(PyUnicode_DATA(known)),
+                                         static_cast<std::size_t>(PyUnicode_GET_LENGTH(known)))) {
+    return keep(known);
+  }
+  py::object name = decode_text(bytes);
+  if (PyUnicode_IS_ASCII(name.ptr())) Py_XSETREF(known, name.inc_ref().ptr());
+  return name;
+}
+
+}  // namespace
+
+Encoded Encoded::from_flat(Bytes flat) {
+  Reader reader(flat);
+  const Bytes head = reader.take(reader.take_plain<std::uint64_t>());
+  const std::size_t head_end = flat.size() - reader.rest().size();
+  reader.take(align_up(head_end) - head_end);
+  return {.head = head, .body = reader.rest()};
+}
+
+Decoder::Decoder(const Encoded& encoded, py::handle lender)
+    : head_(encoded.head), body_(encoded.body), body_size_(encoded.body.size()), lender_(lender) {
+  if (head_.take_plain<std::uint8_t>() != kFormatVersion) throw Malformed("another format version");
+}
+
+py::object Decoder::whole() {
+  py::object tree = value();
+  expect_end();
+  return tree;
+}
+
+void Decoder::expect_end() const {
+  if (!head_.rest().empty() || !body_.rest().empty()) throw Malformed("bytes are left over");
+}
+
+Bytes Decoder::buffer(std::size_t size) {
+  const std::size_t end = body_size_ - body_.rest().size();
+  body_.take(align_up(end) - end);
+  return body_.take(size);
+}
+
+// Each child takes a byte at least, which bounds what a lying count can make us allocate.
+Py_ssize_t Decoder::count() {
+  const std::uint64_t count = head_.take_count();
+  values_ += count;
+  if (count > head_.rest().size() || values_ > kMaxValues) throw Malformed("a count is too large");
+  return static_cast<Py_ssize_t>(count);
+}
+
+Bytes Decoder::data() {
+  const std::uint64_t size = head_.take_count();
+  return size > kInlineBytes ? buffer(size) : head_.take(size);
+}
+
+py::object Decoder::value(std::size_t depth) {
+  if (depth > kMaxDepth) throw Malformed("it is nested too deeply");
+  switch (const auto kind = head_.take_plain<Kind>()) {
+    case Kind::kNone: return py::none();
+    case Kind::kFalse: return keep(Py_False);
+    case Kind::kTrue: return keep(Py_True);
+    case Kind::kInt: return own(PyLong_FromLongLong(head_.take_plain<std::int64_t>()));
+    case Kind::kFloat: return own(PyFloat_FromDouble(head_.take_plain<double>()));
+    case Kind::kBigInt: return own(PyLong_FromUnicodeObject(decode_text(data()).ptr(), 16));
+    case Kind::kStr: return decode_text(data());
+    case Kind::kBytes: {
+      const Bytes bytes = data();
+      if (bytes.size() < kLongWorkBytes) return py::bytes(as_text(bytes));
+      py::object copied = own(PyBytes_FromStringAndSize(nullptr, std::ssize(bytes)));
+      copy(Source(bytes), reinterpret_cast<std::byte*>(PyBytes_AS_STRING(copied.ptr())));
+      return copied;
+    }
+    case Kind::kList: {
+      const Py_ssize_t size = count();
+      py::object list = own(PyList_New(size));
+      for (Py_ssize_t index = 0; index < size; ++index) {
+        PyList_SET_ITEM(list.ptr(), index, value(depth + 1).release().ptr());
+      }
+      return list;
+    }
+    case Kind::kTuple: return tuple(depth);
+    case Kind::kDict: {
+      py::object dict = own(PyDict_New());
+      for (Py_ssize_t left = count(); left > 0; --left) {
+        const py::object key = name(depth + 1);
+        check(PyDict_SetItem(dict.ptr(), key.ptr(), value(depth + 1).ptr()));
+      }
+      return dict;
+    }
+    case Kind::kNode: return node(depth);
+    case Kind::kArray:
+    case Kind::kScalar:
+    case Kind::kTorch: return tensor(kind);
+    default: throw Malformed("unknown kind of value");
+  }
+}
+
+py::object Decoder::name(std::size_t depth) {
+  constexpr std::byte kLongestReused{64};
+  const Bytes next = head_.rest();
+  if (next.size() < 2 || next[0] != static_cast<std::byte>(Kind::kStr) ||
+      next[1] > kLongestReused) {
+    return value(depth);
+  }
+  head_.take(1);
+  return recent_name(head_.take_framed());
+}
+
+py::object Decoder::tuple(std::size_t depth) {
+  const Py_ssize_t size = count();
+  py::object tuple = own(PyTuple_New(size));
+  for (Py_ssize_t index = 0; index < size; ++index) {
+    PyTuple_SET_ITEM(tuple.ptr(), index, value(depth + 1).release().ptr());
+  }
+  return tuple;
+}
+
+py::object Decoder::node(std::size_t depth) {
+  const py::object codec = hooks.resolve_node(py::bytes(as_text(head_.take_framed())));
+  // Code that we do not know might hand a view to a library that ignores its read-only flag.
+  const py::handle lender = lender_;
+  if (lender && !codec.attr("may_borrow").cast<bool>()) lender_ = {};
+  const py::object children = tuple(depth);
+  lender_ = lender;
+  return codec.attr("rebuild")(children);
+}
+
+// Not inlined, to keep a Tensor out of every level's stack frame.
+[[gnu::noinline]] py::object Decoder::tensor(Kind kind) {
+  Tensor described;
+  const Bytes bytes = buffer(read_tensor_head(head_, kind, described));
+  if (lender_ && kind == Kind::kArray) {
+    return borrow_array(described.type, described.shape(), bytes.data(), lender_);
+  }
+  NewTensor made = new_tensor(described.type, described.shape());
+  copy(Source(bytes), made.data);
+  if (kind != Kind::kScalar) return std::move(made.object);
+  return own(PyArray_ToScalar(made.data, reinterpret_cast<PyArrayObject*>(made.object.ptr())));
+}
+
+}  // namespace servecore::bind

@@ -1,0 +1,262 @@
+#include "bind/encoder.h"
+
+#include <algorithm>
+#include <set>
+
+#include "bind/gil.h"
+
+namespace servecore::bind {
+namespace {
+
+std::string subscript(PyObject* name) {
+  py::object holder;
+  if (!PyUnicode_CheckExact(name)) return "[" + std::string(py::repr(name)) + "]";
+  return "[\"" + std::string(as_text(utf8_of(name, holder))) + "\"]";
+}
+
+[[noreturn]] void raise_changed() {
+  PyErr_SetString(PyExc_RuntimeError, "a list or dict changed size while it was being cached");
+  throw py::error_already_set();
+}
+
+bool has_text_names(PyObject* dict) {
+  PyObject* name = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &name, nullptr) != 0;) {
+    if (!PyUnicode_CheckExact(name)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void raise_refusal(const Refusal& refusal, std::string_view root) {
+  std::string path(root);
+  std::string reason = refusal.reason;
+  std::set<const void*> entered;
+  for (auto step = refusal.path.rbegin(); step != refusal.path.rend(); ++step) {
+    if (!entered.insert(step->container).second) {
+      reason = "it is a cycle, leading back to a value that contains it.";
+      break;
+    }
+    path += step->text;
+  }
+  const std::string message = "cannot cache " + path + ": " + reason;
+  const py::object text =
+      own(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
+  PyErr_SetObject(refusal.error_type, text.ptr());
+  throw py::error_already_set();
+}
+
+Bytes utf8_of(PyObject* text, py::object& holder) {
+  if (PyUnicode_IS_COMPACT_ASCII(text)) [[likely]] {
+    return {static_cast<const std::byte*>(PyUnicode_DATA(text)),
+            static_cast<std::size_t>(PyUnicode_GET_LENGTH(text))};
+  }
+  holder = own(PyUnicode_AsEncodedString(text, "utf-8", "surrogatepass"));
+  return contents(holder);
+}
+
+void Encoder::value(PyObject* object, std::size_t depth) {
+  if (depth > kMaxDepth) [[unlikely]] {
+    throw Refusal("it is nested more than 64 levels deep.", PyExc_ValueError);
+  }
+  if (++values_ > kMaxValues) [[unlikely]] {
+    throw Refusal("the tree has more than 16,777,216 values. Use arrays.", PyExc_ValueError);
+  }
+  const PyTypeObject* type = Py_TYPE(object);
+  if (type == &PyUnicode_Type) {
+    text(Kind::kStr, object);
+  } else if (type == &PyDict_Type) {
+    mapping(object, depth);
+  } else if (type == &PyLong_Type) {
+    integer(object);
+  } else if (type == &PyFloat_Type) {
+    head_.put_plain(Kind::kFloat);
+    head_.put_plain(PyFloat_AS_DOUBLE(object));
+    data_bytes_ += sizeof(double);
+  } else if (type == &PyList_Type) {
+    sequence(Kind::kList, object, depth);
+  } else if (type == &PyTuple_Type) {
+    sequence(Kind::kTuple, object, depth);
+  } else if (type == &PyBytes_Type) {
+    data(Kind::kBytes, contents(object), object);
+  } else if (type == &PyBool_Type) {
+    head_.put_plain(object == Py_True ? Kind::kTrue : Kind::kFalse);
+    ++data_bytes_;
+  } else if (object == Py_None) {
+    head_.put_plain(Kind::kNone);
+  } else if (!try_tensor(object)) {
+    node(object, depth);
+  }
+}
+
+void Encoder::integer(PyObject* object) {
+  int overflow = 0;
+  const std::int64_t small = PyLong_AsLongLongAndOverflow(object, &overflow);
+  if (overflow != 0) return text(Kind::kBigInt, own(PyNumber_ToBase(object, 16)).ptr());
+  head_.put_plain(Kind::kInt);
+  head_.put_plain(small);
+  data_bytes_ += sizeof small;
+}
+
+void Encoder::text(Kind kind, PyObject* object) {
+  py::object holder;
+  const Bytes bytes = utf8_of(object, holder);
+  data(kind, bytes, holder ? holder.ptr() : object);
+}
+
+void Encoder::data(Kind kind, Bytes bytes, py::handle owner) {
+  head_.put_plain(kind);
+  head_.put_count(bytes.size());
+  if (bytes.size() > kInlineBytes) return buffer(Source(bytes), owner);
+  head_.put(bytes);
+  data_bytes_ += bytes.size();
+}
+
+// Not inlined, to keep a Tensor out of every level's stack frame.
+[[gnu::noinline]] bool Encoder::try_tensor(PyObject* object) {
+  Tensor view;
+  if (!view_tensor(object, view)) return false;
+  tensor(view.type, view.shape(), view.source(), view.owner);
+  return true;
+}
+
+void Encoder::sequence(Kind kind, PyObject* items, std::size_t depth) {
+  const Py_ssize_t count = Py_SIZE(items);
+  head_.put_plain(kind);
+  head_.put_count(static_cast<std::uint64_t>(count));
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    try {
+      value(keep(PySequence_Fast_GET_ITEM(items, index)).ptr(), depth + 1);
+    } catch (Refusal& refusal) {
+      refusal.path.push_back({items, "[" + std::to_string(index) + "]"});
+      throw;
+    }
+    if (Py_SIZE(items) != count) raise_changed();
+  }
+}
+
+void Encoder::mapping(PyObject* dict, std::size_t depth) {
+  Py_ssize_t left = PyDict_GET_SIZE(dict);
+  head_.put_plain(Kind::kDict);
+  head_.put_count(static_cast<std::uint64_t>(left));
+  const Py_ssize_t count = left;
+  PyObject* name = nullptr;
+  PyObject* child = nullptr;
+  for (Py_ssize_t at = 0; left > 0 && PyDict_Next(dict, &at, &name, &child) != 0; --left) {
+    item(dict, keep(name).ptr(), keep(child).ptr(), depth);
+  }
+  if (left != 0 || PyDict_GET_SIZE(dict) != count) raise_changed();
+}
+
+void Encoder::item(PyObject* dict, PyObject* name, PyObject* child, std::size_t depth) {
+  bool named = false;
+  try {
+    const std::size_t data_before = data_bytes_;
+    value(name, depth + 1);
+    data_bytes_ = data_before;
+    named = true;
+    value(child, depth + 1);
+  } catch (Refusal& refusal) {
+    refusal.path.push_back({dict, named ? subscript(name) : ".keys()"});
+    throw;
+  }
+}
+
+void Encoder::node(PyObject* object, std::size_t depth) {
+  const py::tuple parts = unless_refused(hooks.split_node(py::handle(object)));
+  const py::bytes name = parts[0];
+  const py::tuple children = parts[1];
+  head_.put_plain(Kind::kNode);
+  head_.put_framed(contents(name));
+  head_.put_count(children.size());
+  for (std::size_t index = 0; index < children.size(); ++index) {
+    try {
+      value(children[index].ptr(), depth + 1);
+    } catch (Refusal& refusal) {
+      const py::tuple fields = parts[2];
+      refusal.path.push_back(
+          {object, fields.empty() ? "" : "." + fields[index].cast<std::string>()});
+      throw;
+    }
+  }
+}
+
+void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
+  if (!PyDict_CheckExact(object) || PyDict_GET_SIZE(object) < 2 || !has_text_names(object)) {
+    return value(object, 0);
+  }
+  std::vector<std::pair<py::object, py::object>> items;
+  items.reserve(static_cast<std::size_t>(PyDict_GET_SIZE(object)));
+  for (const auto [name, child] : py::reinterpret_borrow<py::dict>(object)) {
+    items.emplace_back(keep(name.ptr()), keep(child.ptr()));
+  }
+  std::sort(items.begin(), items.end(), [](const auto& left, const auto& right) {
+    return PyUnicode_Compare(left.first.ptr(), right.first.ptr()) < 0;
+  });
+  head_.put_plain(Kind::kDict);
+  head_.put_count(items.size());
+  for (const auto& [name, child] : items) item(object, name.ptr(), child.ptr(), 0);
+} catch (const Refusal& refusal) {
+  raise_refusal(refusal, root);
+}
+
+void RequestEncoder::buffer(const Source& source, py::handle /*owner*/) {
+  if (exact_ || source.size() <= kInlineBytes) {
+    copy(source, head_.extend(source.size()));
+    data_bytes_ += source.size();
+    return;
+  }
+  Digest digest{};
+  work_on(source.size(), [&] { digest = source.digest(store_->digest_path(), store_->secret()); });
+  head_.put_plain(digest);
+  data_bytes_ += sizeof digest;
+}
+
+Key RequestEncoder::key(const Stamp& stamp, std::size_t start) const {
+  const Bytes frame = head_.bytes().subspan(start);
+  const bool compared = exact_ || data_bytes_ <= kInlineBytes;
+  Key key{.digest = {}, .request = compared ? frame : Bytes(), .stamp = stamp};
+  work_on(frame.size(), [&] { key.digest = store_->digest(frame); });
+  return key;
+}
+
+void RequestEncoder::condense() {
+  if (exact_ || data_bytes_ <= kInlineBytes) return;
+  const Digest digest = key({}).digest;
+  head_.truncate(0);
+  head_.put_plain(Kind::kNone);  // a head that is not condensed starts with its model's name
+  head_.put_plain(digest);
+  data_bytes_ = sizeof digest;
+}
+
+void ResponseEncoder::buffer(const Source& source, py::handle owner) {
+  // A broadcast array can claim any size. Saturate, and let the store or the allocator refuse it.
+  constexpr std::size_t kHuge = std::size_t{1} << 60U;
+  body_size_ = std::min(align_up(body_size_) + std::min(source.size(), kHuge), kHuge);
+  buffers_.push_back({.source = source, .owner = keep(owner.ptr())});
+}
+
+void ResponseEncoder::write(std::byte* head, std::byte* body) const {
+  std::memcpy(head, head_.bytes().data(), head_.size());
+  std::size_t end = 0;
+  for (const Buffer& buffer : buffers_) {
+    std::fill(body + end, body + align_up(end), std::byte{});
+    buffer.source.copy_to(body + align_up(end));
+    end = align_up(end) + buffer.source.size();
+  }
+}
+
+py::bytes ResponseEncoder::flat() const {
+  const std::uint64_t head_size = head_.size();
+  const std::size_t head_end = sizeof head_size + head_size;
+  const std::size_t size = align_up(head_end) + body_size_;
+  py::object flat = own(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
+  auto* out = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(flat.ptr()));
+  std::memcpy(out, &head_size, sizeof head_size);
+  std::fill(out + head_end, out + align_up(head_end), std::byte{});
+  work_on(size, [&] { write(out + sizeof head_size, out + align_up(head_end)); });
+  return flat;
+}
+
+}  // namespace servecore::bind

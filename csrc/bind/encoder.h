@@ -1,0 +1,124 @@
+// Turns trees into the encoding of format.h. Hooks and other threads may run during the walk, so
+// it holds a reference to whatever it reads.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bind/format.h"
+#include "bind/hooks.h"
+#include "bind/python.h"
+#include "bind/tensor.h"
+#include "core/store.h"
+
+namespace servecore::bind {
+
+// Throws a Python error that names the path from `root` to the refused value.
+[[noreturn]] void raise_refusal(const Refusal& refusal, std::string_view root);
+
+// A str's UTF-8, with lone surrogates passed through. `holder` may be given the bytes to keep.
+Bytes utf8_of(PyObject* text, py::object& holder);
+
+// The walk, which is the same for requests and responses. They differ in where data goes.
+class Encoder {
+ public:
+  Encoder() = default;
+  Encoder(const Encoder&) = delete;
+  Encoder& operator=(const Encoder&) = delete;
+
+  Writer& head() { return head_; }
+
+  // Appends one tree. `root()` names it, and is called only for an error.
+  template <class Root>
+  void tree(PyObject* object, Root root) {
+    try {
+      value(object, 0);
+    } catch (const Refusal& refusal) {
+      raise_refusal(refusal, root());
+    }
+  }
+
+  // Appends a dict in the order of its names, if they are all strings; otherwise as tree() does.
+  void sorted_tree(PyObject* object, std::string_view root);
+
+  void tensor(const ElementType& type, Extents shape, const Source& source, py::handle owner) {
+    write_tensor_head(head_, type, shape);
+    buffer(source, owner);
+  }
+
+  // Data that stays out of the head where it can. `owner` keeps it alive.
+  virtual void buffer(const Source& source, py::handle owner) = 0;
+
+ protected:
+  ~Encoder() = default;
+
+  Writer head_;
+  std::size_t values_ = 0;
+  std::size_t data_bytes_ = 0;  // what the leaves have put in the head, leaving out names
+
+ private:
+  void value(PyObject* object, std::size_t depth);
+  void integer(PyObject* object);
+  void text(Kind kind, PyObject* object);
+  void data(Kind kind, Bytes bytes, py::handle owner);
+  bool try_tensor(PyObject* object);
+  void sequence(Kind kind, PyObject* items, std::size_t depth);
+  void mapping(PyObject* dict, std::size_t depth);
+  void item(PyObject* dict, PyObject* name, PyObject* child, std::size_t depth);
+  void node(PyObject* object, std::size_t depth);
+};
+
+class RequestEncoder final : public Encoder {
+ public:
+  RequestEncoder(const Store& store, bool exact) : store_(&store), exact_(exact) {}
+
+  void buffer(const Source& source, py::handle owner) override;
+
+  // The key for what is in the head from `start` on. It points into the head.
+  [[nodiscard]] Key key(const Stamp& stamp, std::size_t start = 0) const;
+
+  // Replaces a long head with its digest, so that it is cheap to repeat. Not if exact.
+  void condense();
+
+  [[nodiscard]] std::size_t data_bytes() const { return data_bytes_; }
+
+  // Begins a further request with a copy of what `shared` holds, and returns its start.
+  std::size_t begin(const RequestEncoder& shared) {
+    const std::size_t start = head_.size();
+    head_.put(shared.head_.bytes());
+    values_ = shared.values_;
+    data_bytes_ = shared.data_bytes_;
+    return start;
+  }
+
+ private:
+  const Store* store_;
+  bool exact_;
+};
+
+class ResponseEncoder final : public Encoder {
+ public:
+  ResponseEncoder() { head_.put_plain(kFormatVersion); }
+
+  void buffer(const Source& source, py::handle owner) override;
+
+  [[nodiscard]] std::size_t body_size() const { return body_size_; }
+
+  // Needs no GIL. Requires: room for the head, and for body_size() bytes.
+  void write(std::byte* head, std::byte* body) const;
+
+  // The whole encoding as one bytes object: the head's size, the head, padding and the body.
+  [[nodiscard]] py::bytes flat() const;
+
+ private:
+  struct Buffer {
+    Source source;
+    py::object owner;
+  };
+
+  std::vector<Buffer> buffers_;
+  std::size_t body_size_ = 0;
+};
+
+}  // namespace servecore::bind

@@ -1,0 +1,22 @@
+// The base object of borrowed arrays: it keeps their entry pinned, and their store mapped.
+#pragma once
+
+#include "bind/python.h"
+#include "core/store.h"
+
+namespace servecore::bind {
+
+struct Lease {
+  PyObject header;
+  PyObject* store_owner;
+  Pin pin;
+};
+
+// Requires: pin.lent().
+py::object new_lease(Pin pin, py::handle store_owner);
+
+inline const Pin& pin_of(py::handle lease) { return reinterpret_cast<Lease*>(lease.ptr())->pin; }
+
+void init_lease(py::module_& module);
+
+}  // namespace servecore::bind

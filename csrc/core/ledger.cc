@@ -1,0 +1,100 @@
+#include "core/ledger.h"
+
+#include <algorithm>
+#include <new>
+#include <span>
+
+#include "core/clock.h"
+
+namespace servecore {
+namespace {
+
+template <class T>
+struct Table {
+  Ref begin;
+  std::size_t count;
+
+  [[nodiscard]] Ref end() const {
+    return begin + static_cast<Ref>(granules_for(count * sizeof(T)));
+  }
+  [[nodiscard]] std::span<T> in(Base base) const { return {&base.at<T>(begin), count}; }
+};
+
+}  // namespace
+
+// The tables scale with the region, so that a small cache is not all bookkeeping. Together they
+// take under 5% of a cache of 1 MiB or more. The index has a way for every 171 bytes, which is
+// less than the smallest entry that holds a tensor.
+struct Ledger::Plan {
+  explicit Plan(std::size_t bytes)
+      : epochs{.begin = granules_for(sizeof(Header)),
+               .count = std::clamp<std::size_t>(bytes >> 17U, 4, 512)},
+        models{.begin = epochs.end(), .count = std::clamp<std::size_t>(bytes >> 14U, 16, 4096)},
+        pins{.begin = models.end(), .count = std::clamp<std::size_t>(bytes >> 12U, 128, 65536)},
+        index{.begin = pins.end(), .count = bytes >> 11U},
+        end(static_cast<Ref>(std::min<std::size_t>(bytes / kGranule, Tag::kInUse))) {}
+
+  Table<Epochs::Set> epochs;
+  Table<Models::Slot> models;
+  Table<PinTable::Record> pins;
+  Table<Index::Bucket> index;
+  Ref end;
+};
+
+Ledger::Ledger(const Region& region) : Ledger(region.base(), Plan(region.size())) {}
+
+Ledger::Ledger(Base base, const Plan& plan)
+    : base_(base),
+      header_(new (&base.at<Header>(0)) Header{}),
+      heap_begin_(plan.index.end()),
+      heap_end_(plan.end),
+      epochs_(plan.epochs.in(base)),
+      models_(plan.models.in(base)),
+      pins_(header_->pins, plan.pins.in(base)),
+      index_(base, plan.index.in(base)),
+      recency_(base, header_->recency),
+      heap_(header_->free_lists, InlineTags(base, plan.end)) {
+  pthread_mutex_init(&header_->mutex, nullptr);
+  heap_.format(heap_begin_, heap_end_ - heap_begin_);
+}
+
+void Ledger::list(Ref ref) {
+  Entry& added = entry(ref);
+  added.listed = true;
+  added.used_at = ++header_->tick;
+  index_.insert(ref);
+  recency_.push(ref);
+  entries_of(added.model_slot).push(ref);
+  Counters& model = counters(added.model_slot);
+  ++model.entries;
+  model.used_bytes += heap_.size_of(ref) * kGranule;
+}
+
+Ref Ledger::drop(Ref ref) {
+  Entry& dropped = entry(ref);
+  dropped.listed = false;
+  index_.remove(ref);
+  recency_.remove(ref);
+  entries_of(dropped.model_slot).remove(ref);
+  Counters& model = counters(dropped.model_slot);
+  --model.entries;
+  model.used_bytes -= heap_.size_of(ref) * kGranule;
+  return dropped.pins == 0 ? heap_.release(ref) : kNone;
+}
+
+Ref Ledger::evict(Ref ref) {
+  const Entry& victim = entry(ref);
+  Counters& model = counters(victim.model_slot);
+  ++(victim.expires_ns != 0 && victim.expires_ns <= now_ns() ? model.expirations : model.evictions);
+  const Ref hole = drop(ref);
+  // The next victims are the coldest memory that we have. Fetch what evicting them will touch.
+  if (const Ref next = least_recent(); next != kNone) {
+    index_.prefetch(entry(next).digest);
+    const auto* after_next = &base_.at<std::byte>(entry(next).by_recency.newer);
+    __builtin_prefetch(after_next);
+    __builtin_prefetch(after_next + kGranule);
+  }
+  return hole;
+}
+
+}  // namespace servecore

@@ -1,0 +1,123 @@
+// The cache's bookkeeping: which entries exist, where they lie, and in what order they were used.
+// It lays the region out as
+//
+//   | header | epochs | models | pins | index | heap of entries |
+//
+// Invariants:
+//  - Every allocated block is an Entry that is listed, pinned or both.
+//  - A listed entry is in the index, the recency list and its model's list, and is counted in
+//    its model's `entries` and `used_bytes`. No two listed entries have the same digest.
+//  - An entry's `pins` is the number of records for it in the pin table. A pinned entry's bytes
+//    are never reused.
+//
+// Every member function requires the lock, unless it says otherwise.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/allocator.h"
+#include "core/entry_list.h"
+#include "core/epochs.h"
+#include "core/index.h"
+#include "core/models.h"
+#include "core/pins.h"
+#include "core/region.h"
+
+namespace servecore {
+
+class Ledger {
+ public:
+  static constexpr std::size_t kMinBytes = std::size_t{16} << 10U;
+  static constexpr std::size_t kMaxBytes = std::size_t{256} << 30U;  // what a Ref can reach
+
+  struct Header {
+    pthread_mutex_t mutex;
+    std::atomic<Epoch> latest_epoch;  // written under the lock; may be read without it
+    Epoch cleared_at;
+    ListEnds recency;
+    std::uint32_t tick;  // counts uses of entries
+    std::uint32_t pinned_blocks;
+    std::uint32_t pinned_granules;
+    PinTable::State pins;
+    FreeLists free_lists;
+  };
+
+  // Formats a region of zeros. Requires: a size from kMinBytes to kMaxBytes.
+  explicit Ledger(const Region& region);
+
+  // These four need no lock.
+  void lock() const { pthread_mutex_lock(&header_->mutex); }
+  void unlock() const { pthread_mutex_unlock(&header_->mutex); }
+  [[nodiscard]] Ref heap_begin() const { return heap_begin_; }
+  [[nodiscard]] Ref heap_end() const { return heap_end_; }
+
+  [[nodiscard]] Header& header() const { return *header_; }
+  [[nodiscard]] Entry& entry(Ref ref) const { return base_.at<Entry>(ref); }
+  [[nodiscard]] Counters& counters(std::uint16_t slot) const { return models_[slot].counters; }
+  [[nodiscard]] ModelList entries_of(std::uint16_t slot) const {
+    return {base_, models_[slot].entries};
+  }
+  [[nodiscard]] const Index& index() const { return index_; }
+  [[nodiscard]] const PinTable& pins() const { return pins_; }
+  Allocator<InlineTags>& heap() { return heap_; }
+  Epochs& epochs() { return epochs_; }
+  Models& models() { return models_; }
+
+  [[nodiscard]] Epoch epoch_of(const Scope& scope) const {
+    return std::max(header_->cleared_at, epochs_.of(scope));
+  }
+
+  [[nodiscard]] Ref least_recent() const { return recency_.oldest(); }
+
+  void touch(Ref ref) {
+    recency_.renew(ref);
+    entry(ref).used_at = ++header_->tick;
+  }
+
+  // Returns the pin's slot. Requires: !pins().full().
+  std::uint32_t pin(Ref ref, PinTable::Holder holder) {
+    if (entry(ref).pins++ == 0) {
+      ++header_->pinned_blocks;
+      header_->pinned_granules += heap_.size_of(ref);
+    }
+    return pins_.add(ref, holder);
+  }
+
+  // Frees the entry if this pin was all that kept it.
+  void unpin(std::uint32_t slot) {
+    const Ref ref = pins_.remove(slot);
+    if (--entry(ref).pins > 0) return;
+    --header_->pinned_blocks;
+    header_->pinned_granules -= heap_.size_of(ref);
+    if (!entry(ref).listed) heap_.release(ref);
+  }
+
+  // Makes an entry findable, as the most recently used.
+  void list(Ref ref);
+
+  // Removes a listed entry. Returns the hole that it leaves, or kNone if it is still pinned.
+  Ref drop(Ref ref);
+
+  // As drop(), and counts an eviction, or an expiration if the entry's time had run out.
+  Ref evict(Ref ref);
+
+ private:
+  struct Plan;
+  Ledger(Base base, const Plan& plan);
+
+  Base base_;
+  Header* header_;
+  Ref heap_begin_;
+  Ref heap_end_;
+  Epochs epochs_;
+  Models models_;
+  PinTable pins_;
+  Index index_;
+  RecencyList recency_;
+  Allocator<InlineTags> heap_;
+};
+
+}  // namespace servecore

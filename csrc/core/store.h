@@ -1,0 +1,172 @@
+// A byte-bounded LRU map from request digests to encoded responses, safe from any thread.
+//
+// The lock covers bookkeeping only. A put is reserve, fill, publish, and a get is find, read,
+// release; filling, reading and comparing requests all happen outside the lock, under a pin.
+//
+// A key carries the epoch of its scope. Once any name in the scope is invalidated, that key can
+// neither find nor store anything, so a slow miss cannot land after a model swap.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "core/digest.h"
+#include "core/fork.h"
+#include "core/ledger.h"
+#include "core/region.h"
+
+namespace servecore {
+
+// A scope at one moment.
+struct Stamp {
+  Scope scope;
+  std::uint16_t model_slot;
+  Epoch epoch;
+  Epoch checked_at;  // the store's latest epoch at that moment
+};
+
+struct Key {
+  Digest digest;  // must cover the stamp's scope and epoch
+  Bytes request;  // stored, and compared byte for byte; may be empty
+  Stamp stamp;
+};
+
+class Store;
+
+// Keeps an entry's bytes in place, even once it is evicted. Must not outlive its store.
+class Pin {
+ public:
+  Pin() = default;
+  Pin(Pin&& other) noexcept { swap(other); }
+  Pin& operator=(Pin&& other) noexcept {
+    Pin(std::move(other)).swap(*this);
+    return *this;
+  }
+  ~Pin();
+
+  explicit operator bool() const { return store_ != nullptr; }
+
+  // Writable only between reserve() and publish().
+  [[nodiscard]] std::span<std::byte> head() const { return entry_->head(); }
+  [[nodiscard]] std::span<std::byte> body() const { return entry_->body(); }
+
+  // Whether the pin may be kept indefinitely and released by any thread.
+  [[nodiscard]] bool lent() const { return lent_; }
+
+ private:
+  friend class Store;
+
+  void swap(Pin& other) noexcept {
+    std::swap(store_, other.store_);
+    std::swap(entry_, other.entry_);
+    std::swap(slot_, other.slot_);
+    std::swap(lent_, other.lent_);
+  }
+
+  Store* store_ = nullptr;
+  Entry* entry_ = nullptr;
+  std::uint32_t slot_ = 0;
+  bool lent_ = false;
+};
+
+class Store {
+ public:
+  struct Lookup {
+    bool lend = false;  // ask for a lent pin; granted while the pin table has room
+    bool count_hit = true;
+    bool count_miss = true;
+  };
+
+  struct Reservation {
+    Pin pin;            // empty if there is nothing to fill
+    bool held = false;  // the store already has a response for the key
+  };
+
+  struct Lifetime {
+    std::uint64_t ttl_ns = 0;   // zero: no limit
+    std::uint64_t cost_ns = 0;  // added to saved_ns by each hit
+  };
+
+  // Throws std::invalid_argument for a size outside the ledger's limits.
+  Store(std::size_t bytes, const Secret& secret);
+
+  [[nodiscard]] std::size_t capacity() const { return region_.size(); }
+  [[nodiscard]] const Secret& secret() const { return secret_; }
+  [[nodiscard]] const DigestPath& digest_path() const { return digest_path_; }
+  [[nodiscard]] Digest digest(Bytes bytes) const {
+    return digest_path_.whole(bytes.data(), bytes.size(), secret_.data());
+  }
+
+  Stamp stamp(const Scope& scope);
+
+  // True if nothing at all was invalidated since the stamp was made. Takes no lock.
+  [[nodiscard]] bool is_latest(const Stamp& stamp) const {
+    return stamp.checked_at == ledger_.header().latest_epoch.load(std::memory_order_acquire);
+  }
+
+  void prefetch(const Digest& digest) const { ledger_.index().prefetch(digest); }
+
+  // Returns an empty pin on a miss.
+  Pin find(const Key& key, Lookup lookup);
+
+  // Looks up a prefix of `keys` under one lock, and returns its length, which is at least one.
+  // Requires: `keys` is not empty, and `pins` has as many pins, all empty.
+  std::size_t find(std::span<const Key> keys, std::span<Pin> pins, Lookup lookup);
+
+  // Releases many pins under one lock.
+  void release(std::span<Pin> pins);
+
+  // Removes the entry of a hit that proved unreadable, and counts an error and a miss instead.
+  void retract(const Key& key, const Pin& pin, Lookup lookup);
+
+  // Makes room for a response. A refusal evicts nothing. Dropping the pin gives the room back.
+  Reservation reserve(const Key& key, std::size_t head_size, std::size_t body_size);
+
+  // Lists a filled reservation. Returns whether the store now has a response for the key.
+  bool publish(const Key& key, Pin pin, Lifetime lifetime);
+
+  bool erase(const Key& key);
+  std::size_t evict(std::size_t count);
+
+  // These take effect at once, and then remove the stale entries a few at a time, so that other
+  // threads are not kept waiting. Naming the model, if all are of one, saves visiting the others.
+  void invalidate(NameId name, std::optional<NameId> model);
+  void clear();
+
+  void add_time(const Stamp& stamp, std::uint64_t Counters::* counter, std::uint64_t ns);
+
+  // The total's used_bytes includes entries that only pins keep.
+  Counters stats(std::optional<NameId> model);
+
+  // For tests, which must hold the lock or be alone.
+  Ledger& ledger() { return ledger_; }
+
+ private:
+  friend class Pin;
+
+  // These require the lock.
+  [[nodiscard]] bool is_current(const Stamp& stamp) const;
+  Ref find_live(const Key& key);
+  void attach(Pin& pin, Ref ref, bool lend);
+  void detach(Pin& pin);
+  void look_up(const Key& key, Pin& pin, Lookup lookup);
+
+  void verify(const Key& key, Pin& pin, Lookup lookup);
+  void unlist(const Key& key, const Pin& pin);
+  void sweep(std::uint16_t model_slot);
+  void sweep_all();
+
+  Region region_;
+  Ledger ledger_;
+  ForkGuard fork_guard_;
+  DigestPath digest_path_;
+  alignas(kGranule) Secret secret_;
+};
+
+inline Pin::~Pin() {
+  if (store_ != nullptr) store_->release({this, 1});
+}
+
+}  // namespace servecore

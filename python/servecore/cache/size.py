@@ -1,0 +1,26 @@
+"""Sizes as people write them."""
+
+import numbers
+import re
+from fractions import Fraction
+
+from servecore._core import MAX_SIZE, MIN_SIZE
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.ASCII | re.I)
+
+
+def parse_size(size: object) -> int:
+    if isinstance(size, numbers.Integral) and not isinstance(size, bool):
+        count = int(size)
+    elif isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        count = int(Fraction(number) * (1024 if binary else 1000) ** power)
+    else:
+        count = 0
+    if not MIN_SIZE <= count <= MAX_SIZE:
+        raise ValueError(
+            "size must be from 16KiB to 256GiB, as an int of bytes or a string such as "
+            f'"512MB", "2GiB" or "1.5 gb"; got {size!r}'
+        )
+    return count

@@ -1,0 +1,43 @@
+"""What a cache, or one memoized function, has counted."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """A snapshot of a cache's counters, or of one model's share of them."""
+
+    capacity: int
+    used_bytes: int
+    entries: int
+    lookups: int
+    hits: int
+    misses: int
+    inserts: int
+    rejected: int
+    evictions: int
+    expirations: int
+    errors: int
+    lookup_ns: int
+    insert_ns: int
+    saved_ns: int
+    hit_rate: float
+    utilization: float
+
+
+def stats_from(counters: dict[str, int]) -> Stats:
+    lookups = counters["hits"] + counters["misses"]
+    return Stats(
+        **counters,
+        lookups=lookups,
+        hit_rate=counters["hits"] / lookups if lookups else 0.0,
+        utilization=counters["used_bytes"] / counters["capacity"],
+    )
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class CacheInfo:
+    """One memoized function's lookups in this process."""
+
+    hits: int
+    misses: int

@@ -1,0 +1,15 @@
+"""The Python half of the codec: classes, rare dtypes and other libraries' tensors."""
+
+from servecore import _core
+from servecore.values import dtypes, frameworks, nodes
+from servecore.values.nodes import register_node
+
+__all__ = ["register_node"]
+
+_core.install_hooks(
+    split_node=nodes.split,
+    resolve_node=nodes.resolve,
+    name_dtype=dtypes.name_of,
+    parse_dtype=dtypes.parse,
+    find_torch=frameworks.find_torch,
+)

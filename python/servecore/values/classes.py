@@ -1,0 +1,141 @@
+"""Codecs for users' classes.
+
+Objects are rebuilt without `__init__`, which may transform its arguments. Codecs hold their class
+weakly, so that classes made at run time can be collected.
+"""
+
+import copyreg
+import dataclasses
+import enum
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+from servecore.values.codec import Children, Codec, Refused, qualified_name
+
+_PYTHON_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+
+def automatic_codec(cls: type) -> Codec | None:
+    """Return the codec of a class that needs no registering."""
+    if issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make"):
+        return _namedtuple_codec(cls)
+    if dataclasses.is_dataclass(cls) and _native_base(cls) is object:
+        return _dataclass_codec(cls)
+    return _attribute_codec(cls) if cls is OrderedDict else None
+
+
+def default_codec(cls: type) -> Codec:
+    """Return the codec of a class that was registered without functions."""
+    if codec := automatic_codec(cls):
+        return codec
+    if issubclass(cls, enum.Enum):
+        held = weakref.ref(cls)
+        return Codec(lambda member: (member.value,), lambda parts: _alive(held)(parts[0]))
+    if _native_base(cls) in (object, dict, OrderedDict):
+        return _attribute_codec(cls)
+    raise TypeError(
+        f"{qualified_name(cls)} keeps state outside its attributes. "
+        "Give register_node both flatten and unflatten."
+    )
+
+
+def _alive(held: "weakref.ref[Any]") -> Any:
+    if (cls := held()) is None:
+        raise LookupError("the class no longer exists")
+    return cls
+
+
+def _native_base(cls: type) -> type | None:
+    """Return the built-in class that holds whatever attributes do not, or None if it is unknown."""
+    base = next(base for base in cls.__mro__ if not base.__flags__ & _PYTHON_CLASS)
+    # Like pickle, take room in an instance that no slot explains as an extension's own state.
+    explained = base.__basicsize__ + 8 * (len(_slots(cls)) + 2)
+    written_in_python = all(
+        "__slots__" in vars(parent) or "__new__" not in vars(parent) or _has_python_new(parent)
+        for parent in cls.__mro__[: cls.__mro__.index(base)]
+    )
+    return base if written_in_python and cls.__basicsize__ <= explained else None
+
+
+def _has_python_new(cls: type) -> bool:
+    return isinstance(vars(cls)["__new__"], staticmethod)
+
+
+def _slots(cls: type) -> list[str]:
+    names: list[str] = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    return names
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    found.pop("__orig_class__", None)  # left by typing.Generic
+    for name in _slots(type(value)):
+        if hasattr(value, name):
+            found[name] = getattr(value, name)
+    return found
+
+
+def _refuse_extras(value: object, fields: tuple[str, ...]) -> None:
+    if extras := _attributes(value).keys() - fields:
+        raise Refused(
+            f"{qualified_name(type(value))} has the attribute {min(extras)!r}, which is not a "
+            "field and would be lost. Make it a field, or use register_node."
+        )
+
+
+def _namedtuple_codec(cls: Any) -> Codec:
+    held, fields = weakref.ref(cls), tuple(cls._fields)
+
+    def split(value: Any) -> Children:
+        if hasattr(value, "__dict__"):
+            _refuse_extras(value, ())
+        return tuple(tuple.__iter__(value))
+
+    def rebuild(children: Children) -> Any:
+        if len(children) != len(fields):
+            raise ValueError(f"expected {len(fields)} fields")
+        return tuple.__new__(_alive(held), children)
+
+    return Codec(split, rebuild, fields, may_borrow=True)
+
+
+def _dataclass_codec(cls: type) -> Codec:
+    held, fields = weakref.ref(cls), tuple(field.name for field in dataclasses.fields(cls))
+
+    def split(value: object) -> Children:
+        _refuse_extras(value, fields)
+        try:
+            return tuple([getattr(value, name) for name in fields])
+        except AttributeError as error:
+            raise Refused(f"its field {error.name!r} is not set.") from None
+
+    def rebuild(children: Children) -> object:
+        value = object.__new__(_alive(held))
+        for name, child in zip(fields, children, strict=True):
+            object.__setattr__(value, name, child)
+        return value
+
+    return Codec(split, rebuild, fields, may_borrow=True)
+
+
+def _attribute_codec(cls: type) -> Codec:
+    base: Any = _native_base(cls)
+    held, slots = weakref.ref(cls), _slots(cls)
+
+    def split(value: object) -> Children:
+        return {} if base is object else dict(base.items(value)), _attributes(value)
+
+    def rebuild(children: Children) -> object:
+        items, attributes = children
+        value = base.__new__(_alive(held))
+        for name, item in items.items():
+            base.__setitem__(value, name, item)
+        for name, attribute in attributes.items():
+            if name in slots:
+                object.__setattr__(value, name, attribute)
+            else:
+                vars(value)[name] = attribute
+        return value
+
+    return Codec(split, rebuild, may_borrow=True)

@@ -1,0 +1,108 @@
+"""Codecs for the array types that C++ does not read. A library is used only if it is imported."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from servecore.values.codec import Children, Codec, Refused
+
+
+def find_torch() -> ModuleType | None:
+    return sys.modules.get("torch")
+
+
+def is_jax_array(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def name_for(value: object) -> bytes | None:
+    """Return the name in `CODECS` that handles this value, if there is one."""
+    cls = type(value)
+    if cls is np.ndarray:
+        return b"numpy.ndarray"
+    if cls is np.str_:
+        return b"numpy.str_"
+    if cls is np.bytes_:
+        return b"numpy.bytes_"
+    if (torch := find_torch()) and cls is torch.nn.Parameter:
+        return b"torch.nn.Parameter"
+    return b"jax.Array" if is_jax_array(value) else None
+
+
+def describe_elements(dtype: np.dtype[Any]) -> Children:
+    """Describe an object dtype or a StringDType as a tree."""
+    if dtype.metadata is not None:
+        raise Refused("its dtype has metadata, which would be lost.")
+    if dtype.kind == "O":
+        return ()
+    string_dtype: Any = dtype
+    return (string_dtype.coerce, *([string_dtype.na_object] if hasattr(dtype, "na_object") else []))
+
+
+def array_of_objects(elements: list[Any], described: Children) -> NDArray[Any]:
+    """Return a flat array of the dtype that `describe_elements` described."""
+    if not described:
+        return np.fromiter(elements, dtype=object, count=len(elements))
+    options = dict(zip(("coerce", "na_object"), described, strict=False))
+    return np.array(elements, dtype=np.dtypes.StringDType(**options))
+
+
+def _split_objects(array: NDArray[Any]) -> Children:
+    elements = array.ravel().tolist()
+    if array.dtype.kind == "O":
+        for index, element in enumerate(elements):
+            if not isinstance(element, str | bytes):
+                place = ", ".join(map(str, np.unravel_index(index, array.shape)))
+                raise Refused(
+                    f"an object array may hold only str and bytes, and [{place}] is "
+                    f"{type(element).__name__}. Use a list."
+                )
+    return elements, array.shape, describe_elements(array.dtype)
+
+
+def _rebuild_objects(children: Children) -> NDArray[Any]:
+    elements, shape, described = children
+    return array_of_objects(elements, described).reshape(shape)
+
+
+def _rebuild_parameter(children: Children) -> Any:
+    return sys.modules["torch"].nn.Parameter(children[0], requires_grad=False)
+
+
+def split_jax(array: Any) -> Children:
+    jax = sys.modules["jax"]
+    if isinstance(array, jax.core.Tracer):
+        raise Refused("it is being traced by JAX. Memoize outside jit, grad and vmap.")
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+        raise Refused(f"JAX arrays of {array.dtype} are not supported. Use jax.random.key_data.")
+    device, *others = array.devices()
+    if others or device.platform != "cpu":
+        raise Refused("only JAX arrays on one CPU device can be cached. Use numpy.asarray.")
+    placed = array.committed or device != jax.devices()[0]
+    return np.asarray(array), array.weak_type, device.id if placed else None
+
+
+def rebuild_jax(children: Children) -> Any:
+    host, weak, device_id = children
+    jax = sys.modules["jax"]
+    devices = {None: None} | {device.id: device for device in jax.local_devices(backend="cpu")}
+    array = jax.device_put(host, devices[device_id])
+    if weak:
+        array = jax.lax.convert_element_type(array, type(host.dtype.type().item()))
+    if (array.dtype, array.weak_type) != (host.dtype, weak):
+        raise ValueError(f"JAX is no longer set up to make arrays of {host.dtype}")
+    return array
+
+
+CODECS = {
+    b"numpy.ndarray": Codec(_split_objects, _rebuild_objects),
+    b"numpy.str_": Codec(lambda text: (str.__str__(text),), lambda parts: np.str_(parts[0] + "")),
+    b"numpy.bytes_": Codec(
+        lambda data: (bytes.__bytes__(data),), lambda parts: np.bytes_(parts[0] + b"")
+    ),
+    b"torch.nn.Parameter": Codec(lambda parameter: (parameter.detach(),), _rebuild_parameter),
+    b"jax.Array": Codec(split_jax, rebuild_jax),
+}
