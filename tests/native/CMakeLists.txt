@@ -1,0 +1,18 @@
+# Builds the core's tests under one sanitizer: -DSANITIZER=address (with UBSan) or thread.
+cmake_minimum_required(VERSION 3.26...4.4)
+project(servecore_native_tests LANGUAGES CXX)
+
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+if(SANITIZER STREQUAL "address")
+  set(SANITIZER address,undefined)
+endif()
+add_compile_options(-O1 -g1 -fsanitize=${SANITIZER} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+add_link_options(-fsanitize=${SANITIZER})
+
+include(../../cmake/core.cmake)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cc)
+add_executable(native_tests ${test_sources})
+target_link_libraries(native_tests PRIVATE servecore_core)
+set_target_properties(native_tests PROPERTIES UNITY_BUILD ON)

@@ -1,0 +1,24 @@
+#include <random>
+
+#include "fixtures.h"
+
+TEST(a_full_epoch_table_only_invalidates_too_much) {
+  std::array<Epochs::Set, 2> sets{};
+  Epochs epochs(sets);
+  std::mt19937 random(2);
+  std::vector<NameId> names(100);
+  std::ranges::generate(names, std::ref(random));
+  std::map<NameId, Epoch> at_least;
+  for (Epoch epoch = 1; epoch < 1000; ++epoch) {
+    const NameId invalidated = names[random() % names.size()];
+    epochs.advance(invalidated, epoch);
+    at_least[invalidated] = epoch;
+    for (const NameId name : names) {
+      const Epoch now = epochs.of({name, name, name});
+      CHECK(now >= at_least[name]);
+      CHECK((now == epoch) == (name == invalidated));
+      CHECK(epoch > Epochs::Set::kWays || now == at_least[name]);
+      at_least[name] = now;
+    }
+  }
+}
