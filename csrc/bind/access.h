@@ -14,6 +14,9 @@
 
 namespace servecore::bind {
 
+// For a second look by a caller whose miss is already counted.
+inline constexpr Store::Lookup kUncounted{.count_hit = false, .count_miss = false};
+
 // Reading the clock twice would add a fifth to a small hit. So after the first few operations
 // only one in kPeriod is timed, and it stands for all of them.
 class Sampler {

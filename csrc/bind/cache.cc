@@ -92,8 +92,7 @@ PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
 PyObject* cache_peek(PyObject* self, PyObject* key) {
   return guarded([&] {
     Access access(state_of(self));
-    const py::object response = access.get(key_from(key, access.cache().origin).key,
-                                           {.count_hit = false, .count_miss = false});
+    const py::object response = access.get(key_from(key, access.cache().origin).key, kUncounted);
     return response ? response : keep(key);
   });
 }

@@ -51,6 +51,7 @@ enum class Kind : std::uint8_t {
   // Only in the keys of memoized calls.
   kDefaultArgument,
   kUnboundCall,
+  kUnpadded,
 };
 
 struct Malformed : std::invalid_argument {

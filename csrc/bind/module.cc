@@ -18,4 +18,5 @@ PYBIND11_MODULE(_core, module) {
   init_lease(module);
   init_cache(module);
   init_call_site(module);
+  init_batch(module);
 }

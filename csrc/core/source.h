@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -20,6 +21,10 @@ class Source {
          std::span<const std::int64_t> strides);
 
   [[nodiscard]] std::size_t size() const { return size_; }
+
+  [[nodiscard]] std::optional<Bytes> contiguous() const {
+    return axes_.empty() ? std::optional(Bytes(data_, size_)) : std::nullopt;
+  }
 
   void copy_to(std::byte* out) const {
     if (!axes_.empty()) {

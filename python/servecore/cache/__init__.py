@@ -2,6 +2,7 @@
 
 from servecore._core import Key
 from servecore.cache.cache import Cache
+from servecore.cache.rows.audit import AuditWarning
 from servecore.cache.stats import CacheInfo, Stats
 
-__all__ = ["Cache", "CacheInfo", "Key", "Stats"]
+__all__ = ["AuditWarning", "Cache", "CacheInfo", "Key", "Stats"]

@@ -1,20 +1,26 @@
 """The public face of the response cache."""
 
+import copyreg
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any, Self, TypeVar, overload
 
 import servecore.values  # noqa: F401  (installs the codec's hooks)
 from servecore import _core
-from servecore.cache.memoize import Memoized, Site, memoize
+from servecore._core import Key
+from servecore.cache.memoize import wrap_whole
+from servecore.cache.once import async_compute_once, compute_once
+from servecore.cache.rows.audit import Audit
+from servecore.cache.rows.memoize import RowOptions, wrap_rows
 from servecore.cache.signature import Model, Version, describe
+from servecore.cache.site import Decorator, Memoized, Site, decorate
 from servecore.cache.size import parse_size
 from servecore.cache.stats import Stats, stats_from
 
 Result = TypeVar("Result")
-Decorator = Callable[[Callable[..., Result]], Memoized[Result]]
 
 
 def new_secret() -> bytes:
@@ -31,7 +37,43 @@ class Cache(_core.CacheBase):
 
     def __init__(self, size: int | str, *, ttl: float | None = None, exact: bool = False) -> None:
         self._size, self._ttl, self._exact = parse_size(size), ttl, bool(exact)
-        self._open(_core.Store(self._size, new_secret()), ttl, self._exact)
+        self._open_empty()
+
+    def _open_empty(self) -> None:
+        self._open(_core.Store(self._size, new_secret()), self._ttl, self._exact)
+
+    def get_or_compute(
+        self,
+        key: Key,
+        compute: Callable[[], Result],
+        *,
+        ttl: float | None = None,
+        copy: bool = True,
+    ) -> Result:
+        """Return the stored response, or else call `compute()` and store what it returns.
+
+        Callers that miss the same key at once share one call, and each gets its own copy.
+        """
+        response: Result = self.get(key, key, copy=copy)
+        if response is key:
+            _core.check_ttl(ttl)
+            response = compute_once(self, key, compute, ttl)
+        return response
+
+    async def aget_or_compute(
+        self,
+        key: Key,
+        compute: Callable[[], Awaitable[Result] | Result],
+        *,
+        ttl: float | None = None,
+        copy: bool = True,
+    ) -> Result:
+        """As `get_or_compute`, without blocking the event loop. `compute` may be async."""
+        response: Result = self.get(key, key, copy=copy)
+        if response is key:
+            _core.check_ttl(ttl)
+            response = await async_compute_once(self, key, compute, ttl)
+        return response
 
     def evict(self, count: int = 1) -> int:
         """Remove up to `count` of the least recently used entries, and return how many went."""
@@ -56,6 +98,7 @@ class Cache(_core.CacheBase):
     @overload
     def memoize(
         self,
+        /,
         *,
         model: Model | None = None,
         version: Version | None = None,
@@ -63,7 +106,7 @@ class Cache(_core.CacheBase):
         ignore: str | Iterable[str] = (),
         key: Callable[..., Any] | None = None,
         copy: bool = True,
-    ) -> Decorator[Result]: ...
+    ) -> Decorator: ...
     def memoize(
         self,
         function: Callable[..., Any] | None = None,
@@ -87,13 +130,49 @@ class Cache(_core.CacheBase):
         self._check_options(model, version, ttl)
         ignore = ignore if isinstance(ignore, str) else tuple(ignore)
 
-        def decorate(function: Callable[..., Any]) -> Any:
+        def decorator(function: Callable[..., Any]) -> Any:
             spec = describe(
                 function, model=model, version=version, ignore=ignore, key=key, copy=copy
             )
-            return memoize(Site(self, spec), function, ttl)
+            return decorate(Site(self, spec), function, partial(wrap_whole, ttl=ttl))
 
-        return decorate if function is None else decorate(function)
+        return decorator if function is None else decorator(function)
+
+    def memoize_rows(
+        self,
+        *names: str,
+        model: Model | None = None,
+        version: Version | None = None,
+        ttl: float | None = None,
+        ignore: str | Iterable[str] = (),
+        mask: str | None = None,
+        audit: float = 0.0,
+        rtol: float = 1e-3,
+        atol: float = 1e-5,
+    ) -> Decorator:
+        """Decorate a function of a batch, so that it is called with only the rows that are new.
+
+        The arguments in `names` are split along their first axis, and every other argument is part
+        of each row's key. The function returns an array, a tensor or a list with an element for
+        each row, or a tree of those; a row's answer must not depend on the other rows.
+
+        `mask` names an attention mask, whose right padding is left out of the key. `audit` is the
+        share of hits to compute again; a difference beyond `rtol` and `atol` is counted in
+        `cache_info()` and warns. The other options are those of `memoize`.
+        """
+        if not names or not all(isinstance(name, str) for name in names):
+            raise TypeError('name the arguments to split into rows, as in memoize_rows("texts")')
+        self._check_options(model, version, ttl)
+        ignore = ignore if isinstance(ignore, str) else tuple(ignore)
+        names = tuple(dict.fromkeys(names if mask is None else (*names, mask)))
+        options = RowOptions(names=names, mask=mask, ttl=ttl, audit=Audit(audit, rtol, atol))
+
+        def decorator(function: Callable[..., Any]) -> Any:
+            spec = describe(function, model=model, version=version, ignore=ignore)
+            site = Site(self, spec.split_by(names, mask))
+            return decorate(site, function, partial(wrap_rows, options=options))
+
+        return decorator
 
     def _check_options(self, model: Model | None, version: Version | None, ttl: object) -> None:
         """Raise at decoration what would otherwise be raised at the first call."""
@@ -102,6 +181,14 @@ class Cache(_core.CacheBase):
             "" if model is None or callable(model) else model,
             None if callable(version) else version,
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the same settings, and is empty."""
+        return copyreg.__newobj__, (type(self),), vars(self)  # type: ignore[attr-defined]
+
+    def __setstate__(self, settings: dict[str, Any]) -> None:
+        vars(self).update(settings)
+        self._open_empty()
 
     def __len__(self) -> int:
         return self._store.counters(None)["entries"]

@@ -38,6 +38,7 @@ class CallSpec:
     is_method: bool
     ignore: frozenset[str]
     key: Callable[..., Any] | None
+    rows: tuple[tuple[str, ...], str | None] | None = None  # the names that are split, and the mask
     copy: bool
     model: Model
     version: Version | None
@@ -51,9 +52,16 @@ class CallSpec:
         # Keys hold values in order and no names, so the identity must say what they stand for.
         names = [parameter.name for parameter in self.parameters]
         layout = (names, self.args_name, self.kwargs_name, sorted(self.ignore), self.key is None)
-        described = _core.encode((self.name, layout))
+        described = _core.encode((self.name, layout, self.rows))
         identity = hashlib.blake2b(described, digest_size=TOKEN_BYTES).digest()
         return dataclasses.replace(self, identity=identity)
+
+    def split_by(self, names: tuple[str, ...], mask: str | None) -> "CallSpec":
+        """Return a copy whose key is what all the rows of a call share."""
+        self.check_names("memoize_rows", names)
+        if unsplittable := set(names) & {self.args_name, self.kwargs_name, *self.ignore}:
+            raise ValueError(f"{unsplittable.pop()} is variadic or ignored, and cannot be split")
+        return dataclasses.replace(self, rows=(names, mask), ignore=self.ignore.union(names))
 
     def check_names(self, option: str, names: Iterable[str]) -> None:
         known = [parameter.name for parameter in self.parameters]
@@ -105,6 +113,10 @@ def describe(
     )
     spec.check_names("ignore", spec.ignore)
     return spec
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def _check_function(function: object) -> None:

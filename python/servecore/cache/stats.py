@@ -37,7 +37,9 @@ def stats_from(counters: dict[str, int]) -> Stats:
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class CacheInfo:
-    """One memoized function's lookups in this process."""
+    """One memoized function's counts in this process. `memoize_rows` counts rows."""
 
     hits: int
     misses: int
+    audits: int
+    mismatches: int

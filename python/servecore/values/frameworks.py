@@ -91,7 +91,8 @@ def rebuild_jax(children: Children) -> Any:
     devices = {None: None} | {device.id: device for device in jax.local_devices(backend="cpu")}
     array = jax.device_put(host, devices[device_id])
     if weak:
-        array = jax.lax.convert_element_type(array, type(host.dtype.type().item()))
+        convert = jax.lax.convert_element_type_p
+        array = convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     if (array.dtype, array.weak_type) != (host.dtype, weak):
         raise ValueError(f"JAX is no longer set up to make arrays of {host.dtype}")
     return array

@@ -23,7 +23,7 @@ _by_name: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary
 _claimed: set[bytes] = set()  # outlives the classes, so that a successor is not taken for them
 
 os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 
 

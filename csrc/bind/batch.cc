@@ -1,0 +1,192 @@
+// One call to a function that is memoized by rows. Making the Batch hashes every row, looks it up
+// and gathers the hits; Python then computes the missing rows and hands them in.
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "bind/access.h"
+#include "bind/call_site.h"
+#include "bind/row_input.h"
+#include "bind/row_output.h"
+#include "bind/topics.h"
+
+namespace servecore::bind {
+namespace {
+
+// Rows are looked up in groups, so that the lock is taken once for many and their cache misses
+// overlap, while few entries are pinned at a time.
+constexpr std::size_t kGroupRows = 32;
+
+struct Group {
+  std::array<Key, kGroupRows> keys;
+  std::array<std::size_t, kGroupRows> rows;
+  std::size_t size = 0;
+};
+
+class Batch {
+ public:
+  // `kinds` describes the containers that the columns came in, which a function may tell apart.
+  Batch(py::object site, const py::tuple& args, const py::dict& kwargs, const py::list& columns,
+        py::handle kinds, std::optional<std::size_t> mask, py::object read_layout)
+      : Batch(std::move(site), RowInput(columns_from(columns), mask), args, kwargs, kinds,
+              std::move(read_layout)) {}
+
+  [[nodiscard]] std::size_t rows() const { return rows_; }
+  [[nodiscard]] std::optional<std::int64_t> padded_length() const { return padded_length_; }
+
+  // Each Key that is still to be placed, with the list of the rows that have it.
+  [[nodiscard]] const py::dict& missing() const { return missing_; }
+
+  // A second look, for a key whose miss is already counted. Returns whether it placed its rows.
+  bool peek(py::handle given) {
+    const Key& key = key_from(given, access_.cache().origin).key;
+    Pin pin = access_.store().find(key, kUncounted);
+    if (!pin && padded_length_) pin = access_.store().find(at_padded_length(key), kUncounted);
+    return pin && readable([&] { place_encoded(given, {pin.head(), pin.body()}); });
+  }
+
+  void place(py::handle key, const py::bytes& row) {
+    place_encoded(key, Encoded::from_flat(contents(row)));
+  }
+
+  void store(py::handle given, const py::bytes& row, bool needs_padded_length, py::handle ttl,
+             std::uint64_t cost_ns) {
+    const Key& key = key_from(given, access_.cache().origin).key;
+    access_.put(needs_padded_length ? at_padded_length(key) : key,
+                Encoded::from_flat(contents(row)),
+                {.ttl_ns = ttl_from(ttl.ptr(), access_.cache().ttl_ns), .cost_ns = cost_ns});
+  }
+
+  // None if the batch is empty, or while rows are missing.
+  [[nodiscard]] py::object output() const {
+    return rows_ == 0 || !missing_.empty() ? py::none() : output_.build();
+  }
+
+ private:
+  Batch(py::object site_owner, RowInput input, const py::tuple& args, const py::dict& kwargs,
+        py::handle kinds, py::object read_layout)
+      : site_owner_(std::move(site_owner)),
+        access_(call_site_from(site_owner_).cache()),
+        rows_(input.rows()),
+        padded_length_(input.padded_length()),
+        output_(rows_, std::move(read_layout)) {
+    const std::uint64_t start_ns = now_ns();
+    CallSite& site = call_site_from(site_owner_);
+    RequestEncoder shared = access_.new_request();
+    const Stamp stamp = site.encode(access_, shared, args.ptr(), kwargs.ptr());
+    shared.tree(kinds.ptr(), [] { return "the rows' containers"; });
+    shared.condense();
+
+    RequestEncoder frames = access_.new_request();
+    for (std::size_t next = 0; next < rows_;) {
+      Group group = hash_group(input, shared, frames, stamp, next);
+      const std::size_t looked_up = group.size;
+      look_up(group);
+      site.hits += looked_up - group.size;
+      site.misses += group.size;
+      for (std::size_t i = 0; i < group.size; ++i) note_missing(group.keys[i], group.rows[i]);
+      next += looked_up;
+    }
+    access_.store().add_time(stamp, &Counters::lookup_ns, now_ns() - start_ns);
+  }
+
+  // The keys point into `frames`.
+  Group hash_group(RowInput& input, const RequestEncoder& shared, RequestEncoder& frames,
+                   const Stamp& stamp, std::size_t first) const {
+    Group group;
+    std::array<std::size_t, kGroupRows> starts;
+    frames.head().truncate(0);
+    for (; group.size < kGroupRows && first + group.size < rows_; ++group.size) {
+      starts[group.size] = frames.begin(shared);
+      input.encode(frames, first + group.size);
+      group.keys[group.size] = frames.key(stamp, starts[group.size]);
+      group.rows[group.size] = first + group.size;
+      access_.store().prefetch(group.keys[group.size].digest);
+    }
+    // The buffer may have moved as it grew.
+    for (std::size_t i = 0; i < group.size; ++i) {
+      Bytes& request = group.keys[i].request;
+      request = frames.head().bytes().subspan(starts[i], request.size());
+    }
+    return group;
+  }
+
+  // A row whose output depends on the padded length is stored under this key instead.
+  [[nodiscard]] Key at_padded_length(Key key) const {
+    const std::array words{key.digest.low, key.digest.high,
+                           static_cast<std::uint64_t>(padded_length_.value())};
+    key.digest = access_.store().digest(std::as_bytes(std::span(words)));
+    return key;
+  }
+
+  // Places the hits, and leaves the misses in the group.
+  void look_up(Group& group) {
+    if (!padded_length_) return gather(group, {}, std::identity());
+    gather(group, {.count_miss = false}, std::identity());
+    gather(group, {}, [&](const Key& key) { return at_padded_length(key); });
+  }
+
+  template <class Derive>
+  void gather(Group& group, Store::Lookup lookup, Derive derive) {
+    Store& store = access_.store();
+    std::array<Key, kGroupRows> keys;
+    std::ranges::transform(std::span(group.keys).first(group.size), keys.begin(), derive);
+    std::array<Pin, kGroupRows> pins;
+    const std::size_t size = std::exchange(group.size, 0);
+    for (std::size_t begin = 0; begin < size;) {
+      const std::size_t count = store.find(std::span(keys).subspan(begin, size - begin),
+                                           std::span(pins).subspan(begin), lookup);
+      for (std::size_t i = begin; i < begin + count; ++i) {
+        const Pin& pin = pins[i];
+        if (pin && readable([&] { output_.place(group.rows[i], {pin.head(), pin.body()}); })) {
+          continue;
+        }
+        if (pin) store.retract(keys[i], pin, lookup);
+        group.keys[group.size] = group.keys[i];
+        group.rows[group.size++] = group.rows[i];
+      }
+      store.release(std::span(pins).subspan(begin, count));
+      begin += count;
+    }
+  }
+
+  void note_missing(const Key& key, std::size_t row) {
+    const py::object owned = new_key(key, access_.cache().origin);
+    PyObject* rows = PyDict_SetDefault(missing_.ptr(), owned.ptr(), py::list().ptr());
+    if (rows == nullptr) throw py::error_already_set();
+    check(PyList_Append(rows, py::int_(row).ptr()));
+  }
+
+  void place_encoded(py::handle key, const Encoded& encoded) {
+    const py::object rows = missing_[key];
+    for (const py::handle row : rows) output_.place(row.cast<std::size_t>(), encoded);
+    check(PyDict_DelItem(missing_.ptr(), key.ptr()));
+  }
+
+  py::object site_owner_;  // keeps the cache alive
+  Access access_;
+  std::size_t rows_;
+  std::optional<std::int64_t> padded_length_;
+  RowOutput output_;
+  py::dict missing_;
+};
+
+}  // namespace
+
+void init_batch(py::module_& module) {
+  module.def("split_rows", &split_rows);
+  py::class_<Batch>(module, "Batch")
+      .def(py::init<py::object, const py::tuple&, const py::dict&, const py::list&, py::handle,
+                    std::optional<std::size_t>, py::object>())
+      .def_property_readonly("rows", &Batch::rows)
+      .def_property_readonly("padded_length", &Batch::padded_length)
+      .def_property_readonly("missing", &Batch::missing)
+      .def("peek", &Batch::peek)
+      .def("place", &Batch::place)
+      .def("store", &Batch::store)
+      .def("output", &Batch::output);
+}
+
+}  // namespace servecore::bind

@@ -1,0 +1,125 @@
+#include "bind/row_output.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "bind/encoder.h"
+#include "bind/gil.h"
+
+namespace servecore::bind {
+
+py::list split_rows(const py::bytes& layout, const py::list& named_columns, std::size_t rows) {
+  const std::vector<Column> columns = columns_from(named_columns);
+  Writer skeleton;
+  skeleton.put_framed(contents(layout));
+  skeleton.put_count(columns.size());
+  for (const Column& column : columns) {
+    if (column.rows != rows) {
+      throw py::value_error(
+          "the function was given " + std::to_string(rows) + " rows, but " + column.name + " has " +
+          std::to_string(column.rows) +
+          (column.items ? ". A list has an item for each row; return several outputs as a tuple "
+                          "or a dict."
+                        : " along its first axis."));
+    }
+    if (column.items) {
+      skeleton.put_plain(Kind::kList);
+    } else {
+      write_tensor_head(skeleton, column.tensor.type, column.tensor.shape().subspan(1));
+    }
+  }
+
+  py::list encoded;
+  for (std::size_t row = 0; row < rows; ++row) {
+    ResponseEncoder encoder;
+    encoder.head().put_framed(skeleton.bytes());
+    for (const Column& column : columns) {
+      if (!column.items) encoder.buffer(column.tensor.row(row), column.tensor.owner);
+    }
+    for (const Column& column : columns) {
+      if (column.items) encoder.tree(column.item(row), [&] { return column.name_of(row); });
+    }
+    encoded.append(encoder.flat());
+  }
+  return encoded;
+}
+
+void RowOutput::start(Bytes skeleton, std::size_t body_size) {
+  Reader reader(skeleton);
+  py::object builder = read_layout_(py::bytes(as_text(reader.take_framed())));
+  std::vector<Target> targets;
+  for (std::uint64_t left = reader.take_count(); left > 0; --left) {
+    const auto kind = reader.take_plain<Kind>();
+    if (kind == Kind::kList) {
+      targets.push_back({own(PyList_New(static_cast<Py_ssize_t>(rows_))), nullptr, 0, true});
+      continue;
+    }
+    if (kind != Kind::kArray && kind != Kind::kTorch) throw Malformed("unknown kind of column");
+    Tensor row;
+    const std::size_t row_size = read_tensor_head(reader, kind, row);
+    if (row_size > body_size || row.rank == kMaxRank) throw Malformed("a row is too large");
+    body_size -= row_size;
+    std::array<std::int64_t, kMaxRank> shape{static_cast<std::int64_t>(rows_)};
+    std::ranges::copy(row.shape(), shape.begin() + 1);
+    NewTensor made = new_tensor(row.type, {shape.data(), row.rank + 1});
+    targets.push_back({std::move(made.object), made.data, row_size, false});
+  }
+  skeleton_ = as_text(skeleton);
+  targets_ = std::move(targets);
+  builder_ = std::move(builder);
+}
+
+void RowOutput::place(std::size_t row, const Encoded& encoded) {
+  Decoder decoder(encoded);
+  const Bytes skeleton = decoder.head().take_framed();
+  if (!builder_) [[unlikely]] {
+    start(skeleton, encoded.body.size());
+  } else if (as_text(skeleton) != skeleton_) [[unlikely]] {
+    raise_misfit(skeleton, encoded.body.size());
+  }
+  for (const Target& target : targets_) {
+    if (target.is_list) continue;
+    copy(Source(decoder.buffer(target.row_size)), target.data + (row * target.row_size));
+  }
+  for (const Target& target : targets_) {
+    if (!target.is_list) continue;
+    check(PyList_SetItem(target.object.ptr(), static_cast<Py_ssize_t>(row),
+                         decoder.value().release().ptr()));
+  }
+  decoder.expect_end();
+}
+
+py::object RowOutput::build() const {
+  py::list columns;
+  for (const Target& target : targets_) columns.append(target.object);
+  return builder_(columns);
+}
+
+void RowOutput::raise_misfit(Bytes skeleton, std::size_t body_size) const {
+  RowOutput other(1, read_layout_);
+  other.start(skeleton, body_size);
+  const std::string ours = describe();
+  const std::string theirs = other.describe();
+  throw py::value_error(
+      "rows that were computed in different batches do not fit together: " +
+      (ours == theirs ? "the structure of the output differs"
+                      : "one has " + ours + " and another has " + theirs) +
+      ". A row's dtype, shape and structure must not depend on its batch. For outputs of varying "
+      "length return a list, or name the padding with mask=.");
+}
+
+std::string RowOutput::describe() const {
+  std::string described;
+  for (const Target& target : targets_) {
+    if (!described.empty()) described += ", ";
+    if (target.is_list) {
+      described += "a list item";
+      continue;
+    }
+    const py::object shape = py::tuple(target.object.attr("shape"))[py::slice(1, kMaxRank, 1)];
+    described += py::str("{} of shape {}").format(target.object.attr("dtype"), shape);
+  }
+  return described;
+}
+
+}  // namespace servecore::bind

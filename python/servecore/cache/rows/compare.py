@@ -1,0 +1,56 @@
+"""Questions about the values in a batch's output."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from servecore.values import frameworks, nodes
+
+
+def has_axis(value: Any, length: int) -> bool:
+    """Whether any tensor or sequence in the tree has an axis of this length."""
+    if hasattr(value, "shape"):
+        return length in value.shape
+    if type(value) in (list, tuple) and len(value) == length:
+        return True
+    return any(has_axis(child, length) for child in _children(value) or ())
+
+
+def is_close(left: Any, right: Any, rtol: float, atol: float) -> bool:
+    """Whether two trees are equal, but for floating-point numbers within the tolerance."""
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, float | np.generic) or hasattr(left, "__dlpack__"):
+        first, second = _as_numpy(left), _as_numpy(right)
+        if first.shape != second.shape:
+            return False
+        if first.dtype.kind in "fc":
+            return np.allclose(first, second, rtol=rtol, atol=atol, equal_nan=True)
+        return np.array_equal(first, second, equal_nan=first.dtype.kind in "mM")
+    ours, theirs = _children(left), _children(right)
+    if ours is None or theirs is None:
+        return bool(left == right)
+    if len(ours) != len(theirs) or (type(left) is dict and list(left) != list(right)):
+        return False
+    return all(is_close(a, b, rtol, atol) for a, b in zip(ours, theirs, strict=True))
+
+
+def _children(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return value
+    if type(value) is dict:
+        return value.values()
+    if value is None or isinstance(value, str | bytes | int | float):
+        return None
+    parts = nodes.split(value)
+    return None if isinstance(parts, str) else parts[1]
+
+
+def _as_numpy(value: Any) -> NDArray[Any]:
+    if (torch := frameworks.find_torch()) and isinstance(value, torch.Tensor):
+        if value.is_floating_point() or value.is_complex():
+            value = value.to(torch.complex128 if value.is_complex() else torch.float64)
+        value = value.numpy(force=True)
+    array = np.asarray(value)
+    return array.astype(np.float64) if array.dtype.type.__module__ == "ml_dtypes" else array

@@ -1,0 +1,111 @@
+"""The wrappers that `Cache.memoize_rows` returns."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from servecore import _core
+from servecore.cache.flight import Flight, claim
+from servecore.cache.rows.arguments import Args, Kwargs, RowArguments
+from servecore.cache.rows.audit import Audit
+from servecore.cache.rows.missing import MissingRows
+from servecore.cache.signature import is_async
+from servecore.cache.site import Site
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class RowOptions:
+    names: tuple[str, ...]
+    mask: str | None
+    ttl: float | None
+    audit: Audit
+
+
+def wrap_rows(site: Site, function: Callable[..., Any], *, options: RowOptions) -> Any:
+    arguments = RowArguments(site, options.names, options.mask)
+    auditing = options.audit.share > 0
+
+    def memoized(*args: Any, **kwargs: Any) -> Any:
+        batch = arguments.look_up(args, kwargs)
+        if not auditing and (output := batch.output()) is not None:
+            return output
+        return _Call(site, function, arguments, options, batch, args, kwargs).finish()
+
+    async def async_memoized(*args: Any, **kwargs: Any) -> Any:
+        batch = arguments.look_up(args, kwargs)
+        if not auditing and (output := batch.output()) is not None:
+            return output
+        return await _Call(site, function, arguments, options, batch, args, kwargs).async_finish()
+
+    return async_memoized if is_async(function) else memoized
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Call:
+    """A call that needs the function. The two `finish` methods differ only in how they wait."""
+
+    site: Site
+    function: Callable[..., Any]
+    arguments: RowArguments
+    options: RowOptions
+    batch: _core.Batch
+    args: Args
+    kwargs: Kwargs
+
+    def finish(self) -> Any:
+        if self.batch.rows == 0:
+            return self._run([])
+        missing = MissingRows(self.batch, self.options.ttl)
+        audited = self._sample(missing)
+        while missing.keys():
+            own, others = claim(missing.keys())
+            if own:
+                self._lead(own, missing)
+            for other, keys in others.items():
+                if other.wait():
+                    missing.receive(other, keys)
+                else:
+                    self._lead(Flight(keys), missing)
+        output = self.batch.output()
+        if audited:
+            self.options.audit.judge(self.site, output, audited, self._run(audited))
+        return output
+
+    async def async_finish(self) -> Any:
+        if self.batch.rows == 0:
+            return await self._run([])
+        missing = MissingRows(self.batch, self.options.ttl)
+        audited = self._sample(missing)
+        while missing.keys():
+            own, others = claim(missing.keys())
+            if own:
+                await self._async_lead(own, missing)
+            for other, keys in others.items():
+                if await other.async_wait():
+                    missing.receive(other, keys)
+                else:
+                    await self._async_lead(Flight(keys), missing)
+        output = self.batch.output()
+        if audited:
+            self.options.audit.judge(self.site, output, audited, await self._run(audited))
+        return output
+
+    def _lead(self, flight: Flight, missing: MissingRows) -> None:
+        with flight:
+            if rows := missing.start(flight):
+                missing.deliver(flight, self._run(rows))
+
+    async def _async_lead(self, flight: Flight, missing: MissingRows) -> None:
+        with flight:
+            if rows := missing.start(flight):
+                missing.deliver(flight, await self._run(rows))
+
+    def _sample(self, missing: MissingRows) -> list[int]:
+        return self.options.audit.sample(missing.hits()) if self.options.audit.share else []
+
+    def _run(self, rows: list[int]) -> Any:
+        """Call the function on these rows, which are distinct and in order."""
+        if len(rows) == self.batch.rows:
+            return self.function(*self.args, **self.kwargs)
+        args, kwargs = self.arguments.select(self.args, self.kwargs, rows)
+        return self.function(*args, **kwargs)

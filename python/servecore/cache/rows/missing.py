@@ -1,0 +1,71 @@
+"""Gets the rows that a batch missed: from the function, or from callers already computing them."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from servecore import _core
+from servecore._core import Key
+from servecore.cache.flight import Flight
+from servecore.cache.rows.compare import has_axis
+from servecore.cache.rows.layout import Columns, flatten
+
+
+class MissingRows:
+    def __init__(self, batch: _core.Batch, ttl: float | None) -> None:
+        self._batch, self._ttl = batch, ttl
+        self._rows = batch.missing  # shrinks as rows are placed
+        self._wanted = set(self._rows)
+        self._computing: list[Key] = []
+        self._started_ns = 0
+
+    def keys(self) -> Iterable[Key]:
+        return self._rows
+
+    def hits(self) -> list[int]:
+        """Return the rows that did not miss. Only right before any row is placed."""
+        missed = {row for rows in self._rows.values() for row in rows}
+        return [row for row in range(self._batch.rows) if row not in missed]
+
+    def start(self, flight: Flight) -> list[int]:
+        """Return a row for each of the flight's keys that must be computed."""
+        # Another flight may have landed between our miss and our claim.
+        self._computing = [key for key in flight.keys if not self._batch.peek(key)]
+        self._started_ns = time.monotonic_ns()
+        return [self._rows[key][0] for key in self._computing]
+
+    def deliver(self, flight: Flight, output: object) -> None:
+        """Take the output for the rows from `start`. Stores nothing unless all of it fits."""
+        count = len(self._computing)
+        cost_ns = (time.monotonic_ns() - self._started_ns) // count
+        layout, columns = flatten(output)
+        rows = _core.split_rows(layout, columns, count)
+        for key, row in zip(self._computing, rows, strict=True):
+            self._batch.place(key, row)
+        lengths = _required_lengths(columns, count, self._batch.padded_length)
+        for key, row, length in zip(self._computing, rows, lengths, strict=True):
+            self._batch.store(key, row, length is not None, self._ttl, cost_ns)
+            flight.answers[key] = row, length
+
+    def receive(self, flight: Flight, keys: list[Key]) -> None:
+        """Take what another caller's flight delivered. What it did not stays missing."""
+        # A failure may come from a row that is not ours, and then it is not our failure.
+        if flight.error is not None and self._wanted.issuperset(flight.keys):
+            raise flight.error
+        for key in keys:
+            row, length = flight.answers.get(key, (None, None))
+            if row is not None and length in (None, self._batch.padded_length):
+                self._batch.place(key, row)
+
+
+def _required_lengths(columns: Columns, count: int, padded: int | None) -> list[int | None]:
+    """For each row, the padded length if its output has an axis that long, and otherwise None."""
+    if padded is None:
+        return [None] * count
+    lists: list[Any] = [column for _, column in columns if type(column) is list]
+    if any(type(column) is not list and padded in column.shape[1:] for _, column in columns):
+        return [padded] * count
+    return [
+        padded if any(has_axis(items[row], padded) for items in lists) else None
+        for row in range(count)
+    ]
