@@ -85,3 +85,31 @@ def test_child_keeps_its_entries_and_views_and_cannot_touch_its_parents(run_fork
         print(len(cache), views[0].sum(), cache.get(key).sum())
     """)
     assert printed == "1 10000.0 10000.0"
+
+
+def test_child_does_not_wait_for_a_computation_left_in_its_parent(run_forking):
+    printed = run_forking("""
+        parent, entered, release = os.getpid(), threading.Semaphore(0), threading.Event()
+
+        def where(batch=None):
+            if os.getpid() != parent:
+                return ["child"]
+            entered.release()
+            release.wait()
+            return ["parent"]
+
+        whole, rows = cache.memoize(where), cache.memoize_rows("batch")(where)
+        key = cache.key(0, model="m")
+        asks = [lambda: whole([0]), lambda: rows([0]), lambda: cache.get_or_compute(key, where)]
+        for ask in asks:
+            threading.Thread(target=ask, daemon=True).start()
+            entered.acquire()
+
+        def check():
+            assert [ask() for ask in asks] == [["child"]] * 3
+
+        in_child(check)
+        release.set()
+        print(*(ask()[0] for ask in asks))
+    """)
+    assert printed == "parent parent parent"

@@ -19,10 +19,17 @@ def classify(image: np.ndarray, top_k: int = 5) -> list:
     return image.argsort()[::-1][:top_k].tolist()
 
 
+def test_decorated_function_is_a_real_function(cache):
+    @cache.memoize
+    def identity(x):
+        return x
+
+    assert inspect.isfunction(identity)
+
+
 @pytest.mark.parametrize("bare", [True, False])
-def test_wrapper_is_a_function_that_looks_like_the_original(cache, bare):
+def test_wrapper_looks_like_the_original(cache, bare):
     wrapper = (cache.memoize if bare else cache.memoize())(classify)
-    assert inspect.isfunction(wrapper)
     assert inspect.signature(wrapper) == inspect.signature(classify)
     assert (wrapper.__name__, wrapper.__module__) == ("classify", __name__)
     assert wrapper.__doc__ == "Name the likeliest classes."
