@@ -6,13 +6,14 @@ import timeit
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from textwrap import indent
-from typing import Any
+from typing import Any, TypeVar
 
 from bench.table import Timing
 
-ROUNDS = 41
-ROUND_SECONDS = 0.005
+ROUNDS = 301
+ROUND_SECONDS = 0.0005  # Well under a scheduler's time slice, so most rounds are uninterrupted.
 
+Name = TypeVar("Name")
 Round = Callable[[], float]  # Runs one round and returns its seconds per operation.
 
 
@@ -25,9 +26,9 @@ def require(condition: object, expectation: str) -> None:
         raise InvalidMeasurementError(f"expected that {expectation}")
 
 
-def interleave(contenders: Mapping[str, Round], rounds: int = ROUNDS) -> dict[str, float]:
+def interleave(contenders: Mapping[Name, Round], rounds: int = ROUNDS) -> dict[Name, float]:
     """Returns each contender's median. They take turns, in a new order every round."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    samples: dict[Name, list[float]] = {name: [] for name in contenders}
     rng = random.Random(0)
     for _ in range(rounds):
         for name in rng.sample(list(contenders), len(contenders)):

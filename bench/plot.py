@@ -5,11 +5,12 @@ The lines lie close together on a log scale, so a second panel shows each as a m
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from bench import contenders
 from bench.contenders import OURS
-from bench.harness import fastest, race
+from bench.harness import Round, interleave
 from bench.table import MIB, byte_size
 from bench.workloads import random_workload
 
@@ -19,12 +20,12 @@ STYLES = {OURS: "ko-", "cachebox": "C0s-", "lru-dict": "C1^-", "moka-py": "C2d-"
 
 
 def draw(path: Path) -> None:
-    points = [latencies(size) for size in SIZES]
+    lines = latencies()
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     absolute, relative = figure.subplots(1, 2)
     for name, style in STYLES.items():
-        absolute.plot(SIZES, [point[name] * 1e6 for point in points], style, label=name)
-        relative.plot(SIZES, [point[name] / point[OURS] for point in points], style)
+        absolute.plot(SIZES, np.multiply(lines[name], 1e6), style, label=name)
+        relative.plot(SIZES, np.divide(lines[name], lines[OURS]), style)
     absolute.set(title="A copying hit, key included", ylabel="median latency, µs", yscale="log")
     absolute.yaxis.set_major_formatter("{x:g}")
     absolute.legend()
@@ -37,9 +38,14 @@ def draw(path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def latencies(size: int) -> dict[str, float]:
-    workload = random_workload(size, size)
-    floors = contenders.floors(workload)
-    snippets = {OURS: contenders.ours(workload)} | contenders.peers(workload) | floors
-    medians = race(snippets, workload.requests)
-    return medians | {FLOOR: fastest(medians, floors).seconds}
+def latencies() -> dict[str, list[float]]:
+    """Returns each line's seconds at each size. Sizes take turns too, or drift would bend lines."""
+    rounds: dict[tuple[str, int], Round] = {}
+    for size in SIZES:
+        workload = random_workload(size, size)
+        floors = contenders.floors(workload)
+        snippets = {OURS: contenders.ours(workload)} | contenders.peers(workload) | floors
+        rounds |= {(name, size): each.round(workload.requests) for name, each in snippets.items()}
+    medians = interleave(rounds)
+    medians |= {(FLOOR, size): min(medians[name, size] for name in floors) for size in SIZES}
+    return {name: [medians[name, size] for size in SIZES] for name in STYLES}

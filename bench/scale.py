@@ -16,7 +16,6 @@ from bench.workloads import blank_response, fill, numbered_request
 
 FEW, MANY = 1_000, 1_000_000
 WORKING_SET = 1_000
-INSERT_ROUNDS = 301
 RESPONSE = blank_response(16)
 KEY = 'cache.key(request, model="m", version=1)'
 
@@ -24,9 +23,7 @@ KEY = 'cache.key(request, model="m", version=1)'
 def measure() -> Iterator[Row]:
     caches = {f"{count:,} held": full_cache(count) for count in (FEW, MANY)}
     hits = interleave({name: hit_round(*full) for name, full in caches.items()})
-    inserts = interleave(
-        {name: insert_round(*full) for name, full in caches.items()}, INSERT_ROUNDS
-    )
+    inserts = interleave({name: insert_round(*full) for name, full in caches.items()})
     few, many = caches
     for operation, medians in ("hit", hits), ("evicting insert", inserts):
         baseline = Timing(f"ours, {few}", medians[few])
