@@ -19,6 +19,8 @@ QUESTIONS = (
     "large_put",
     "hit_rate",
     "memory",
+    "row_hits",
+    "real_model",
 )
 
 

@@ -1,4 +1,4 @@
-"""Embeds lines of text with MiniLM, without and with the cache, and compares the two.
+"""Embeds lines of text with MiniLM, without and with the cache, singly and in batches.
 
 The text and the model are real. The repeats are synthetic: lines are drawn from a seeded Zipf
 distribution. Exits with 1 if the cache changes an answer, and 2 if the run cannot start.
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+import batches
 import corpus
 import minilm
 import servecore as sc
@@ -34,7 +35,23 @@ def show_single_requests(model: minilm.MiniLM, stream: list[str]) -> bool:
     print_result("memoize", cached, plain, cache.stats().hit_rate)
     pairs = zip(plain.answers, cached.answers, strict=True)
     wrong = sum(not np.array_equal(expected, answer) for expected, answer in pairs)
-    print(f"  {wrong:,} answers DIFFER." if wrong else "  Every answer is exactly equal.")
+    return print_verdict(wrong, "exactly equal")
+
+
+def show_batches(result: batches.Comparison) -> bool:
+    """Returns whether both caches left every answer unchanged."""
+    plain, rows, floor = result.no_cache, result.rows, result.missed_rows_alone
+    print_heading(f"{len(plain.requests):,} requests of {batches.BATCH_SIZE} lines")
+    print_result("no cache", plain, plain)
+    print_result("memoize: whole requests", result.whole_request, plain, result.request_hit_rate)
+    print_result("memoize_rows: each row", rows, plain, result.row_hit_rate)
+    print_result("model alone on missed rows", floor, plain)
+    print(f"  Row caching took {rows.seconds / floor.seconds:.2f}x the model's time on those rows.")
+    return print_verdict(result.wrong_answers(), f"equal to within {batches.TOLERANCE:g}")
+
+
+def print_verdict(wrong: int, equal: str) -> bool:
+    print(f"  {wrong:,} answers DIFFER." if wrong else f"  Every answer is {equal}.", flush=True)
     return not wrong
 
 
@@ -65,6 +82,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--requests", type=count, default=1500, help="requests of one line (default: %(default)s)"
     )
+    parser.add_argument(
+        "--batches", type=count, default=50, help="requests of many lines (default: %(default)s)"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the stream (default: %(default)s)")
     return parser.parse_args()
 
@@ -83,6 +103,7 @@ def main() -> int:
     print(f"Drawing from {len(lines):,} distinct lines of {source}.")
     print(f"The repeats are synthetic (Zipf, seed {args.seed}): your traffic sets your hit rate.")
     equal = show_single_requests(model, zipf_stream(lines, args.requests, seed=args.seed))
+    equal &= show_batches(batches.compare(model, lines, count=args.batches, seed=args.seed))
     return 0 if equal else 1
 
 

@@ -1,6 +1,7 @@
 """Times several ways of answering one stream of requests, side by side."""
 
 import random
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,7 +32,9 @@ def replay(title: str, *runs: Run) -> None:
     An empty request costs nothing and has no answer.
     """
     rng = random.Random(0)
-    for step in tqdm(range(len(runs[0].requests)), desc=title, unit="request", leave=False):
+    steps = range(len(runs[0].requests))
+    redraw_seconds = 0.1 if sys.stderr.isatty() else 5  # A log keeps every redraw.
+    for step in tqdm(steps, desc=title, unit="request", leave=False, mininterval=redraw_seconds):
         for run in rng.sample(runs, len(runs)):
             if request := run.requests[step]:
                 start = time.perf_counter()

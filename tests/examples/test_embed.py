@@ -9,7 +9,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LINES = ["The cat sat on the mat.", "Où est la gare ?", "A cache remembers answers."]
-SHORT_RUN = ["--requests", "50"]
+SHORT_RUN = ["--requests", "50", "--batches", "4"]
 
 # The example, with a model that never gives the same answer twice.
 WITH_DRIFTING_MODEL = """
@@ -58,12 +58,15 @@ def test_each_distinct_line_misses_once(text_file):
     assert "3 distinct lines" in result.stdout
     assert "synthetic" in result.stdout
     assert hit_rate(result.stdout, "memoize") == f"{47 / 50:.1%}"
+    assert hit_rate(result.stdout, "memoize: whole requests") == "0.0%"
+    # At worst the whole first batch of four misses.
+    assert 75 <= float(hit_rate(result.stdout, "memoize_rows: each row").rstrip("%")) < 100
 
 
 def test_unequal_answers_fail_the_run(text_file):
     result = run_example(text_file, program=("-c", WITH_DRIFTING_MODEL))
     assert result.returncode == 1
-    assert result.stdout.count("DIFFER") == 1, result.stderr
+    assert result.stdout.count("DIFFER") == 2, result.stderr
 
 
 @pytest.mark.parametrize(
