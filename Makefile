@@ -21,7 +21,7 @@ test-native: build/address/build.ninja build/thread/build.ninja
 bench: install .venv/bench.group
 	$(BIN)/python -m bench $(ARGS)
 
-lint: .venv/lint.group build/address/build.ninja
+lint: .venv/lint.group .venv/bench.group build/address/build.ninja
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

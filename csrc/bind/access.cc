@@ -37,8 +37,7 @@ py::object Access::get(const Key& key, Store::Lookup lookup) {
 }
 
 py::object Access::fetch(const Key& key, Store::Lookup lookup) {
-  Pin own_pin;
-  work_on(key.request.size(), [&] { own_pin = store_->find(key, lookup); });
+  Pin own_pin = work_on(key.request.size(), [&] { return store_->find(key, lookup); });
   if (!own_pin) return {};
   const py::object lease = own_pin.lent() ? new_lease(std::move(own_pin), owner_) : py::object();
   const Pin& pin = lease ? pin_of(lease) : own_pin;
@@ -53,15 +52,12 @@ template <class Fill>
 bool Access::insert(const Key& key, std::size_t head_size, std::size_t body_size,
                     Store::Lifetime lifetime, Fill fill) {
   return timed(cache_->inserts, key.stamp, &Counters::insert_ns, [&] {
-    bool held = false;
-    work_on(key.request.size() + head_size + body_size, [&] {
+    return work_on(key.request.size() + head_size + body_size, [&] {
       Store::Reservation room = store_->reserve(key, head_size, body_size);
-      held = room.held;
-      if (!room.pin) return;
+      if (!room.pin) return room.held;
       fill(room.pin.head().data(), room.pin.body().data());
-      held = store_->publish(key, std::move(room.pin), lifetime);
+      return store_->publish(key, std::move(room.pin), lifetime);
     });
-    return held;
   });
 }
 
@@ -77,8 +73,8 @@ bool Access::put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns)
 bool Access::put(const Key& key, const Encoded& response, Store::Lifetime lifetime) {
   return insert(key, response.head.size(), response.body.size(), lifetime,
                 [&](std::byte* head, std::byte* body) {
-                  std::ranges::copy(response.head, head);
-                  std::ranges::copy(response.body, body);
+                  copy_bytes(response.head, head);
+                  copy_bytes(response.body, body);
                 });
 }
 

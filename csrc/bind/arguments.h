@@ -22,12 +22,12 @@ class Signature {
   // Borrowed references, null where an argument was left out.
   std::array<PyObject*, kCount> parse(PyObject* const* args, Py_ssize_t count,
                                       PyObject* keywords) const {
-    std::array<PyObject*, kCount> values{};
+    std::array<PyObject*, kCount> values;
     if (static_cast<std::size_t>(count) > positional_) [[unlikely]] {
       fail("takes this argument by keyword only, and none after it by position:",
            names_[std::min(positional_, kCount - 1)]);
     }
-    for (Py_ssize_t i = 0; i < count; ++i) values[static_cast<std::size_t>(i)] = args[i];
+    for (Py_ssize_t i = 0; i < Py_ssize_t{kCount}; ++i) values[i] = i < count ? args[i] : nullptr;
     for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
       PyObject* name = PyTuple_GET_ITEM(keywords, i);
       PyObject*& value = values[place_of(name)];
@@ -44,9 +44,14 @@ class Signature {
 
  private:
   std::size_t place_of(PyObject* name) const {
-    for (std::size_t i = 0; i < kCount; ++i) {
+    for (std::size_t i = kCount; i-- > 0;) {
       if (names_[i] == name) return i;
     }
+    return place_by_text(name);
+  }
+
+  // Names in source code are interned, but those in a **dict need not be.
+  [[gnu::cold, gnu::noinline]] std::size_t place_by_text(PyObject* name) const {
     for (std::size_t i = 0; i < kCount; ++i) {
       if (PyUnicode_Compare(names_[i], name) == 0) return i;
     }

@@ -97,7 +97,7 @@ class Batch {
                    const Stamp& stamp, std::size_t first) const {
     Group group;
     std::array<std::size_t, kGroupRows> starts;
-    frames.head().truncate(0);
+    frames.head().clear();
     for (; group.size < kGroupRows && first + group.size < rows_; ++group.size) {
       starts[group.size] = frames.begin(shared);
       input.encode(frames, first + group.size);
@@ -123,21 +123,21 @@ class Batch {
 
   // Places the hits, and leaves the misses in the group.
   void look_up(Group& group) {
-    if (!padded_length_) return gather(group, {}, std::identity());
-    gather(group, {.count_miss = false}, std::identity());
-    gather(group, {}, [&](const Key& key) { return at_padded_length(key); });
+    gather(group, group.keys, {.count_miss = !padded_length_});
+    if (!padded_length_) return;
+    std::array<Key, kGroupRows> keys;
+    for (std::size_t i = 0; i < group.size; ++i) keys[i] = at_padded_length(group.keys[i]);
+    gather(group, keys, {});
   }
 
-  template <class Derive>
-  void gather(Group& group, Store::Lookup lookup, Derive derive) {
+  // `keys` are what to look up for the group's rows. They may be the group's own.
+  void gather(Group& group, std::span<const Key> keys, Store::Lookup lookup) {
     Store& store = access_.store();
-    std::array<Key, kGroupRows> keys;
-    std::ranges::transform(std::span(group.keys).first(group.size), keys.begin(), derive);
     std::array<Pin, kGroupRows> pins;
     const std::size_t size = std::exchange(group.size, 0);
     for (std::size_t begin = 0; begin < size;) {
-      const std::size_t count = store.find(std::span(keys).subspan(begin, size - begin),
-                                           std::span(pins).subspan(begin), lookup);
+      const std::size_t count =
+          store.find(keys.subspan(begin, size - begin), std::span(pins).subspan(begin), lookup);
       for (std::size_t i = begin; i < begin + count; ++i) {
         const Pin& pin = pins[i];
         if (pin && readable([&] { output_.place(group.rows[i], {pin.head(), pin.body()}); })) {

@@ -64,11 +64,12 @@ PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
     KeyPrefix& prefix = cache.prefixes[reduce(static_cast<std::uint32_t>(names >> 4U) * 0x9E3779B1U,
                                               cache.prefixes.size())];
     RequestEncoder encoder = access.new_request();
+    KeyDraft draft(encoder.head());
     const Stamp stamp = prefix.write(encoder.head(), access.store(), model, version);
     encoder.sorted_tree(request, "request");
     const Key key = encoder.key(stamp);
     access.store().prefetch(key.digest);
-    return new_key(key, cache.origin, &encoder.head());
+    return draft.finish(key, cache.origin);
   });
 }
 
@@ -176,6 +177,15 @@ void init_cache(py::module_& module) {
                    PyType_Slot{}};
   cache_type = add_type(module, {"servecore._core.CacheBase", sizeof(CacheObject), 0,
                                  Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots.data()});
+  // The interpreter calls a C method directly only on an instance of the very class that defines
+  // it.
+  module.def("define_methods", [](const py::type& subclass) {
+    auto* type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
+    if (PyType_IsSubtype(type, cache_type) == 0) throw py::type_error("expected a cache class");
+    for (PyMethodDef* method = methods.data(); method->ml_name != nullptr; ++method) {
+      subclass.attr(method->ml_name) = own(PyDescr_NewMethod(type, method));
+    }
+  });
   module.def("check_names", &check_names);
   module.def("check_ttl", [](py::handle ttl) { ttl_from(ttl.ptr(), 0); });
 }

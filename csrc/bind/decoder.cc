@@ -14,18 +14,15 @@ py::object decode_text(Bytes bytes) {
 }
 
 // Responses repeat a few names. Reusing their strs saves an allocation and a hash for each.
+// Requires: at least one byte.
 py::object recent_name(Bytes bytes) {
   static std::array<PyObject*, 256> recent{};
-  std::size_t hash = 0;
-  for (const std::byte byte : bytes) hash = (hash * 31) + static_cast<std::size_t>(byte);
-  PyObject*& known = recent[hash % recent.size()];
-  if (known != nullptr &&
-      as_text(bytes) == std::string_view(static_cast<const char*>(PyUnicode_DATA(known)),
-                                         static_cast<std::size_t>(PyUnicode_GET_LENGTH(known)))) {
-    return keep(known);
-  }
+  const auto ends =
+      static_cast<std::size_t>(bytes.front()) + (31 * static_cast<std::size_t>(bytes.back()));
+  PyObject*& known = recent[((ends * 7) + bytes.size()) % recent.size()];
+  if (known != nullptr && as_text(bytes) == as_text(ascii_of(known))) return keep(known);
   py::object name = decode_text(bytes);
-  if (PyUnicode_IS_ASCII(name.ptr())) Py_XSETREF(known, name.inc_ref().ptr());
+  if (PyUnicode_IS_COMPACT_ASCII(name.ptr())) Py_XSETREF(known, name.inc_ref().ptr());
   return name;
 }
 
@@ -41,7 +38,7 @@ Encoded Encoded::from_flat(Bytes flat) {
 
 Decoder::Decoder(const Encoded& encoded, py::handle lender)
     : head_(encoded.head), body_(encoded.body), body_size_(encoded.body.size()), lender_(lender) {
-  if (head_.take_plain<std::uint8_t>() != kFormatVersion) throw Malformed("another format version");
+  if (head_.take_plain<std::uint8_t>() != kFormatVersion) malformed("another format version");
 }
 
 py::object Decoder::whole() {
@@ -51,7 +48,7 @@ py::object Decoder::whole() {
 }
 
 void Decoder::expect_end() const {
-  if (!head_.rest().empty() || !body_.rest().empty()) throw Malformed("bytes are left over");
+  if (!head_.rest().empty() || !body_.rest().empty()) malformed("bytes are left over");
 }
 
 Bytes Decoder::buffer(std::size_t size) {
@@ -64,7 +61,7 @@ Bytes Decoder::buffer(std::size_t size) {
 Py_ssize_t Decoder::count() {
   const std::uint64_t count = head_.take_count();
   values_ += count;
-  if (count > head_.rest().size() || values_ > kMaxValues) throw Malformed("a count is too large");
+  if (count > head_.rest().size() || values_ > kMaxValues) malformed("a count is too large");
   return static_cast<Py_ssize_t>(count);
 }
 
@@ -74,7 +71,7 @@ Bytes Decoder::data() {
 }
 
 py::object Decoder::value(std::size_t depth) {
-  if (depth > kMaxDepth) throw Malformed("it is nested too deeply");
+  if (depth > kMaxDepth) malformed("it is nested too deeply");
   switch (const auto kind = head_.take_plain<Kind>()) {
     case Kind::kNone: return py::none();
     case Kind::kFalse: return keep(Py_False);
@@ -111,19 +108,19 @@ py::object Decoder::value(std::size_t depth) {
     case Kind::kArray:
     case Kind::kScalar:
     case Kind::kTorch: return tensor(kind);
-    default: throw Malformed("unknown kind of value");
+    default: malformed("unknown kind of value");
   }
 }
 
-py::object Decoder::name(std::size_t depth) {
-  constexpr std::byte kLongestReused{64};
-  const Bytes next = head_.rest();
-  if (next.size() < 2 || next[0] != static_cast<std::byte>(Kind::kStr) ||
-      next[1] > kLongestReused) {
-    return value(depth);
-  }
-  head_.take(1);
-  return recent_name(head_.take_framed());
+[[gnu::always_inline]] inline py::object Decoder::name(std::size_t depth) {
+  constexpr std::size_t kLongestReused = 64;
+  Reader ahead = head_;
+  if (ahead.take_plain<Kind>() != Kind::kStr) return value(depth);
+  const std::size_t size = ahead.take_plain<std::uint8_t>();
+  if (size == 0 || size > kLongestReused) return value(depth);
+  const Bytes bytes = ahead.take(size);
+  head_ = ahead;
+  return recent_name(bytes);
 }
 
 py::object Decoder::tuple(std::size_t depth) {
@@ -135,7 +132,7 @@ py::object Decoder::tuple(std::size_t depth) {
   return tuple;
 }
 
-py::object Decoder::node(std::size_t depth) {
+[[gnu::noinline]] py::object Decoder::node(std::size_t depth) {
   const py::object codec = hooks.resolve_node(py::bytes(as_text(head_.take_framed())));
   // Code that we do not know might hand a view to a library that ignores its read-only flag.
   const py::handle lender = lender_;
@@ -146,7 +143,7 @@ py::object Decoder::node(std::size_t depth) {
 }
 
 // Not inlined, to keep a Tensor out of every level's stack frame.
-[[gnu::noinline]] py::object Decoder::tensor(Kind kind) {
+[[gnu::noinline, gnu::flatten]] py::object Decoder::tensor(Kind kind) {
   Tensor described;
   const Bytes bytes = buffer(read_tensor_head(head_, kind, described));
   if (lender_ && kind == Kind::kArray) {

@@ -2,6 +2,7 @@
 // is checked against the bytes that are there, and nothing is imported because the bytes name it.
 #pragma once
 
+#include "bind/cursor.h"
 #include "bind/format.h"
 #include "bind/python.h"
 
@@ -47,7 +48,7 @@ class Decoder {
 // Runs `read`, and returns false if it found its input unreadable. Errors that are not about the
 // input, such as KeyboardInterrupt and MemoryError, pass through.
 template <class Read>
-bool readable(Read&& read) {
+[[gnu::always_inline]] inline bool readable(Read&& read) {
   try {
     read();
     return true;

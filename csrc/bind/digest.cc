@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "bind/cursor.h"
 #include "bind/format.h"
 
 namespace servecore::bind {

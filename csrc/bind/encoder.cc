@@ -47,11 +47,12 @@ void raise_refusal(const Refusal& refusal, std::string_view root) {
   throw py::error_already_set();
 }
 
-Bytes utf8_of(PyObject* text, py::object& holder) {
-  if (PyUnicode_IS_COMPACT_ASCII(text)) [[likely]] {
-    return {static_cast<const std::byte*>(PyUnicode_DATA(text)),
-            static_cast<std::size_t>(PyUnicode_GET_LENGTH(text))};
+Bytes utf8_beyond_ascii(PyObject* text, py::object& holder) {
+  Py_ssize_t size = 0;
+  if (const char* utf8 = PyUnicode_AsUTF8AndSize(text, &size)) {
+    return as_bytes({utf8, static_cast<std::size_t>(size)});
   }
+  PyErr_Clear();
   holder = own(PyUnicode_AsEncodedString(text, "utf-8", "surrogatepass"));
   return contents(holder);
 }
@@ -66,6 +67,8 @@ void Encoder::value(PyObject* object, std::size_t depth) {
   const PyTypeObject* type = Py_TYPE(object);
   if (type == &PyUnicode_Type) {
     text(Kind::kStr, object);
+  } else if (type == &PyArray_Type && try_plain_array(object)) {
+    return;
   } else if (type == &PyDict_Type) {
     mapping(object, depth);
   } else if (type == &PyLong_Type) {
@@ -90,7 +93,7 @@ void Encoder::value(PyObject* object, std::size_t depth) {
   }
 }
 
-void Encoder::integer(PyObject* object) {
+[[gnu::noinline]] void Encoder::integer(PyObject* object) {
   int overflow = 0;
   const std::int64_t small = PyLong_AsLongLongAndOverflow(object, &overflow);
   if (overflow != 0) return text(Kind::kBigInt, own(PyNumber_ToBase(object, 16)).ptr());
@@ -99,18 +102,29 @@ void Encoder::integer(PyObject* object) {
   data_bytes_ += sizeof small;
 }
 
-void Encoder::text(Kind kind, PyObject* object) {
+[[gnu::always_inline]] inline void Encoder::text(Kind kind, PyObject* object) {
   py::object holder;
   const Bytes bytes = utf8_of(object, holder);
   data(kind, bytes, holder ? holder.ptr() : object);
 }
 
-void Encoder::data(Kind kind, Bytes bytes, py::handle owner) {
-  head_.put_plain(kind);
-  head_.put_count(bytes.size());
+[[gnu::always_inline]] inline void Encoder::data(Kind kind, Bytes bytes, py::handle owner) {
+  head_.put_counted(kind, bytes.size());
   if (bytes.size() > kInlineBytes) return buffer(Source(bytes), owner);
   head_.put(bytes);
   data_bytes_ += bytes.size();
+}
+
+// The commonest leaf needs no description: its bytes are already in order.
+bool Encoder::try_plain_array(PyObject* object) {
+  auto* array = reinterpret_cast<PyArrayObject*>(object);
+  if (!PyArray_IS_C_CONTIGUOUS(array) || !has_code(PyArray_DESCR(array))) return false;
+  const Extents shape(PyArray_DIMS(array), static_cast<std::size_t>(PyArray_NDIM(array)));
+  auto size = static_cast<std::size_t>(PyArray_ITEMSIZE(array));
+  for (const std::int64_t extent : shape) size *= static_cast<std::size_t>(extent);
+  const ElementType type{.code = static_cast<std::uint8_t>(PyArray_TYPE(array)), .named = {}};
+  tensor(type, shape, Source({static_cast<const std::byte*>(PyArray_DATA(array)), size}), object);
+  return true;
 }
 
 // Not inlined, to keep a Tensor out of every level's stack frame.
@@ -121,10 +135,9 @@ void Encoder::data(Kind kind, Bytes bytes, py::handle owner) {
   return true;
 }
 
-void Encoder::sequence(Kind kind, PyObject* items, std::size_t depth) {
+[[gnu::noinline]] void Encoder::sequence(Kind kind, PyObject* items, std::size_t depth) {
   const Py_ssize_t count = Py_SIZE(items);
-  head_.put_plain(kind);
-  head_.put_count(static_cast<std::uint64_t>(count));
+  head_.put_counted(kind, static_cast<std::uint64_t>(count));
   for (Py_ssize_t index = 0; index < count; ++index) {
     try {
       value(keep(PySequence_Fast_GET_ITEM(items, index)).ptr(), depth + 1);
@@ -136,10 +149,9 @@ void Encoder::sequence(Kind kind, PyObject* items, std::size_t depth) {
   }
 }
 
-void Encoder::mapping(PyObject* dict, std::size_t depth) {
+[[gnu::noinline]] void Encoder::mapping(PyObject* dict, std::size_t depth) {
   Py_ssize_t left = PyDict_GET_SIZE(dict);
-  head_.put_plain(Kind::kDict);
-  head_.put_count(static_cast<std::uint64_t>(left));
+  head_.put_counted(Kind::kDict, static_cast<std::uint64_t>(left));
   const Py_ssize_t count = left;
   PyObject* name = nullptr;
   PyObject* child = nullptr;
@@ -149,11 +161,16 @@ void Encoder::mapping(PyObject* dict, std::size_t depth) {
   if (left != 0 || PyDict_GET_SIZE(dict) != count) raise_changed();
 }
 
-void Encoder::item(PyObject* dict, PyObject* name, PyObject* child, std::size_t depth) {
+[[gnu::always_inline]] inline void Encoder::item(PyObject* dict, PyObject* name, PyObject* child,
+                                                 std::size_t depth) {
   bool named = false;
   try {
     const std::size_t data_before = data_bytes_;
-    value(name, depth + 1);
+    if (PyUnicode_CheckExact(name)) {
+      text(Kind::kStr, name);
+    } else {
+      value(name, depth + 1);
+    }
     data_bytes_ = data_before;
     named = true;
     value(child, depth + 1);
@@ -163,7 +180,7 @@ void Encoder::item(PyObject* dict, PyObject* name, PyObject* child, std::size_t 
   }
 }
 
-void Encoder::node(PyObject* object, std::size_t depth) {
+[[gnu::noinline]] void Encoder::node(PyObject* object, std::size_t depth) {
   const py::tuple parts = unless_refused(hooks.split_node(py::handle(object)));
   const py::bytes name = parts[0];
   const py::tuple children = parts[1];
@@ -194,8 +211,7 @@ void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
   std::sort(items.begin(), items.end(), [](const auto& left, const auto& right) {
     return PyUnicode_Compare(left.first.ptr(), right.first.ptr()) < 0;
   });
-  head_.put_plain(Kind::kDict);
-  head_.put_count(items.size());
+  head_.put_counted(Kind::kDict, items.size());
   for (const auto& [name, child] : items) item(object, name.ptr(), child.ptr(), 0);
 } catch (const Refusal& refusal) {
   raise_refusal(refusal, root);
@@ -207,24 +223,16 @@ void RequestEncoder::buffer(const Source& source, py::handle /*owner*/) {
     data_bytes_ += source.size();
     return;
   }
-  Digest digest{};
-  work_on(source.size(), [&] { digest = source.digest(store_->digest_path(), store_->secret()); });
+  const Digest digest = work_on(
+      source.size(), [&] { return source.digest(store_->digest_path(), store_->secret()); });
   head_.put_plain(digest);
   data_bytes_ += sizeof digest;
-}
-
-Key RequestEncoder::key(const Stamp& stamp, std::size_t start) const {
-  const Bytes frame = head_.bytes().subspan(start);
-  const bool compared = exact_ || data_bytes_ <= kInlineBytes;
-  Key key{.digest = {}, .request = compared ? frame : Bytes(), .stamp = stamp};
-  work_on(frame.size(), [&] { key.digest = store_->digest(frame); });
-  return key;
 }
 
 void RequestEncoder::condense() {
   if (exact_ || data_bytes_ <= kInlineBytes) return;
   const Digest digest = key({}).digest;
-  head_.truncate(0);
+  head_.clear();
   head_.put_plain(Kind::kNone);  // a head that is not condensed starts with its model's name
   head_.put_plain(digest);
   data_bytes_ = sizeof digest;

@@ -6,7 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "bind/cursor.h"
 #include "bind/format.h"
+#include "bind/gil.h"
 #include "bind/hooks.h"
 #include "bind/python.h"
 #include "bind/tensor.h"
@@ -17,8 +19,14 @@ namespace servecore::bind {
 // Throws a Python error that names the path from `root` to the refused value.
 [[noreturn]] void raise_refusal(const Refusal& refusal, std::string_view root);
 
+Bytes utf8_beyond_ascii(PyObject* text, py::object& holder);
+
 // A str's UTF-8, with lone surrogates passed through. `holder` may be given the bytes to keep.
-Bytes utf8_of(PyObject* text, py::object& holder);
+[[gnu::always_inline]] inline Bytes utf8_of(PyObject* text, py::object& holder) {
+  if (PyUnicode_IS_COMPACT_ASCII(text)) [[likely]]
+    return ascii_of(text);
+  return utf8_beyond_ascii(text, holder);
+}
 
 // The walk, which is the same for requests and responses. They differ in where data goes.
 class Encoder {
@@ -42,7 +50,8 @@ class Encoder {
   // Appends a dict in the order of its names, if they are all strings; otherwise as tree() does.
   void sorted_tree(PyObject* object, std::string_view root);
 
-  void tensor(const ElementType& type, Extents shape, const Source& source, py::handle owner) {
+  [[gnu::always_inline]] void tensor(const ElementType& type, Extents shape, const Source& source,
+                                     py::handle owner) {
     write_tensor_head(head_, type, shape);
     buffer(source, owner);
   }
@@ -62,6 +71,7 @@ class Encoder {
   void integer(PyObject* object);
   void text(Kind kind, PyObject* object);
   void data(Kind kind, Bytes bytes, py::handle owner);
+  bool try_plain_array(PyObject* object);
   bool try_tensor(PyObject* object);
   void sequence(Kind kind, PyObject* items, std::size_t depth);
   void mapping(PyObject* dict, std::size_t depth);
@@ -76,12 +86,15 @@ class RequestEncoder final : public Encoder {
   void buffer(const Source& source, py::handle owner) override;
 
   // The key for what is in the head from `start` on. It points into the head.
-  [[nodiscard]] Key key(const Stamp& stamp, std::size_t start = 0) const;
+  [[nodiscard, gnu::always_inline]] Key key(const Stamp& stamp, std::size_t start = 0) const {
+    const Bytes frame = head_.bytes().subspan(start);
+    return {.digest = work_on(frame.size(), [this, frame] { return store_->digest(frame); }),
+            .request = exact_ || data_bytes_ <= kInlineBytes ? frame : Bytes(),
+            .stamp = stamp};
+  }
 
   // Replaces a long head with its digest, so that it is cheap to repeat. Not if exact.
   void condense();
-
-  [[nodiscard]] std::size_t data_bytes() const { return data_bytes_; }
 
   // Begins a further request with a copy of what `shared` holds, and returns its start.
   std::size_t begin(const RequestEncoder& shared) {

@@ -10,9 +10,35 @@ namespace {
 
 PyTypeObject* key_type = nullptr;
 
+// A key for 1 KiB of data is too large for Python's allocator and for malloc's fast path. So such
+// keys all get this much room, and the last one to die is kept for the next.
+constexpr Py_ssize_t kRecycledRoom = 1280;
+KeyObject* spare_key = nullptr;
+
+bool is_recycled(Py_ssize_t room) { return room > kRecycledRoom / 2 && room <= kRecycledRoom; }
+
+py::object allocate_key(Py_ssize_t room) {
+  if (is_recycled(room) && spare_key != nullptr) {
+    return own(PyObject_Init(&std::exchange(spare_key, nullptr)->header.ob_base, key_type));
+  }
+  auto* key = PyObject_NewVar(KeyObject, key_type, is_recycled(room) ? kRecycledRoom : room);
+  if (key == nullptr) raise_current();
+  key->missed_ns = 0;
+  key->adopted = nullptr;
+  return own(&key->header.ob_base);
+}
+
+std::byte* room_of(KeyObject& key) { return reinterpret_cast<std::byte*>(&key + 1); }
+
 KeyObject& as_key(PyObject* object) { return *reinterpret_cast<KeyObject*>(object); }
 
 void dealloc_key(PyObject* self) {
+  if (Py_SIZE(self) == kRecycledRoom && spare_key == nullptr) {
+    spare_key = &as_key(self);
+    spare_key->missed_ns = 0;
+    Py_DECREF(key_type);
+    return;
+  }
   std::free(as_key(self).adopted);
   free_instance(self);
 }
@@ -41,18 +67,29 @@ PyObject* key_digest(PyObject* self, void* /*closure*/) {
 
 py::object new_key(const Key& key, std::uint64_t origin, Writer* frame) {
   const bool adopt = frame != nullptr && frame->on_heap() && frame->size() == key.request.size();
-  auto* made = PyObject_NewVar(KeyObject, key_type, adopt ? 0 : std::ssize(key.request));
-  if (made == nullptr) throw py::error_already_set();
-  made->key = key;
-  made->origin = origin;
-  made->missed_ns = 0;
-  made->adopted = adopt ? frame->release() : nullptr;
-  if (!adopt) {
-    auto* request = reinterpret_cast<std::byte*>(made + 1);
-    std::ranges::copy(key.request, request);
-    made->key.request = {request, key.request.size()};
+  py::object object = allocate_key(adopt ? 0 : std::ssize(key.request));
+  KeyObject& made = as_key(object.ptr());
+  made.key = key;
+  made.origin = origin;
+  if (adopt) {
+    made.adopted = frame->release();
+  } else {
+    copy_bytes(key.request, room_of(made));
+    made.key.request = {room_of(made), key.request.size()};
   }
-  return own(reinterpret_cast<PyObject*>(made));
+  return object;
+}
+
+KeyDraft::KeyDraft(Writer& frame) : frame_(&frame), draft_(allocate_key(kRecycledRoom)) {
+  frame.start_in({room_of(as_key(draft_.ptr())), kRecycledRoom});
+}
+
+py::object KeyDraft::finish(const Key& key, std::uint64_t origin) {
+  if (frame_->on_heap() || !is_recycled(std::ssize(key.request)))
+    return new_key(key, origin, frame_);
+  as_key(draft_.ptr()).key = key;
+  as_key(draft_.ptr()).origin = origin;
+  return std::move(draft_);
 }
 
 KeyObject& key_from(py::handle object, std::uint64_t origin) {

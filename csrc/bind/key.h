@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "bind/cursor.h"
 #include "bind/format.h"
 #include "bind/python.h"
 #include "core/store.h"
@@ -19,6 +20,19 @@ struct KeyObject {
 
 // If the request is all that `frame` holds, its memory may be taken instead of copied.
 py::object new_key(const Key& key, std::uint64_t origin, Writer* frame = nullptr);
+
+// A key object whose request is encoded in place, which saves copying it.
+class KeyDraft {
+ public:
+  explicit KeyDraft(Writer& frame);
+
+  // Requires: a key for all that the frame holds.
+  py::object finish(const Key& key, std::uint64_t origin);
+
+ private:
+  Writer* frame_;
+  py::object draft_;
+};
 
 // Throws unless `object` is a key with this origin.
 KeyObject& key_from(py::handle object, std::uint64_t origin);

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "bind/cursor.h"
 #include "bind/format.h"
 #include "bind/python.h"
 #include "core/store.h"
@@ -33,7 +34,7 @@ class KeyPrefix {
   }
 
  private:
-  void rename(Store& store, PyObject* model, PyObject* version, Bytes identity);
+  [[gnu::cold]] void rename(Store& store, PyObject* model, PyObject* version, Bytes identity);
 
   py::object model_;  // held, so that its address cannot come to mean another name
   py::object version_;

@@ -20,16 +20,20 @@ namespace py = pybind11;
 
 namespace servecore::bind {
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise_current() {
+  throw py::error_already_set();
+}
+
 // Takes a new reference from the C API, where null means that an exception is set.
-inline py::object own(PyObject* object) {
-  if (object == nullptr) throw py::error_already_set();
+[[gnu::always_inline]] inline py::object own(PyObject* object) {
+  if (object == nullptr) raise_current();
   return py::reinterpret_steal<py::object>(object);
 }
 
 inline py::object keep(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
 
 inline void check(int status) {
-  if (status < 0) throw py::error_already_set();
+  if (status < 0) raise_current();
 }
 
 inline Bytes as_bytes(std::string_view text) { return std::as_bytes(std::span(text)); }
@@ -42,6 +46,12 @@ inline std::string_view as_text(Bytes bytes) {
 inline Bytes contents(py::handle bytes) {
   return {reinterpret_cast<const std::byte*>(PyBytes_AS_STRING(bytes.ptr())),
           static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
+}
+
+// Requires: PyUnicode_IS_COMPACT_ASCII(text).
+inline Bytes ascii_of(PyObject* text) {
+  return {reinterpret_cast<const std::byte*>(reinterpret_cast<PyASCIIObject*>(text) + 1),
+          static_cast<std::size_t>(PyUnicode_GET_LENGTH(text))};
 }
 
 inline std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }

@@ -54,10 +54,10 @@ void RowOutput::start(Bytes skeleton, std::size_t body_size) {
       targets.push_back({own(PyList_New(static_cast<Py_ssize_t>(rows_))), nullptr, 0, true});
       continue;
     }
-    if (kind != Kind::kArray && kind != Kind::kTorch) throw Malformed("unknown kind of column");
+    if (kind != Kind::kArray && kind != Kind::kTorch) malformed("unknown kind of column");
     Tensor row;
     const std::size_t row_size = read_tensor_head(reader, kind, row);
-    if (row_size > body_size || row.rank == kMaxRank) throw Malformed("a row is too large");
+    if (row_size > body_size || row.rank == kMaxRank) malformed("a row is too large");
     body_size -= row_size;
     std::array<std::int64_t, kMaxRank> shape{static_cast<std::int64_t>(rows_)};
     std::ranges::copy(row.shape(), shape.begin() + 1);
@@ -70,6 +70,16 @@ void RowOutput::start(Bytes skeleton, std::size_t body_size) {
 }
 
 void RowOutput::place(std::size_t row, const Encoded& encoded) {
+  // The commonest output is one tensor, whose rows all have one head and are their whole body.
+  if (as_text(encoded.head) == plain_head_ && !plain_head_.empty() &&
+      encoded.body.size() == targets_[0].row_size) {
+    return copy(Source(encoded.body), targets_[0].data + (row * encoded.body.size()));
+  }
+  decode(row, encoded);
+  if (targets_.size() == 1 && !targets_[0].is_list) plain_head_ = as_text(encoded.head);
+}
+
+[[gnu::noinline]] void RowOutput::decode(std::size_t row, const Encoded& encoded) {
   Decoder decoder(encoded);
   const Bytes skeleton = decoder.head().take_framed();
   if (!builder_) [[unlikely]] {

@@ -39,6 +39,7 @@ class RowOutput {
     bool is_list;
   };
 
+  void decode(std::size_t row, const Encoded& encoded);
   void start(Bytes skeleton, std::size_t body_size);
   [[noreturn]] void raise_misfit(Bytes skeleton, std::size_t body_size) const;
   [[nodiscard]] std::string describe() const;
@@ -47,6 +48,7 @@ class RowOutput {
   py::object read_layout_;
   py::object builder_;  // null until a row is placed
   std::string skeleton_;
+  std::string plain_head_;  // every row's head, if the output is one tensor
   std::vector<Target> targets_;
 };
 

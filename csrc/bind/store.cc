@@ -34,9 +34,8 @@ void invalidate_function(Store& store, const py::bytes& identity, py::handle mod
 }
 
 std::size_t evict(Store& store, std::size_t count) {
-  std::size_t evicted = 0;
-  work_on(std::min(count, kLongWorkBytes) * kInlineBytes, [&] { evicted = store.evict(count); });
-  return evicted;
+  return work_on(std::min(count, kLongWorkBytes) * kInlineBytes,
+                 [&] { return store.evict(count); });
 }
 
 py::dict counters(Store& store, py::handle model) {

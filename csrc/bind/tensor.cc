@@ -10,9 +10,6 @@ static_assert(std::is_same_v<npy_intp, std::int64_t>, "only 64-bit Linux is supp
 
 constexpr int kNumPyStringDType = 2056;
 
-// NumPy's own type numbers for these are part of its ABI, so they serve as our codes.
-bool has_code(int type_number) { return type_number <= NPY_CLONGDOUBLE || type_number == NPY_HALF; }
-
 bool view_array(py::object owner, Kind kind, Tensor& out) {
   auto* array = reinterpret_cast<PyArrayObject*>(owner.ptr());
   PyArray_Descr* dtype = PyArray_DESCR(array);
@@ -25,8 +22,7 @@ bool view_array(py::object owner, Kind kind, Tensor& out) {
     out.strides[axis] = PyArray_STRIDES(array)[axis];
   }
   out.owner = std::move(owner);
-  if (has_code(dtype->type_num) && PyArray_ISNBO(dtype->byteorder) &&
-      PyDataType_METADATA(dtype) == nullptr) [[likely]] {
+  if (has_code(dtype)) {
     out.type.code = static_cast<std::uint8_t>(dtype->type_num);
     return true;
   }
@@ -44,21 +40,37 @@ bool view_scalar(PyObject* scalar, Tensor& out) {
   return dtype->typeobj == Py_TYPE(scalar) && view_array(std::move(array), Kind::kScalar, out);
 }
 
-// Returns a new reference.
+// Asked of NumPy once, and never released.
+PyArray_Descr* coded_dtype(std::uint8_t code) {
+  static std::array<PyArray_Descr*, NPY_HALF + 1> dtypes{};
+  if (dtypes[code] == nullptr) dtypes[code] = PyArray_DescrFromType(code);
+  return dtypes[code];
+}
+
 PyArray_Descr* dtype_of(const ElementType& type) {
-  if (type.code != kNamedDtype) return PyArray_DescrFromType(type.code);
-  return reinterpret_cast<PyArray_Descr*>(type.named.inc_ref().ptr());
+  if (type.code != kNamedDtype) return coded_dtype(type.code);
+  return reinterpret_cast<PyArray_Descr*>(type.named.ptr());
+}
+
+// Allocates, unless `data` is given; then the array is read-only.
+py::object new_array(const ElementType& type, Extents shape, const std::byte* data) {
+  PyArray_Descr* dtype = dtype_of(type);
+  Py_INCREF(dtype);
+  return own(PyArray_NewFromDescr(&PyArray_Type, dtype, static_cast<int>(shape.size()),
+                                  shape.data(), nullptr, const_cast<std::byte*>(data), 0, nullptr));
+}
+
+[[gnu::noinline]] py::object parse_dtype(Bytes name) {
+  return hooks.parse_dtype(py::bytes(as_text(name)));
 }
 
 void read_numpy_type(Reader& in, ElementType& type) {
-  if (type.code == kNamedDtype) {
-    type.named = hooks.parse_dtype(py::bytes(as_text(in.take_framed())));
+  if (type.code == kNamedDtype) [[unlikely]] {
+    type.named = parse_dtype(in.take_framed());
   } else if (!has_code(type.code)) {
-    throw Malformed("unknown dtype");
+    malformed("unknown dtype");
   }
-  PyArray_Descr* dtype = dtype_of(type);
-  type.size = static_cast<std::size_t>(PyDataType_ELSIZE(dtype));
-  Py_DECREF(dtype);
+  type.size = static_cast<std::size_t>(PyDataType_ELSIZE(dtype_of(type)));
 }
 
 }  // namespace
@@ -75,9 +87,7 @@ bool view_tensor(PyObject* object, Tensor& out) {
 
 NewTensor new_tensor(const ElementType& type, Extents shape) {
   if (type.kind == Kind::kTorch) return new_torch(type, shape);
-  py::object array =
-      own(PyArray_NewFromDescr(&PyArray_Type, dtype_of(type), static_cast<int>(shape.size()),
-                               shape.data(), nullptr, nullptr, 0, nullptr));
+  py::object array = new_array(type, shape, nullptr);
   void* data = PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr()));
   return {.object = std::move(array), .data = static_cast<std::byte*>(data)};
 }
@@ -85,23 +95,14 @@ NewTensor new_tensor(const ElementType& type, Extents shape) {
 py::object borrow_array(const ElementType& type, Extents shape, const std::byte* data,
                         py::handle owner) {
   // The owner exports no buffer, so NumPy will refuse to make the array writeable.
-  py::object array =
-      own(PyArray_NewFromDescr(&PyArray_Type, dtype_of(type), static_cast<int>(shape.size()),
-                               shape.data(), nullptr, const_cast<std::byte*>(data), 0, nullptr));
+  py::object array = new_array(type, shape, data);
   check(
       PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), owner.inc_ref().ptr()));
   return array;
 }
 
-void write_tensor_head(Writer& out, const ElementType& type, Extents shape) {
-  out.put_plain(type.kind);
-  out.put_plain(type.code);
-  if (type.code == kNamedDtype) out.put_framed(contents(type.named));
-  out.put_count(shape.size());
-  for (const std::int64_t extent : shape) out.put_count(static_cast<std::uint64_t>(extent));
-}
-
-std::size_t read_tensor_head(Reader& in, Kind kind, Tensor& out) {
+std::size_t read_tensor_head(Reader& reader, Kind kind, Tensor& out) {
+  Reader in = reader;  // a local copy can stay in registers
   out.type.kind = kind;
   out.type.code = in.take_plain<std::uint8_t>();
   if (kind == Kind::kTorch) {
@@ -110,7 +111,7 @@ std::size_t read_tensor_head(Reader& in, Kind kind, Tensor& out) {
     read_numpy_type(in, out.type);
   }
   out.rank = in.take_count();
-  if (out.rank > (kind == Kind::kScalar ? 0 : kMaxRank)) throw Malformed("too many axes");
+  if (out.rank > (kind == Kind::kScalar ? 0 : kMaxRank)) malformed("too many axes");
   // Zero extents are left out of the product, since strides must fit even in an empty tensor.
   auto size = static_cast<std::int64_t>(out.type.size);
   bool empty = false;
@@ -118,9 +119,10 @@ std::size_t read_tensor_head(Reader& in, Kind kind, Tensor& out) {
     extent = static_cast<std::int64_t>(in.take_count());
     empty = empty || extent == 0;
     if (extent > 0 && __builtin_mul_overflow(size, extent, &size)) {
-      throw Malformed("a tensor is too large");
+      malformed("a tensor is too large");
     }
   }
+  reader = in;
   return empty ? 0 : static_cast<std::size_t>(size);
 }
 

@@ -1,10 +1,12 @@
 // One description of a dense host tensor, whichever library it belongs to.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
 
+#include "bind/cursor.h"
 #include "bind/format.h"
 #include "bind/python.h"
 #include "core/source.h"
@@ -42,6 +44,16 @@ struct Tensor {
   }
 };
 
+// NumPy's own type numbers for these are part of its ABI, so they serve as our codes.
+inline bool has_code(int type_number) {
+  return type_number <= NPY_CLONGDOUBLE || type_number == NPY_HALF;
+}
+
+inline bool has_code(PyArray_Descr* dtype) {
+  return has_code(dtype->type_num) && PyArray_ISNBO(dtype->byteorder) &&
+         PyDataType_METADATA(dtype) == nullptr;
+}
+
 struct NewTensor {
   py::object object;
   std::byte* data;
@@ -58,7 +70,18 @@ NewTensor new_tensor(const ElementType& type, Extents shape);
 py::object borrow_array(const ElementType& type, Extents shape, const std::byte* data,
                         py::handle owner);
 
-void write_tensor_head(Writer& out, const ElementType& type, Extents shape);
+[[gnu::always_inline]] inline void write_tensor_head(Writer& writer, const ElementType& type,
+                                                     Extents shape) {
+  const Bytes name = type.code == kNamedDtype ? contents(type.named) : Bytes();
+  std::byte* out = writer.reserve(((shape.size() + 3) * kMaxCountBytes) + name.size());
+  *out++ = static_cast<std::byte>(type.kind);
+  *out++ = static_cast<std::byte>(type.code);
+  if (type.code == kNamedDtype) out = std::ranges::copy(name, write_count(out, name.size())).out;
+  out = write_count(out, shape.size());
+  for (const std::int64_t extent : shape)
+    out = write_count(out, static_cast<std::uint64_t>(extent));
+  writer.commit(out);
+}
 
 // Reads what follows the kind into `out.type`, `out.rank` and `out.extents`. Returns the size of
 // the data in bytes.

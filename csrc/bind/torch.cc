@@ -178,13 +178,13 @@ void view_torch(PyObject* object, Tensor& out) {
   out.data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
-std::size_t torch_element_size(std::uint8_t code) {
-  if (!find_torch()) throw Malformed("it holds a PyTorch tensor, and torch is not imported");
-  if (code >= kTorchDtypes.size() || torch.dtypes[code].is_none()) throw Malformed("unknown dtype");
+[[gnu::noinline]] std::size_t torch_element_size(std::uint8_t code) {
+  if (!find_torch()) malformed("it holds a PyTorch tensor, and torch is not imported");
+  if (code >= kTorchDtypes.size() || torch.dtypes[code].is_none()) malformed("unknown dtype");
   return kTorchDtypes[code].bits / 8U;
 }
 
-NewTensor new_torch(const ElementType& type, Extents shape) {
+[[gnu::noinline]] NewTensor new_torch(const ElementType& type, Extents shape) {
   if (torch.exchange == nullptr) {
     auto* record = allocate_record<dlpack::LegacyTensor>(type, shape);
     auto* data = static_cast<std::byte*>(record->tensor.data);

@@ -11,12 +11,19 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#ifdef __AVX2__
+#include "core/digest_long.h"
+#endif
+
 static_assert(XXH_VERSION_NUMBER >= 801, "xxHash 0.8.1 or newer is required");
 
 namespace servecore {
 namespace {
 
 Digest whole(const std::byte* data, std::size_t size, const std::byte* secret) {
+#ifdef __AVX2__
+  if (size > XXH3_MIDSIZE_MAX) return digest_long(data, size, secret);
+#endif
   const XXH128_hash_t hash = XXH3_128bits_withSecret(data, size, secret, kSecretBytes);
   return {.low = hash.low64, .high = hash.high64};
 }

@@ -31,6 +31,15 @@ class Index {
   // Safe without the lock.
   void prefetch(const Digest& digest) const { __builtin_prefetch(&bucket_of(digest)); }
 
+  // Starts fetching the entry that find() will probably want.
+  void prefetch_entry(const Digest& digest) const {
+    const Bucket& bucket = bucket_of(digest);
+    if (const unsigned ways = ways_marked(bucket, mark_of(digest)); ways != 0) {
+      const auto* start = &base_.at<std::byte>(bucket.entries[std::countr_zero(ways)]);
+      for (std::size_t line = 0; line < 4; ++line) __builtin_prefetch(start + (line * kGranule));
+    }
+  }
+
   [[nodiscard]] Ref find(const Digest& digest) const {
     const Bucket& bucket = bucket_of(digest);
     for (unsigned ways = ways_marked(bucket, mark_of(digest)); ways != 0; ways &= ways - 1) {

@@ -58,6 +58,10 @@ Ledger::Ledger(Base base, const Plan& plan)
   heap_.format(heap_begin_, heap_end_ - heap_begin_);
 }
 
+[[gnu::noinline]] Epoch Ledger::epoch_of(const Scope& scope) const {
+  return std::max(header_->cleared_at, epochs_.of(scope));
+}
+
 void Ledger::list(Ref ref) {
   Entry& added = entry(ref);
   added.listed = true;
@@ -82,7 +86,7 @@ Ref Ledger::drop(Ref ref) {
   return dropped.pins == 0 ? heap_.release(ref) : kNone;
 }
 
-Ref Ledger::evict(Ref ref) {
+[[gnu::noinline]] Ref Ledger::evict(Ref ref) {
   const Entry& victim = entry(ref);
   Counters& model = counters(victim.model_slot);
   ++(victim.expires_ns != 0 && victim.expires_ns <= now_ns() ? model.expirations : model.evictions);

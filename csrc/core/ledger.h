@@ -66,9 +66,7 @@ class Ledger {
   Epochs& epochs() { return epochs_; }
   Models& models() { return models_; }
 
-  [[nodiscard]] Epoch epoch_of(const Scope& scope) const {
-    return std::max(header_->cleared_at, epochs_.of(scope));
-  }
+  [[nodiscard]] Epoch epoch_of(const Scope& scope) const;
 
   [[nodiscard]] Ref least_recent() const { return recency_.oldest(); }
 

@@ -7,13 +7,14 @@
 namespace servecore {
 namespace {
 
-// LRU may evict this many times the new entry's size before a hole is grown instead.
-constexpr std::uint64_t kLruBudget = 2;
+// How many of the oldest entries are tried as the start of a stretch.
+constexpr int kSeeds = 16;
 
 // Consecutive blocks, none of them pinned.
 struct Stretch {
-  Ref begin;
-  Ref end;
+  Ref begin = kNone;
+  Ref end = kNone;
+  std::uint64_t staleness = 0;  // of its most recently used entry
 
   [[nodiscard]] std::uint32_t size() const { return end - begin; }
 };
@@ -32,31 +33,29 @@ class Placement {
     return unpinned / (header.pinned_blocks + 1) >= need_ || widest_stretch().size() >= need_;
   }
 
-  // Returns a hole that is large enough, or kNone once the budget is spent.
+  // Returns the hole that this leaves, or kNone if every entry is pinned.
   Ref evict_least_recent() {
-    std::uint64_t evicted = 0;
-    std::uint32_t skips_left = ledger_.header().pinned_blocks;
-    while (evicted < kLruBudget * need_) {
+    for (std::uint32_t skipped = 0; skipped <= ledger_.header().pinned_blocks; ++skipped) {
       const Ref victim = ledger_.least_recent();
       if (victim == kNone) break;
-      if (pinned(victim)) {
-        if (skips_left-- == 0) break;
-        ledger_.touch(victim);  // someone is reading it, and evicting it would free nothing
-        continue;
-      }
-      evicted += heap_.size_of(victim);
-      const Ref hole = ledger_.evict(victim);
-      if (heap_.size_of(hole) >= need_) return hole;
+      if (!pinned(victim)) return ledger_.evict(victim);
+      ledger_.touch(victim);  // someone is reading it, and evicting it would free nothing
     }
     return kNone;
   }
 
-  // Requires: possible().
-  Ref grow_hole() {
-    const Ref seed = heap_.largest_hole();
-    Stretch stretch = seed == kNone ? Stretch{} : widen(seed);
-    if (stretch.size() < need_) stretch = widen(widest_stretch().begin);
-    return clear(stretch);
+  // Empties the stalest stretch that a bounded search finds. Requires: possible().
+  Ref grow(Ref hole) {
+    Stretch best;
+    widen(hole, best);
+    widen(heap_.largest_hole(), best);
+    Ref seed = ledger_.least_recent();
+    for (int tried = 0; tried < kSeeds && seed != kNone; ++tried) {
+      widen(seed, best);
+      seed = ledger_.entry(seed).by_recency.newer;
+    }
+    if (best.size() == 0) widen(widest_stretch().begin, best);
+    return clear(best);
   }
 
  private:
@@ -64,28 +63,29 @@ class Placement {
     return !heap_.is_free(block) && ledger_.entry(block).pins > 0;
   }
 
-  // How little it would hurt to lose the block; zero if it cannot be had.
+  // How long ago the block was used; zero if it cannot be had.
   [[nodiscard]] std::uint64_t staleness(Ref block) const {
     if (block == kNone || pinned(block)) return 0;
     if (heap_.is_free(block)) return UINT64_MAX;
     return std::uint64_t{ledger_.header().tick - ledger_.entry(block).used_at} + 1;
   }
 
-  // Extends a block towards its staler neighbour until it is large enough or pins wall it in.
-  [[nodiscard]] Stretch widen(Ref block) const {
-    Stretch stretch{.begin = block, .end = block + heap_.size_of(block)};
-    while (stretch.size() < need_) {
+  // Extends a block towards its staler neighbour until it is large enough, and then replaces
+  // `best`. Gives up as soon as it could not be staler than `best`.
+  void widen(Ref block, Stretch& best) const {
+    Stretch stretch{.begin = block, .end = block, .staleness = UINT64_MAX};
+    while (staleness(block) > best.staleness) {
+      stretch.staleness = std::min(stretch.staleness, staleness(block));
+      stretch.begin = std::min(stretch.begin, block);
+      stretch.end = std::max(stretch.end, block + heap_.size_of(block));
+      if (stretch.size() >= need_) {
+        best = stretch;
+        return;
+      }
       const Ref left = heap_.before(stretch.begin);
       const Ref right = stretch.end == ledger_.heap_end() ? kNone : stretch.end;
-      if (staleness(left) > staleness(right)) {
-        stretch.begin = left;
-      } else if (staleness(right) > 0) {
-        stretch.end += heap_.size_of(right);
-      } else {
-        break;
-      }
+      block = staleness(left) > staleness(right) ? left : right;
     }
-    return stretch;
   }
 
   // Evicts all that is in the stretch, and returns the hole that covers it.
@@ -101,7 +101,7 @@ class Placement {
       if (record.entry != kNone) walls.push_back(record.entry);
     }
     std::ranges::sort(walls);
-    Stretch widest{};
+    Stretch widest;
     Ref begin = ledger_.heap_begin();
     for (const Ref wall : walls) {
       if (wall > begin && wall - begin > widest.size()) widest = {.begin = begin, .end = wall};
@@ -125,7 +125,7 @@ Ref make_room(Ledger& ledger, std::size_t granules) {
   Placement placement(ledger, need);
   if (!placement.possible()) return kNone;
   Ref hole = placement.evict_least_recent();
-  if (hole == kNone) hole = placement.grow_hole();
+  if (hole == kNone || ledger.heap().size_of(hole) < need) hole = placement.grow(hole);
   return ledger.heap().take(hole, need);
 }
 

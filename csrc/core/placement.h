@@ -1,7 +1,8 @@
 // Decides what to evict so that a new entry fits in one piece.
 //
 // Evicting in LRU order until a hole appears can empty the cache, because entries of like age lie
-// apart. So LRU goes first, up to a bound, and then one hole is grown by evicting its neighbours.
+// apart. So the least recently used entry goes first. If its hole is too small, we evict one
+// stretch of neighbours: of those tried, the one whose most recently used entry is the oldest.
 #pragma once
 
 #include <cstddef>

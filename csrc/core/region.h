@@ -4,11 +4,33 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
 namespace servecore {
 
 using Bytes = std::span<const std::byte>;
+
+// Most of what a hit copies is a short name, for which calling memcpy costs more than the copy.
+[[gnu::always_inline]] inline void copy_bytes(Bytes bytes, std::byte* out) {
+  const std::size_t size = bytes.size();
+  const auto copy_ends = [&](std::size_t width) {
+    std::memcpy(out, bytes.data(), width);
+    std::memcpy(out + size - width, bytes.data() + size - width, width);
+  };
+  if (size > 32) {
+    std::memcpy(out, bytes.data(), size);
+  } else if (size >= 16) {
+    copy_ends(16);
+  } else if (size >= 8) {
+    copy_ends(8);
+  } else if (size >= 4) {
+    copy_ends(4);
+  } else if (size > 0) {
+    out[size / 2] = bytes[size / 2];
+    copy_ends(1);
+  }
+}
 
 // The unit of allocation and alignment: one cache line.
 inline constexpr std::size_t kGranule = 64;

@@ -27,10 +27,10 @@ class Source {
   }
 
   void copy_to(std::byte* out) const {
-    if (!axes_.empty()) {
+    if (axes_.empty()) {
+      copy_bytes({data_, size_}, out);
+    } else {
       gather(out, 0, size_ / run_);
-    } else if (size_ > 0) {
-      std::memcpy(out, data_, size_);
     }
   }
 

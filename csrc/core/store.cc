@@ -103,7 +103,7 @@ void Store::verify(const Key& key, Pin& pin, Lookup lookup) {
   detach(pin);
 }
 
-Pin Store::find(const Key& key, Lookup lookup) {
+[[gnu::flatten]] Pin Store::find(const Key& key, Lookup lookup) {
   Pin pin;
   {
     const Lock lock(ledger_);
@@ -113,10 +113,12 @@ Pin Store::find(const Key& key, Lookup lookup) {
   return pin;
 }
 
-std::size_t Store::find(std::span<const Key> keys, std::span<Pin> pins, Lookup lookup) {
+[[gnu::flatten]] std::size_t Store::find(std::span<const Key> keys, std::span<Pin> pins,
+                                         Lookup lookup) {
   std::size_t done = 0;
   {
     const Lock lock(ledger_);
+    for (const Key& key : keys) ledger_.index().prefetch_entry(key.digest);
     while (done == 0 || (done < keys.size() && !ledger_.pins().full())) {
       look_up(keys[done], pins[done], lookup);
       ++done;
@@ -126,7 +128,7 @@ std::size_t Store::find(std::span<const Key> keys, std::span<Pin> pins, Lookup l
   return done;
 }
 
-void Store::release(std::span<Pin> pins) {
+[[gnu::flatten]] void Store::release(std::span<Pin> pins) {
   const Lock lock(ledger_);
   for (Pin& pin : pins) {
     if (pin) detach(pin);
@@ -176,7 +178,7 @@ Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::si
   entry.request_size = key.request.size();
   entry.head_size = head_size;
   entry.body_size = body_size;
-  std::ranges::copy(key.request, entry.request().begin());
+  copy_bytes(key.request, entry.request().data());
   return reservation;
 }
 

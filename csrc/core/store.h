@@ -39,7 +39,11 @@ class Store;
 class Pin {
  public:
   Pin() = default;
-  Pin(Pin&& other) noexcept { swap(other); }
+  Pin(Pin&& other) noexcept
+      : store_(std::exchange(other.store_, nullptr)),
+        entry_(other.entry_),
+        slot_(other.slot_),
+        lent_(other.lent_) {}
   Pin& operator=(Pin&& other) noexcept {
     Pin(std::move(other)).swap(*this);
     return *this;

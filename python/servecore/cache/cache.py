@@ -35,6 +35,8 @@ class Cache(_core.CacheBase):
     stored and compared byte for byte, and not only those of up to 1 KiB.
     """
 
+    __slots__ = ("__weakref__", "_exact", "_size", "_ttl")  # a __dict__ would slow each method call
+
     def __init__(self, size: int | str, *, ttl: float | None = None, exact: bool = False) -> None:
         self._size, self._ttl, self._exact = parse_size(size), ttl, bool(exact)
         self._open_empty()
@@ -184,10 +186,12 @@ class Cache(_core.CacheBase):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the same settings, and is empty."""
-        return copyreg.__newobj__, (type(self),), vars(self)  # type: ignore[attr-defined]
+        return copyreg.__newobj__, (type(self),), object.__getstate__(self)  # type: ignore[attr-defined]
 
-    def __setstate__(self, settings: dict[str, Any]) -> None:
-        vars(self).update(settings)
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        attributes, slots = state
+        for name, value in ((attributes or {}) | slots).items():
+            setattr(self, name, value)
         self._open_empty()
 
     def __len__(self) -> int:
@@ -204,3 +208,6 @@ class Cache(_core.CacheBase):
 
     def __repr__(self) -> str:
         return f"Cache({self._size}, ttl={self._ttl}, exact={self._exact})"
+
+
+_core.define_methods(Cache)
