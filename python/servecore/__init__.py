@@ -1,8 +1,36 @@
 """The core of an inference server, as a library."""
 
 from servecore.cache import AuditWarning, Cache, CacheInfo, Key, Stats
+from servecore.errors import (
+    Error,
+    InferenceError,
+    InvalidConfig,
+    InvalidRequest,
+    ModelNotFound,
+    ModelUnavailable,
+)
+from servecore.models import Agent, ConfigWarning, Lifecycle, ModelState, Repository, publish
 from servecore.values import register_node
 
 __version__ = "0.1.0"
 
-__all__ = ["AuditWarning", "Cache", "CacheInfo", "Key", "Stats", "register_node"]
+__all__ = [
+    "Agent",
+    "AuditWarning",
+    "Cache",
+    "CacheInfo",
+    "ConfigWarning",
+    "Error",
+    "InferenceError",
+    "InvalidConfig",
+    "InvalidRequest",
+    "Key",
+    "Lifecycle",
+    "ModelNotFound",
+    "ModelState",
+    "ModelUnavailable",
+    "Repository",
+    "Stats",
+    "publish",
+    "register_node",
+]

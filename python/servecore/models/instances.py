@@ -1,0 +1,101 @@
+"""The instances of one version. Each runs one request at a time."""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from servecore.models.backends.base import Backend, InstanceSpec, Tensors
+
+Result = TypeVar("Result")
+
+
+class Instance:
+    """Runs on its caller's thread, or on one of its own if it is bound to some cores."""
+
+    def __init__(
+        self, backend: type[Backend], spec: InstanceSpec, cores: frozenset[int] | None
+    ) -> None:
+        self._thread = ThreadPoolExecutor(1, "servecore-instance") if cores else None
+        try:
+            if cores:  # threads that the backend starts inherit this
+                self._run(os.sched_setaffinity, 0, cores)
+            self.backend = self._run(backend, spec)
+        except BaseException:
+            self._end_thread()
+            raise
+
+    def infer(
+        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
+    ) -> Tensors:
+        return self._run(self.backend.infer, inputs, outputs, parameters)
+
+    def close(self) -> None:
+        try:
+            self._run(self.backend.close)
+        finally:
+            self._end_thread()
+
+    def _run(self, function: Callable[..., Result], *args: Any) -> Result:
+        return self._thread.submit(function, *args).result() if self._thread else function(*args)
+
+    def _end_thread(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+
+
+class InstancePool:
+    """Gives each request an idle instance, first come, first served."""
+
+    def __init__(self, instances: list[Instance]) -> None:
+        self.all = instances
+        self._lock = threading.Lock()
+        self._idle = list(instances)
+        self._waiting: collections.deque[tuple[threading.Lock, list[Instance]]] = (
+            collections.deque()
+        )
+
+    def infer(
+        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
+    ) -> Tensors:
+        instance = self._take()
+        try:
+            return instance.infer(inputs, outputs, parameters)
+        finally:
+            self._give(instance)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:  # one failure does not skip the others
+            for instance in self.all:
+                closing.callback(instance.close)
+
+    def _take(self) -> Instance:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+            turn, handed = waiter = threading.Lock(), list[Instance]()
+            turn.acquire()
+            self._waiting.append(waiter)
+        try:
+            turn.acquire()
+        except BaseException:  # interrupted: give up our place, or the instance if it has come
+            with self._lock:
+                if not handed:
+                    self._waiting.remove(waiter)
+            if handed:
+                self._give(handed[0])
+            raise
+        return handed[0]
+
+    def _give(self, instance: Instance) -> None:
+        # Handing it over directly stops a busy thread from taking it back before a waiter wakes.
+        with self._lock:
+            if not self._waiting:
+                self._idle.append(instance)
+                return
+            turn, handed = self._waiting.popleft()
+            handed.append(instance)
+            turn.release()

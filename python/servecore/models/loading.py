@@ -1,0 +1,193 @@
+"""One load from a repository: manifests, then agents, then the backend."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from servecore import artifacts
+from servecore.cache import Cache
+from servecore.errors import InvalidConfig, ModelNotFound, ModelUnavailable
+from servecore.models.agents import AgentChain
+from servecore.models.attempt import Attempt
+from servecore.models.backends.base import Config
+from servecore.models.config import read_config
+from servecore.models.files import CONFIG_NAME, Contents, Snapshot, snapshot
+from servecore.models.placement import Placement
+from servecore.models.plugins import Plugins, backend_name
+from servecore.models.served import Blueprint, ServedModel
+from servecore.models.states import Fingerprints
+from servecore.models.support import ConfigWarning, check_supported, fields_without_effect
+
+log = logging.getLogger("servecore")
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Environment:
+    """What all of a repository's loads have in common."""
+
+    root: Path
+    cache: Cache | None
+    plugins: Plugins
+    placement: Placement
+    backend_config: Mapping[str, Mapping[str, str]]
+    warned: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # model and field
+
+
+class RepositoryLoad(Attempt):
+    def __init__(
+        self,
+        environment: Environment,
+        name: str,
+        *,
+        explicit: bool,
+        config: Config | None = None,
+        settled: Snapshot | None = None,
+    ) -> None:
+        """With `settled`, only its versions exist, and their files must still be as it says."""
+        super().__init__(name, explicit=explicit)
+        self._environment, self._override, self._settled = environment, config, settled
+        self._source = environment.root / name
+        self._chain = AgentChain()
+        self._verified: set[int] = set()
+        self._blueprints: dict[int, Blueprint] = {}
+        self._loaded: list[int] = []
+
+    def choose(self, serving: Collection[int]) -> None:
+        if not self._source.is_dir():
+            self.absent = True
+            raise ModelNotFound(
+                f"there is no model named {self.name!r} in {self._environment.root}"
+            )
+        self._serving = serving
+        self._files = self._settled or snapshot(self._source)
+        self.versions = sorted(self._files.versions)[-1:]
+        self._config = self._config_in(self._source, {})
+        self.versions = self._select(self._files.versions)
+
+    def prepare(self) -> Fingerprints:
+        environment = self._environment
+        self._watched = [Contents(self._source, self._files.only(self.versions))]
+        location = self._chain.load(
+            self.name, self._config, self._source, environment.plugins.agent
+        )
+        if "model_repository_agents" in self._config:
+            self._follow_agents(location)
+        policy = self._config.get("version_policy", {})
+        for version in map(int, policy.get("specific", {}).get("versions", [])):
+            if version not in self.versions:
+                self.versions = [*self.versions, version]
+                why = self.rejected.get(version, "there is no such folder")
+                raise InvalidConfig(f"version_policy asks for version {version}, but {why}")
+        if not self.versions:
+            why = "; ".join(self.rejected.values()) or f"{location} has no folder such as 1/"
+            raise InvalidConfig(f"there is no version to load: {why}")
+        self._warn_once()
+        self._blueprints = {v: self._blueprint(location, v) for v in self.versions}
+        return {version: found.identity for version, found in self._blueprints.items()}
+
+    def load(self, version: int) -> ServedModel:
+        model = ServedModel(self._blueprints[version], self._environment.cache, self._chain)
+        self._loaded.append(version)
+        return model
+
+    def before_swap(self, retiring: list[Any]) -> None:
+        for contents in self._watched:
+            if path := contents.changed_file():
+                raise ModelUnavailable(f"{path} changed during the load")
+        # A model may read things that we cannot see, so a reload must not keep its answers. The old
+        # instances stop using the cache first, or they could store more under the same identity.
+        if self.explicit and (cache := self._environment.cache):
+            for model in retiring:
+                model.cache = None
+            for version in self._loaded:
+                cache.invalidate(self.name, version)
+
+    def succeeded(self) -> None:
+        self._chain.complete(len(self._loaded))
+
+    def failed(self) -> None:
+        self._chain.fail()
+
+    def _config_in(self, folder: Path, otherwise: Config) -> Config:
+        config = self._override
+        if config is None:
+            path = folder / CONFIG_NAME
+            config = read_config(path) if path.exists() else otherwise
+        check_supported(self.name, config)
+        return config | {"name": self.name}
+
+    def _follow_agents(self, location: Path) -> None:
+        """What counts is the files as the last agent left them, wherever that is."""
+        self._config = self._config_in(location, self._config)
+        files = snapshot(location)
+        waiting = set(artifacts.version_numbers(self._source)) - self._files.versions.keys()
+        self.versions = self._select(files.versions.keys() - (waiting if self._settled else set()))
+        if location == self._source:  # an agent may work in place
+            self._watched.clear()
+        self._watched.append(Contents(location, files.only(self.versions)))
+
+    def _select(self, available: Iterable[int]) -> list[int]:
+        """Apply the version policy, passing over versions that fail their manifests."""
+        policy = self._config.get("version_policy", {})
+        newest_first = sorted(available, reverse=True)
+        count = len(newest_first)
+        if "specific" in policy:
+            named = set(map(int, policy["specific"].get("versions", [])))
+            newest_first = [version for version in newest_first if version in named]
+        elif "all" not in policy:
+            count = policy.get("latest", {}).get("num_versions", 1)
+        return sorted(itertools.islice(filter(self._is_intact, newest_first), count))
+
+    def _is_intact(self, version: int) -> bool:
+        if version in self._files.versions and version not in self._verified:
+            self._verified.add(version)
+            try:
+                artifacts.verify(self._source / str(version))
+            except artifacts.CorruptArtifact as error:
+                if version in self._serving:
+                    raise  # what we have in memory is better than an older version
+                log.error("passing over version %d of model %r: %s", version, self.name, error)
+                self.rejected[version] = str(error)
+        return version not in self.rejected
+
+    def _warn_once(self) -> None:
+        fields = fields_without_effect(self._config)
+        if self._environment.cache is None and self._config.get("response_cache", {}).get("enable"):
+            fields.add("response_cache (the repository was given no cache)")
+        warned = self._environment.warned
+        if new := sorted(field for field in fields if (self.name, field) not in warned):
+            warned.update((self.name, field) for field in new)
+            message = f"model {self.name!r}: these fields have no effect here: {', '.join(new)}"
+            warnings.warn(message, ConfigWarning, stacklevel=1)
+
+    def _blueprint(self, location: Path, version: int) -> Blueprint:
+        environment = self._environment
+        name = backend_name(self._config, location / str(version))
+        backend = environment.plugins.backend(name)
+        config = self._config | {"backend": name}
+        settings = environment.backend_config.get(name, {})
+        places = environment.placement.places(self.name, config, prefers_gpu=backend.prefers_gpu())
+        # The policy says which versions run, and nothing about what they answer.
+        decisive = (
+            self._watched[-1].digest(version),
+            config | {"version_policy": None},
+            settings,
+            sorted({place.gpu is None for place in places}),
+            f"{backend.__module__}.{backend.__qualname__}",
+        )
+        return Blueprint(
+            name=self.name,
+            version=version,
+            location=location,
+            config=config,
+            backend=backend,
+            settings=settings,
+            places=places,
+            identity=hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).digest(),
+        )

@@ -1,0 +1,126 @@
+"""Watches a repository, and asks for a load when a model's files have changed and settled."""
+
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from servecore import artifacts
+from servecore.models.files import Snapshot, snapshot
+
+log = logging.getLogger("servecore")
+
+
+def model_names(root: Path) -> list[str]:
+    """Raises OSError if the repository cannot be read."""
+    with os.scandir(root) as entries:
+        return sorted(e.name for e in entries if e.is_dir() and not e.name.startswith("."))
+
+
+@dataclasses.dataclass(slots=True)
+class _Watched:
+    seen: Snapshot | None = None  # at the last poll; None if the folder was not there
+    tried: Snapshot | None = None  # by the last load, whether or not it succeeded
+    load: Future[None] | None = None
+
+
+class Poller:
+    def __init__(
+        self,
+        root: Path,
+        seconds: float,
+        load: Callable[[str, Snapshot], Future[None]],
+        unload: Callable[[str], object],
+    ) -> None:
+        self._root, self._seconds, self._load, self._unload = root, seconds, load, unload
+        self._watched: dict[str, _Watched] = {}
+        self._unreadable: set[Path] = set()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="servecore-poll", daemon=True)
+
+    def start(self, names: list[str]) -> list[Future[None]]:
+        """Load these models as they are now, and begin to poll."""
+        for name in names:
+            if files := self._snapshot(name):
+                self._watched[name] = _Watched(files, files, self._load(name, files))
+        loads = [watched.load for watched in self._watched.values() if watched.load]
+        self._thread.start()
+        return loads
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def join(self, timeout: float | None) -> None:
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        while not self._stopping.wait(self._seconds):
+            try:
+                self._poll()
+            except Exception:
+                if not self._stopping.is_set():
+                    log.exception("polling %s failed", self._root)
+
+    def _poll(self) -> None:
+        try:
+            names = model_names(self._root)
+        except OSError as error:
+            self._report(self._root, error)
+            # A load may have failed only because of this, so it gets another try.
+            for watched in self._watched.values():
+                if watched.load and (not watched.load.done() or watched.load.exception()):
+                    watched.tried = None
+            return
+        self._unreadable.discard(self._root)
+        for name in self._watched.keys() - names:
+            if self._watched[name].seen is None:
+                del self._watched[name]
+                self._unload(name)
+            else:
+                self._watched[name].seen = None  # it may be in the middle of being replaced
+        for name in names:
+            if files := self._snapshot(name):
+                self._consider(name, self._watched.setdefault(name, _Watched()), files)
+
+    def _consider(self, name: str, watched: _Watched, files: Snapshot) -> None:
+        before, watched.seen = watched.seen or Snapshot((), (), {}), files
+        if files == watched.tried or (watched.load and not watched.load.done()):
+            return
+        changing = {v for v, stamps in files.versions.items() if before.versions.get(v) != stamps}
+        published = {v for v in changing if _matches_manifest(self._root / name / str(v))}
+        changing -= published
+        # A publisher writes the config whole, along with its version.
+        if files.shared != before.shared or (files.config != before.config and not published):
+            return
+        # A version that has gone, or is being rewritten, may be back. A new one can just wait.
+        tried = watched.tried.versions.keys() if watched.tried else set()
+        if changing & tried or (before.versions.keys() - files.versions.keys() and not published):
+            return
+        settled = files.only(files.versions.keys() - changing)
+        if settled != watched.tried and (settled.versions or files == before):
+            watched.tried, watched.load = settled, self._load(name, settled)
+
+    def _snapshot(self, name: str) -> Snapshot | None:
+        folder = self._root / name
+        try:
+            files = snapshot(folder)
+        except OSError as error:
+            self._report(folder, error)
+            return None
+        self._unreadable.discard(folder)
+        return files
+
+    def _report(self, folder: Path, error: OSError) -> None:
+        if folder not in self._unreadable:
+            self._unreadable.add(folder)
+            log.error("cannot read %s, so what is loaded stays as it is: %s", folder, error)
+
+
+def _matches_manifest(folder: Path) -> bool:
+    try:
+        return artifacts.verify(folder)
+    except (artifacts.CorruptArtifact, OSError):
+        return False

@@ -1,0 +1,282 @@
+"""Carries out loads and unloads on a pool of threads, while requests go on.
+
+The lock guards the records and nothing else: no loader, hook, finaliser or future's callback runs
+under it. Requests do not take it at all. They read `_routes`, whose values are replaced whole.
+"""
+
+import concurrent.futures
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self, overload
+
+from servecore.errors import Error, ModelNotFound, ModelUnavailable
+from servecore.models.attempt import Attempt
+from servecore.models.record import ModelRecord, Operation
+from servecore.models.slot import Handle, Slot
+from servecore.models.states import ModelState, Version, VersionState, plan, version_number
+
+log = logging.getLogger("servecore")
+
+States = dict[str, dict[int, VersionState]]
+
+
+class Supervisor:
+    def __init__(self, load_threads: int) -> None:
+        if not isinstance(load_threads, int) or load_threads < 1:
+            raise ValueError(f"load_threads must be 1 or more, not {load_threads!r}")
+        self._pool = concurrent.futures.ThreadPoolExecutor(load_threads, "servecore-load")
+        self._lock = threading.RLock()
+        self._records: dict[str, ModelRecord] = {}
+        self._routes: dict[str, dict[int | None, Slot]] = {}  # None is the latest
+        self._stopped = False
+
+    def unload(self, name: str) -> Future[None]:
+        """Stop serving a model. The future completes once its last instance is finalised."""
+        return self._submit(name, self._run_unload)
+
+    def acquire(self, name: str, version: Version = None) -> Handle:
+        """Hold a ready version, by default the latest, until the handle is released."""
+        return Handle(self._enter(name, version))
+
+    def state(self, name: str, version: Version = None) -> ModelState:
+        number = version_number(version)
+        with self._lock:
+            record = self._records.get(name)
+            return record.state(number) if record else ModelState.UNKNOWN
+
+    @overload
+    def states(self) -> States: ...
+    @overload
+    def states(self, name: str) -> dict[int, VersionState]: ...
+    def states(self, name: str | None = None) -> Any:
+        """Return the state of each version of every model, or of the named one."""
+        with self._lock:
+            if name is not None:
+                return self._records[name].states() if name in self._records else {}
+            return {name: self._records[name].states() for name in sorted(self._records)}
+
+    def live_states(self, *, strict: bool = False) -> States:
+        """Return the versions that are loading, ready or unloading; if strict, the ready ones."""
+
+        def is_live(state: ModelState) -> bool:
+            return state is ModelState.READY if strict else state is not ModelState.UNAVAILABLE
+
+        live = {
+            name: {version: known for version, known in versions.items() if is_live(known.state)}
+            for name, versions in self.states().items()
+        }
+        return {name: versions for name, versions in live.items() if versions}
+
+    def inflight(self) -> dict[tuple[str, int], int]:
+        """Return how many requests hold each version, leaving out those with none."""
+        counts: Counter[tuple[str, int]] = Counter()
+        with self._lock:
+            for record in list(self._records.values()):
+                for slot in (*record.ready.values(), *record.draining):
+                    counts[slot.name, slot.version] += slot.requests
+        return dict(+counts)
+
+    def stop(self) -> None:
+        """Refuse new requests and loads. Those that have begun carry on."""
+        with self._lock:
+            self._stopped = True
+            self._routes.clear()
+
+    def close(self, timeout: float | None = 30) -> None:
+        """Stop, and unload every model.
+
+        Raises TimeoutError, naming what still runs, if that takes more than `timeout` seconds.
+        Those models are finalised when they end.
+        """
+        self.stop()
+        with self._lock:
+            names = list(self._records)
+        unloads = {self.unload(name): name for name in names}
+        late = concurrent.futures.wait(unloads, timeout).not_done
+        self._pool.shutdown(wait=not late)
+        if late:
+            running = [
+                f"{name!r} version {version} has {count} in flight"
+                for (name, version), count in self.inflight().items()
+            ]
+            with self._lock:
+                for record in filter(None, (self._records.get(unloads[f]) for f in late)):
+                    if record.operations or not any(slot.requests for slot in record.draining):
+                        running.append(f"{record.name!r} is still loading or being finalised")
+            raise TimeoutError(f"not drained after {timeout} s: {'; '.join(running)}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _route(self, name: str, version: Version) -> Slot:
+        """Return the slot that serves a request. It may be retired at any moment."""
+        number = None if version is None else version_number(version)
+        try:
+            return self._routes[name][number]
+        except KeyError:
+            pass
+        with self._lock:
+            if self._stopped:
+                raise ModelUnavailable(f"cannot serve {name!r}: the server is stopping")
+            if slot := self._routes.get(name, {}).get(number):
+                return slot
+            if record := self._records.get(name):
+                raise record.refusal(number)
+        raise self._unknown(name)
+
+    def _unknown(self, name: str) -> Exception:
+        return ModelNotFound(f"there is no model named {name!r}")
+
+    def _enter(self, name: str, version: Version) -> Slot:
+        # A slot is retired only once the routes lead elsewhere, so this repeats once for each swap.
+        while not (slot := self._route(name, version)).enter():
+            pass
+        return slot
+
+    def _load(self, attempt: Attempt) -> Future[None]:
+        if self._stopped:
+            raise ModelUnavailable(f"cannot load {attempt.name!r}: the server is stopping")
+        return self._submit(attempt.name, partial(self._run_load, attempt))
+
+    def _submit(self, name: str, operation: Operation) -> Future[None]:
+        future: Future[None] = Future()
+        with self._lock:
+            record = self._records.setdefault(name, ModelRecord(name))
+            record.operations.append((operation, future))
+            first = len(record.operations) == 1
+        if first:
+            self._in_background(self._run_next, record)
+        return future
+
+    def _in_background(self, function: Callable[[Any], None], argument: object) -> None:
+        try:
+            self._pool.submit(function, argument)
+            return
+        except RuntimeError:  # we or the interpreter have shut the pool down
+            pass
+        function(argument)
+
+    def _run_next(self, record: ModelRecord) -> None:
+        operation, future = record.operations[0]
+        finish: Callable[[], None] | None = None
+        if future.set_running_or_notify_cancel():
+            try:
+                finish = partial(_complete_after, operation(record), future)
+            except BaseException as error:
+                finish = partial(future.set_exception, error)
+        with self._lock:
+            record.operations.popleft()
+            more = bool(record.operations)
+            if record.is_blank():
+                del self._records[record.name]
+        if more:
+            self._in_background(self._run_next, record)
+        if finish:
+            finish()
+
+    def _run_load(self, attempt: Attempt, record: ModelRecord) -> list[Slot]:
+        serving = {version: slot.fingerprint for version, slot in record.ready.items()}
+        loaded: dict[int, Slot] = {}
+        try:
+            if self._stopped:
+                raise ModelUnavailable("the server is stopping")
+            attempt.choose(serving.keys())
+            self._show_loading(record, attempt)
+            wanted = attempt.prepare()
+            self._show_loading(record, attempt)
+            steps = plan(wanted, serving, explicit=attempt.explicit)
+            for version in steps.load:
+                model = attempt.load(version)
+                loaded[version] = Slot(record.name, version, wanted[version], model, self._drained)
+            attempt.before_swap([record.ready[version].model for version in steps.retire])
+        except BaseException as error:  # a model's code may even call sys.exit
+            for slot in loaded.values():
+                _close(slot)
+            attempt.failed()
+            raise self._note_failure(record, attempt, error) from error
+        with self._lock:
+            record.loading, record.failure = (), ""
+            idle = self._swap(record, loaded, steps.retire, "replaced by a later load")
+        log.info("model %r serves versions %s", record.name, sorted(wanted))
+        attempt.succeeded()
+        for slot in idle:
+            self._finalise(slot)
+        return []
+
+    def _show_loading(self, record: ModelRecord, attempt: Attempt) -> None:
+        with self._lock:
+            record.loading = tuple(attempt.versions)
+            for version, reason in attempt.rejected.items():
+                record.end(version, reason)
+
+    def _note_failure(self, record: ModelRecord, attempt: Attempt, error: BaseException) -> Error:
+        reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        absent = isinstance(error, ModelNotFound) and attempt.absent
+        with self._lock:
+            record.loading = ()
+            record.failure = "" if absent else reason
+            for version, why in (
+                dict.fromkeys(attempt.versions, reason) | attempt.rejected
+            ).items():
+                record.end(version, why)
+        if absent:
+            return ModelNotFound(reason)
+        log.error("model %r failed to load: %s", record.name, reason)
+        return ModelUnavailable(f"model {record.name!r} failed to load: {reason}")
+
+    def _run_unload(self, record: ModelRecord) -> list[Slot]:
+        with self._lock:
+            record.failure = ""
+            idle = self._swap(record, {}, tuple(record.ready), "unloaded")
+        for slot in idle:
+            self._finalise(slot)
+        with self._lock:
+            return list(record.draining)
+
+    def _swap(
+        self, record: ModelRecord, loaded: dict[int, Slot], retire: tuple[int, ...], reason: str
+    ) -> list[Slot]:
+        """Return the retired slots that have no request, to be finalised. Requires: the lock."""
+        retired = [record.ready.pop(version) for version in retire]
+        record.ready.update(loaded)
+        record.draining.update(dict.fromkeys(retired, reason))
+        if record.ready and not self._stopped:
+            latest = None, record.ready[max(record.ready)]
+            self._routes[record.name] = dict([latest, *record.ready.items()])
+        else:
+            self._routes.pop(record.name, None)
+        return [slot for slot in retired if slot.retire()]
+
+    def _drained(self, slot: Slot) -> None:
+        self._in_background(self._finalise, slot)  # never at a request's expense
+
+    def _finalise(self, slot: Slot) -> None:
+        _close(slot)
+        with self._lock:
+            record = self._records[slot.name]
+            reason = record.draining.pop(slot)
+            record.end(slot.version, reason)
+        slot.finalised.set_result(None)
+
+
+def _close(slot: Slot) -> None:
+    try:
+        if close := getattr(slot.model, "close", None):
+            close()
+    except BaseException:
+        log.exception("version %d of model %r failed to close", slot.version, slot.name)
+    slot.model = None
+
+
+def _complete_after(slots: list[Slot], future: Future[None]) -> None:
+    if slots:
+        slots[0].finalised.add_done_callback(lambda _: _complete_after(slots[1:], future))
+    else:
+        future.set_result(None)
