@@ -1,0 +1,5 @@
+"""Triton's model configuration, read and written by protobuf, which is imported on first use."""
+
+from servecore.models.config.text import CONFIG_NAME, format_config, parse_config, read_config
+
+__all__ = ["CONFIG_NAME", "format_config", "parse_config", "read_config"]

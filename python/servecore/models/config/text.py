@@ -1,0 +1,139 @@
+"""Turns pbtxt, JSON and dicts into one normal form, and that into pbtxt."""
+
+import difflib
+import io
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from servecore.errors import InvalidConfig
+from servecore.models.config.schema import schema
+
+CONFIG_NAME = "config.pbtxt"
+
+_UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(\w+)"')
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a config.pbtxt, or the one in a model's folder, as Triton's JSON has it.
+
+    Fields keep their names and are left out at their defaults. Enums and 64-bit integers are strs.
+    Raises InvalidConfig, with the file and line.
+    """
+    file = Path(path)
+    try:
+        if file.is_dir():
+            file /= CONFIG_NAME
+        text = file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InvalidConfig(f"cannot read {file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidConfig(f"{file}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+    return _to_dict(_from_pbtxt(text, str(file)))
+
+
+def parse_config(config: Mapping[str, Any] | str) -> dict[str, Any]:
+    """Check a dict, JSON text or pbtxt text, and return it in the form that `read_config` does."""
+    return _to_dict(_to_message(config))
+
+
+def format_config(config: Mapping[str, Any] | str) -> str:
+    """Check a dict, JSON text or pbtxt text, and return the text of a config.pbtxt."""
+    text: str = schema().text_format.MessageToString(
+        _to_message(config), as_utf8=True, use_short_repeated_primitives=True
+    )
+    return text
+
+
+def _to_dict(message: Any) -> dict[str, Any]:
+    # Sorted, because protobuf orders a map differently in each process.
+    config: dict[str, Any] = json.loads(
+        schema().json_format.MessageToJson(
+            message, preserving_proto_field_name=True, sort_keys=True, indent=None
+        )
+    )
+    return config
+
+
+def _to_message(config: object) -> Any:
+    if isinstance(config, str):
+        text = config.removeprefix("\ufeff")
+        return _from_json(text) if text.lstrip().startswith("{") else _from_pbtxt(text, "config")
+    if not isinstance(config, Mapping):
+        raise InvalidConfig(
+            f"a config must be a dict, JSON text or pbtxt text, not {type(config).__name__}"
+        )
+    try:
+        text = json.dumps(config, default=_to_builtin)
+    except (TypeError, ValueError) as error:
+        raise InvalidConfig(f"config: {error}") from None
+    return _from_json(text)
+
+
+def _to_builtin(value: object) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.ndarray | np.integer | np.bool_ | np.float32 | np.float16):
+        return value.tolist()
+    raise TypeError(f"{value!r} is not a string, number, list or dict")
+
+
+def _from_json(text: str) -> Any:
+    protobuf = schema()
+    try:
+        _check_nesting(json.loads(text), protobuf.model_config.DESCRIPTOR, "ModelConfig")
+        return protobuf.json_format.Parse(text, protobuf.model_config())
+    # Older protobufs let some values of the wrong type through to Python's own errors.
+    except (protobuf.json_format.ParseError, TypeError, ValueError) as error:
+        raise InvalidConfig(f"config: {_explain(str(error))}") from None
+
+
+def _check_nesting(value: object, message: Any, where: str) -> None:
+    """Refuse anything but a dict for a message. Protobuf would take a str's letters for fields."""
+    if not isinstance(value, dict):
+        names = ", ".join(field.name for field in message.fields) or "none"
+        raise TypeError(f"{where} must be a dict (its fields: {names}), not {value!r}")
+    for field in message.fields:
+        inner, child = field.message_type, value.get(field.name, value.get(field.json_name))
+        if inner is None or child is None:
+            continue
+        children: dict[str, object] = {"": child}
+        if inner.GetOptions().map_entry:
+            inner = inner.fields_by_name["value"].message_type
+            if inner is None or not isinstance(child, dict):
+                continue
+            children = {f"[{key!r}]": item for key, item in child.items()}
+        elif isinstance(child, list) and field.default_value == []:  # So it is repeated.
+            children = {f"[{index}]": item for index, item in enumerate(child)}
+        for place, item in children.items():
+            _check_nesting(item, inner, f"{where}.{field.name}{place}")
+
+
+def _from_pbtxt(text: str, source: str) -> Any:
+    protobuf = schema()
+    lines = [line.rstrip("\n") for line in io.StringIO(text, newline=None)]
+    unread = iter(lines)
+    try:
+        return protobuf.text_format.ParseLines(unread, protobuf.model_config())
+    except protobuf.text_format.ParseError as error:
+        line, reason = error.GetLine(), re.sub(r"^\d+(:\d+)? : ", "", str(error))
+    except ValueError as error:
+        line, reason = None, str(error)
+    if line is None:  # Some errors have no position, so name the last line that was read.
+        line = len(lines) - sum(1 for _ in unread)
+    raise InvalidConfig(f"{source}:{line}: {_explain(reason)}")
+
+
+def _explain(reason: str) -> str:
+    """Suggest a spelling for an unknown field, in place of protobuf's list of every field."""
+    if not (unknown := _UNKNOWN_FIELD.search(reason)):
+        return reason
+    message = schema().model_config.DESCRIPTOR.file.pool.FindMessageTypeByName(unknown[1])
+    close = difflib.get_close_matches(unknown[2].lower(), list(message.fields_by_name), n=1)
+    return reason.partition("\n")[0] + (f' Did you mean "{close[0]}"?' if close else "")
