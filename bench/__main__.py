@@ -21,6 +21,7 @@ QUESTIONS = (
     "memory",
     "row_hits",
     "real_model",
+    "repository",
 )
 
 

@@ -1,0 +1,159 @@
+"""A real Triton on loopback, without a GPU, with its Python backend and its local cache.
+
+The server comes from the nvidia-pytriton wheel, installed on first use into a venv of its own.
+"""
+
+import contextlib
+import http.client
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.harness import require
+
+REQUIREMENT = "nvidia-pytriton==0.7.0"
+HOME = Path(__file__).resolve().parents[1] / "build" / "triton"
+HOST = "127.0.0.1"
+INSTALL_SECONDS = 900
+WAIT_SECONDS = 60
+
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_PACKAGES = HOME / "lib" / f"python{_PYTHON}" / "site-packages"
+_SERVER = _PACKAGES / "pytriton" / "tritonserver"
+_JSON_LENGTH = "Inference-Header-Content-Length"
+
+Arrays = dict[str, NDArray[np.float32]]
+
+
+class TritonUnavailableError(Exception):
+    """Triton cannot be installed or started here."""
+
+
+class Triton:
+    """One connection to a running server."""
+
+    def __init__(self, port: int) -> None:
+        self.port = port
+        self.connection = http.client.HTTPConnection(HOST, port, timeout=WAIT_SECONDS)
+
+    def connect(self) -> bool:
+        try:
+            self.connection.connect()
+        except ConnectionRefusedError:
+            return False
+        return True
+
+    def get(self, path: str) -> Any:
+        self.connection.request("GET", path)
+        response = self.connection.getresponse()
+        body = response.read()
+        require(response.status == 200, f"Triton answers {path}, but it said {body!r}")
+        return json.loads(body)
+
+    def statistics(self, model: str) -> dict[str, dict[str, int]]:
+        """Returns the `count` and `ns` so far of `success`, `cache_hit` and the rest."""
+        return dict(self.get(f"/v2/models/{model}/stats")["model_stats"][0]["inference_stats"])
+
+    def infer(self, model: str, inputs: Arrays) -> Arrays:
+        """Sends and receives float32 tensors in binary."""
+        tensors = [
+            {"name": name, "datatype": "FP32", "shape": array.shape}
+            | {"parameters": {"binary_data_size": array.nbytes}}
+            for name, array in inputs.items()
+        ]
+        head = json.dumps({"inputs": tensors, "parameters": {"binary_data_output": True}}).encode()
+        body = head + b"".join(array.tobytes() for array in inputs.values())
+        self.connection.request(
+            "POST", f"/v2/models/{model}/infer", body, {_JSON_LENGTH: len(head)}
+        )
+        response = self.connection.getresponse()
+        body = response.read()
+        require(response.status == 200, f"Triton runs {model}, but it said {body[:500]!r}")
+        offset, outputs = int(response.headers[_JSON_LENGTH]), {}
+        for output in json.loads(body[:offset])["outputs"]:
+            array = np.ndarray(output["shape"], np.float32, body, offset)
+            outputs[output["name"]] = array
+            offset += array.nbytes
+        return outputs
+
+
+def install() -> None:
+    done = HOME / "installed"
+    if done.is_file() and done.read_text() == f"{REQUIREMENT} {_PYTHON}":
+        return
+    print(f"installing {REQUIREMENT} into {HOME}", file=sys.stderr)
+    pip = [str(HOME / "bin" / "python"), "-m", "pip", "install", "--quiet", REQUIREMENT]
+    backend = HOME / "backends" / "python"
+    stub = _SERVER / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
+    try:
+        for command in ([sys.executable, "-m", "venv", str(HOME)], pip):
+            subprocess.run(command, stdout=sys.stderr, check=True, timeout=INSTALL_SECONDS)
+        shutil.copytree(_SERVER / "backends" / "python", backend, dirs_exist_ok=True)
+        Path(shutil.copy(stub, backend)).chmod(0o755)
+    except (OSError, subprocess.SubprocessError) as error:
+        print(error, file=sys.stderr)
+        raise TritonUnavailableError(f"{REQUIREMENT} could not be installed") from error
+    done.write_text(f"{REQUIREMENT} {_PYTHON}")
+
+
+@contextlib.contextmanager
+def serve(repository: Path) -> Iterator[Triton]:
+    """Serves every model in a repository over HTTP. Raises TritonUnavailableError."""
+    install()
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        str(_SERVER / "bin" / "tritonserver"),
+        f"--model-repository={repository}",
+        f"--backend-directory={HOME / 'backends'}",
+        f"--cache-directory={_SERVER / 'caches'}",
+        f"--cache-config=local,size={256 << 20}",
+        f"--http-address={HOST}",
+        f"--http-port={port}",
+        *(f"--allow-{service}=false" for service in ("grpc", "metrics", "sagemaker", "vertex-ai")),
+    ]
+    environment = os.environ | {
+        # Unless its venv is first, the backend finds another NumPy and returns empty tensors.
+        "PATH": f"{HOME / 'bin'}:{os.environ['PATH']}",
+        "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{_PACKAGES / 'nvidia_pytriton.libs'}",
+    }
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        try:
+            server = subprocess.Popen(
+                command, env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+        except OSError as error:
+            raise TritonUnavailableError(f"Triton could not be run: {error.strerror}") from error
+        try:
+            triton, deadline = Triton(port), time.monotonic() + WAIT_SECONDS
+            while not triton.connect():  # It listens once its models have loaded.
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    print(log.read()[-2000:], file=sys.stderr)
+                    raise TritonUnavailableError("Triton did not start")
+                time.sleep(0.05)
+            with contextlib.closing(triton.connection):
+                yield triton
+        finally:
+            _stop(server)
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    server.terminate()  # Gently first, so that the backend removes its shared memory.
+    try:
+        server.wait(WAIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
