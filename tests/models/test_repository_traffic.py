@@ -1,0 +1,146 @@
+"""Real models under sustained traffic, random operations, and many load cycles."""
+
+import collections
+import contextlib
+import json
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import servecore as sc
+
+WAIT = 30
+CACHED = "response_cache { enable: true } "
+KINDS = ["onnx", "python"]
+
+
+@pytest.fixture
+def traffic(threads):
+    """Call `send(random)` from four threads without pause, for the length of a block."""
+
+    @contextlib.contextmanager
+    def traffic(send):
+        stop = threading.Event()
+
+        def client(seed):
+            chance = random.Random(seed)
+            while not stop.wait(0.001):  # A busy loop would starve the loader of the GIL.
+                send(chance)
+
+        clients = [threads.start(client, seed) for seed in range(4)]
+        try:
+            yield clients
+        finally:
+            stop.set()
+            for finished in clients:
+                finished.result()
+
+    return traffic
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_200_swaps_fail_no_request_and_mix_no_answers(folder, cache, traffic, eventually, kind):
+    """Odd steps add a version, and even steps put new weights under its number."""
+    folder.add("m", 1, scale=0, kind=kind, config=CACHED)
+    repo = folder.open(cache=cache)
+    swapped, answered = [0], set()
+
+    def send(chance):
+        x, oldest = np.float32([1, chance.randrange(8)]), swapped[-1]
+        result = repo.infer("m", {"x": x})
+        step = int(result["y"][0])
+        assert step >= oldest
+        assert result.version == 1 + (step + 1) // 2
+        assert result["y"].tolist() == [step, step * x[1]]
+        answered.add(step)
+
+    with traffic(send) as clients:
+        for step in range(1, 201):
+            folder.add("m", 1 + (step + 1) // 2, scale=step, kind=kind)
+            repo.load("m").result(WAIT)
+            swapped.append(step)
+            eventually(lambda: swapped[-1] in answered or any(c.done() for c in clients))
+    assert answered >= set(range(1, 201))
+    assert cache.stats("m").hits > 0
+    assert repo.inflight() == {}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_operations_end_as_they_would_one_by_one(folder, cache, probe, traffic, ready, seed):
+    versions = [1, 2, 3]
+    for kind in KINDS:
+        for version in versions:
+            folder.add(kind, version, kind=kind)
+        folder.write(f"{kind}/4/notes.txt", "A version that cannot load.")
+    repo = folder.open(cache=cache, control="explicit", load_threads=2)
+
+    def send(chance):
+        x, version = np.float32([chance.randrange(4)]), chance.choice([None, *versions])
+        with contextlib.suppress(sc.ModelUnavailable, sc.ModelNotFound):
+            result = repo.infer(chance.choice(KINDS), {"x": x}, version=version)
+            assert result["y"] == x * result.version
+            assert version in (None, result.version)
+
+    chance, expected, pending = random.Random(seed), {kind: [] for kind in KINDS}, []
+    with traffic(send):
+        for _ in range(60):
+            name = chance.choice(KINDS)
+            wanted = sorted(chance.sample([*versions, 4], chance.randrange(3)))
+            config = f"{CACHED} version_policy {{ specific {{ versions: {wanted} }} }}"
+            future = repo.load(name, config=config) if wanted else repo.unload(name)
+            pending.append((future, 4 in wanted))
+            if 4 not in wanted:
+                expected[name] = wanted
+            while pending and chance.random() < 0.6:
+                future, fails = pending.pop(0)
+                assert (future.exception(WAIT) is not None) is fails
+            if not pending:
+                assert {kind: ready(repo, kind) for kind in KINDS} == expected
+        assert [f.exception(WAIT) is not None for f, _ in pending] == [f for _, f in pending]
+    assert {kind: ready(repo, kind) for kind in KINDS} == expected
+    repo.close()
+    counts = collections.Counter(probe.events)
+    for version in versions:
+        assert counts[f"close python/{version}"] == counts[f"load python/{version}"]
+    assert (repo.inflight(), repo.live_states()) == ({}, {})
+
+
+CYCLES = """
+import gc, json, os, sys, types
+import numpy as np
+import servecore as sc
+
+sys.modules["model_probe"] = types.SimpleNamespace(probe=lambda event: None)
+
+def cycle(repo, count):
+    for _ in range(count):
+        repo.load("m").result()
+        assert repo.infer("m", {"x": np.ones(1, np.float32)})["y"] == 3
+        repo.unload("m").result()
+    gc.collect()
+    with open("/proc/self/statm") as statm:
+        resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return {
+        "bytes": resident,
+        "blocks": sys.getallocatedblocks(),
+        "threads": len(os.listdir("/proc/self/task")),
+        "files": len(os.listdir("/proc/self/fd")),
+        "imports": len(sys.modules) + len(sys.path) + len(sys.meta_path),
+    }
+
+with sc.Repository(sys.argv[1], cache=sc.Cache("256KiB"), load_threads=1) as repo:
+    before, after = cycle(repo, 50), cycle(repo, 500)
+print(json.dumps({name: after[name] - before[name] for name in before}))
+"""
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_500_load_cycles_leave_memory_and_threads_flat(folder, run_python, kind):
+    folder.add("m", scale=3, kind=kind, config=CACHED)
+    growth = json.loads(run_python(CYCLES, folder.root))
+    assert growth["bytes"] < 2 << 20
+    assert growth["blocks"] < 500  # less than one object a cycle
+    assert growth["threads"] <= 1  # one that has been joined may still be listed
+    assert (growth["files"], growth["imports"]) == (0, 0)
