@@ -203,6 +203,22 @@ def test_handle_held_over_a_reload_shares_no_answers_with_it(
             assert ask(repo).scale == 5
 
 
+def test_request_just_after_a_reloads_invalidation_stores_no_old_answer(
+    change_weights, serve_spied, probe, ask
+):
+    class Probed(sc.Cache):
+        def invalidate(self, *args, **kwargs):
+            super().invalidate(*args, **kwargs)
+            probe("invalidated")
+
+    repo = serve_spied(CACHED, cache=Probed("1MiB"))
+    change_weights()
+    probe.on("invalidated", lambda: ask(repo))
+    repo.load("m").result(WAIT)
+    assert probe.count("infer m/1") == 1
+    assert ask(repo).scale == 5
+
+
 def test_load_after_an_unload_gets_no_earlier_answers(change_weights, serve_spied, cache, ask):
     repo = serve_spied(CACHED, cache=cache)
     ask(repo)

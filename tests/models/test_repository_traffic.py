@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -78,8 +79,16 @@ def test_random_operations_end_as_they_would_one_by_one(folder, cache, probe, tr
 
     def send(chance):
         x, version = np.float32([chance.randrange(4)]), chance.choice([None, *versions])
-        with contextlib.suppress(sc.ModelUnavailable, sc.ModelNotFound):
-            result = repo.infer(chance.choice(KINDS), {"x": x}, version=version)
+        name = chance.choice(KINDS)
+        try:
+            first = repo.infer(name, {"x": x}, version=version)
+            held = repo.acquire(name, version)
+        except (sc.ModelUnavailable, sc.ModelNotFound):
+            return
+        with held:
+            time.sleep(chance.random() / 200)  # Lets a swap happen under the handle.
+            second = held.infer({"x": x})
+        for result in first, second:
             assert result["y"] == x * result.version
             assert version in (None, result.version)
 
