@@ -1,0 +1,150 @@
+"""The `python` backend: an unchanged Triton `model.py`, run in this process."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
+from servecore.models.backends.base import Backend, Config, InstanceSpec, Tensors
+from servecore.models.backends.options import check_settings, logger
+from servecore.models.backends.python import utils
+from servecore.models.backends.python.imports import Imports
+from servecore.models.backends.python.loop import Loop
+from servecore.models.backends.python.messages import (
+    InferenceRequest,
+    InferenceResponse,
+    Tensor,
+    TritonError,
+    TritonModelException,
+)
+from servecore.models.backends.python.model_config import ModelConfig, adopt, server_config
+from servecore.models.backends.strings import as_bytes
+
+__all__ = ["PythonBackend"]
+
+
+class PythonBackend(Backend):
+    """One `TritonPythonModel`, with modules that no other instance shares."""
+
+    filenames = ("model.py",)
+
+    def __init__(self, spec: InstanceSpec) -> None:
+        super().__init__(spec)
+        check_settings("python", spec, {})
+        if spec.file.suffix != ".py" or not spec.file.is_file():
+            raise InvalidConfig(f"the python backend needs a .py file, and {spec.file} is not one")
+        if "EXECUTION_ENV_PATH" in spec.config.get("parameters", {}):
+            logger.warning("%s: EXECUTION_ENV_PATH is ignored; it runs in this process", spec.name)
+        self._name = spec.instance_name
+        self._model: Any = None
+        self._loop: Loop | None = None
+        self._imports = Imports(spec.location, spec.file, {utils.NAME: utils.make_module(spec)})
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._release)
+            self._call(self._load, spec)
+            on_failure.pop_all()
+
+    def infer(
+        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
+    ) -> Tensors:
+        try:
+            request = InferenceRequest(
+                inputs=[Tensor(name, np.array(array, order="C")) for name, array in inputs.items()],
+                requested_output_names=outputs,
+                parameters=parameters,
+            )
+        except TritonModelException as error:
+            raise InvalidRequest(str(error)) from None
+        try:
+            responses = self._call(self._model.execute, [request])
+        except Exception as error:
+            raise InferenceError(f"execute raised {type(error).__name__}: {error}") from error
+        return _read_response(responses, outputs)
+
+    def close(self) -> None:
+        try:
+            if hasattr(self._model, "finalize"):
+                self._call(self._model.finalize)
+        finally:
+            self._release()
+
+    def _load(self, spec: InstanceSpec) -> None:
+        model_class: Any = getattr(self._imports.import_main(), "TritonPythonModel", None)
+        if model_class is None:
+            raise InvalidConfig(f"{spec.file} defines no class TritonPythonModel")
+        config = server_config(spec)
+        if hasattr(model_class, "auto_complete_config"):
+            completed = model_class.auto_complete_config(ModelConfig(json.dumps(config)))
+            if not isinstance(completed, ModelConfig):
+                raise InvalidConfig(
+                    "auto_complete_config must return the ModelConfig that it was given, not "
+                    f"{type(completed).__name__}"
+                )
+            config = completed.as_dict()
+            adopt(self.config, config)
+        self._model = model_class()
+        if not callable(getattr(self._model, "execute", None)):
+            raise InvalidConfig(f"the TritonPythonModel in {spec.file} has no execute method")
+        if hasattr(self._model, "initialize"):
+            self._call(self._model.initialize, _initialize_args(spec, config))
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run the model's code to its end. It was written for a process of its own, to exit."""
+        try:
+            result = function(*args)
+            if inspect.isawaitable(result):
+                self._loop = self._loop or Loop(self._name)
+                result = self._loop.run(result)
+        except SystemExit as error:
+            raise RuntimeError(f"the model called sys.exit({error.code!r})") from error
+        return result
+
+    def _release(self) -> None:
+        if self._loop is not None:
+            self._loop.close()
+        self._model = self._loop = None
+        self._imports.close()
+        del self._imports
+
+
+def _initialize_args(spec: InstanceSpec, config: Config) -> dict[str, str]:
+    kind = "CPU" if spec.gpu is None else "GPU"
+    if all(group["kind"] == "KIND_MODEL" for group in config["instance_group"]):
+        kind = "MODEL"
+    return {
+        "model_config": json.dumps(config),
+        "model_instance_kind": kind,
+        "model_instance_name": spec.instance_name,
+        "model_instance_device_id": str(spec.gpu or 0),
+        "model_repository": str(spec.location.absolute()),
+        "model_version": str(spec.version),
+        "model_name": spec.name,
+    }
+
+
+def _read_response(responses: Any, wanted: Sequence[str]) -> Tensors:
+    match responses:
+        case [InferenceResponse() as response]:
+            pass
+        case _:
+            got = type(responses).__name__
+            if isinstance(responses, list):
+                got = f"[{', '.join(type(item).__name__ for item in responses)}]"
+            raise InferenceError(
+                f"execute must return a list of one InferenceResponse for one request, not {got}"
+            )
+    if (error := response.error()) is not None:
+        blame = InvalidRequest if error.code() == TritonError.INVALID_ARG else InferenceError
+        raise blame(error.message())
+    outputs: Tensors = {}
+    for tensor in response.output_tensors():
+        name, array = tensor.name(), tensor.as_numpy()
+        if name in outputs:
+            raise InferenceError(f"execute returned output {name!r} twice")
+        if not wanted or name in wanted:
+            outputs[name] = as_bytes(array) if array.dtype.kind in "OSUT" else array.copy()
+    return outputs

@@ -1,0 +1,137 @@
+"""The `pytorch` backend."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
+from servecore.models.backends.base import Backend, InstanceSpec, Tensors
+from servecore.models.backends.options import flag, read_options
+from servecore.models.backends.strings import as_bytes, as_text
+from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
+from servecore.models.backends.torch_programs import Program, load_program
+
+_OPTIONS = {"INFERENCE_MODE": flag, "DISABLE_OPTIMIZED_EXECUTION": flag}
+_INDEXED = re.compile(r".*__([0-9]+)")
+
+
+class PyTorchBackend(Backend):
+    """Runs an exported program (`model.pt2`) or a TorchScript module (`model.pt`)."""
+
+    filenames = ("model.pt2", "model.pt")
+
+    def __init__(self, spec: InstanceSpec) -> None:
+        super().__init__(spec)
+        options = read_options("pytorch", spec, _OPTIONS)
+        self._torch = torch = import_torch()
+        if spec.gpu is not None and spec.gpu >= torch.cuda.device_count():
+            raise InvalidConfig(
+                f"this instance is for GPU {spec.gpu}, but PyTorch {torch.__version__} sees "
+                f"{torch.cuda.device_count()} GPUs. Install a build for CUDA, or use KIND_CPU"
+            )
+        self._device = "cpu" if spec.gpu is None else f"cuda:{spec.gpu}"
+        self._mode = torch.inference_mode if options.get("INFERENCE_MODE", True) else torch.no_grad
+        self._optimize = not options.get("DISABLE_OPTIMIZED_EXECUTION", False)
+        self._program = load_program(torch, spec.file, self._device)
+
+        inputs = [entry["name"] for entry in self.config.get("input", ())]
+        self._arguments = _bind(inputs, self._program, InvalidConfig) if inputs else None
+        self._outputs = [entry["name"] for entry in self.config.get("output", ())]
+
+    @classmethod
+    def prefers_gpu(cls) -> bool:
+        return bool(import_torch().cuda.is_available())
+
+    def infer(
+        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
+    ) -> Tensors:
+        arguments = self._arguments or _bind(list(inputs), self._program, InvalidRequest)
+        for name, argument in arguments.items():
+            if name not in inputs and argument in self._program.required:
+                raise InvalidRequest(f"input {name!r} is missing, and forward has no default")
+        with self._mode(), self._torch.jit.optimized_execution(self._optimize):
+            values = {arguments[name]: self._to_torch(name, x) for name, x in inputs.items()}
+            try:
+                result = self._program.run(values)
+            except Exception as error:
+                raise InferenceError(f"{type(error).__name__}: {error}") from error
+            named = _name_outputs(result, self._outputs or outputs, declared=bool(self._outputs))
+            for name in outputs:
+                if name not in named:
+                    blame = InferenceError if self._outputs else InvalidRequest
+                    returned = ", ".join(_name_outputs(result, (), declared=False))
+                    raise blame(f"there is no output {name!r}: forward returned {returned}")
+            return {name: self._from_torch(name, named[name]) for name in outputs or named}
+
+    def close(self) -> None:
+        del self._program
+
+    def _to_torch(self, name: str, array: Any) -> Any:
+        if array.dtype.kind == "O":
+            return as_text(name, array).tolist()  # TorchScript takes List[str]
+        return to_torch(self._torch, array).to(self._device)
+
+    def _from_torch(self, name: str, value: Any) -> Any:
+        if isinstance(value, self._torch.Tensor):
+            return from_torch(self._torch, value)
+        if isinstance(value, str) or _is_strings(value):
+            return as_bytes(np.array(value, dtype=object))
+        if isinstance(value, int | float):
+            return np.array(value)
+        raise InferenceError(f"output {name!r} is a {type(value).__name__}, not a tensor")
+
+
+def _is_strings(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _indices(names: Sequence[str]) -> list[int] | None:
+    """Return each name's index, if all are NAME__INDEX."""
+    indices = [int(match[1]) for name in names if (match := _INDEXED.fullmatch(name))]
+    return indices if len(indices) == len(names) else None
+
+
+def _bind(names: list[str], program: Program, blame: type[Exception]) -> dict[str, str]:
+    """Map input names to forward's arguments: by name, by NAME__INDEX, or in the config's order."""
+    arguments = program.arguments
+    takes = f"forward takes ({', '.join(arguments or ())})"
+    if arguments is None or set(names) <= set(arguments):
+        bound = {name: name for name in names}
+    else:
+        indices = _indices(names)
+        if indices is None and blame is InvalidRequest:
+            # A request's order means nothing, so it cannot stand in for a config's.
+            unknown = next(name for name in names if name not in arguments)
+            raise blame(f"unknown input {unknown!r}: {takes}")
+        bound = {}
+        for name, index in zip(names, indices or range(len(names)), strict=True):
+            if index >= len(arguments):
+                raise blame(f"input {name!r} would be argument {index}, but {takes}")
+            if arguments[index] in bound.values():
+                raise blame(f"input {name!r} has the same index as another input")
+            bound[name] = arguments[index]
+    for argument in program.required:
+        if argument not in bound.values():
+            raise blame(f"no input gives the argument {argument!r}: {takes}")
+    return bound
+
+
+def _name_outputs(result: Any, names: Sequence[str], *, declared: bool) -> dict[str, Any]:
+    """Name what forward returned: by key, by NAME__INDEX, or in order if a config `declared` it."""
+    if hasattr(result, "_asdict") and set(names) <= set(result._fields):
+        result = result._asdict()
+    indices = _indices(names)
+    if isinstance(result, Mapping):
+        if not indices or any(name in result for name in names):
+            return {str(key): value for key, value in result.items()}
+        values = list(result.values())
+    elif isinstance(result, tuple | list) and not _is_strings(result):
+        values = list(result)
+    else:
+        values = [result]
+    if not names or (indices is None and not declared):
+        return {f"OUTPUT__{index}": value for index, value in enumerate(values)}
+    pairs = zip(names, indices or range(len(names)), strict=True)
+    return {name: values[index] for name, index in pairs if index < len(values)}
