@@ -47,6 +47,10 @@ PyObject* cache_close(PyObject* self, PyObject* /*unused*/) {
   Py_RETURN_NONE;
 }
 
+PyObject* cache_closed(PyObject* self, void* /*closure*/) {
+  return PyBool_FromLong(!state_of(self).store_owner);
+}
+
 PyObject* cache_store(PyObject* self, void* /*closure*/) {
   return guarded([&] { return Access(state_of(self)).cache().store_owner; });
 }
@@ -170,8 +174,10 @@ void init_cache(py::module_& module) {
       {"_peek", cache_peek, METH_O, nullptr},
       {"_open", cache_open, METH_VARARGS, nullptr},
   }};
-  static std::array<PyGetSetDef, 2> properties{
-      {{"_store", cache_store, nullptr, nullptr, nullptr}}};
+  static std::array<PyGetSetDef, 3> properties{{
+      {"closed", cache_closed, nullptr, "Whether close() was called.", nullptr},
+      {"_store", cache_store, nullptr, nullptr, nullptr},
+  }};
   std::array slots{slot(Py_tp_new, new_cache), slot(Py_tp_dealloc, dealloc_cache),
                    slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, properties.data()),
                    PyType_Slot{}};

@@ -176,7 +176,7 @@ Stamp CallSite::encode_owner(const Access& access, RequestEncoder& encoder, PyOb
   const Stamp stamp = prefix_.write(encoder.head(), access.store(), model.ptr(), version.ptr(),
                                     contents(identity_));
   if (instance_token_ != Py_None) {
-    encoder.head().put(contents(own(PyObject_CallOneArg(instance_token_, instance))));
+    encoder.head().put_framed(contents(own(PyObject_CallOneArg(instance_token_, instance))));
   }
   return stamp;
 }

@@ -87,15 +87,8 @@ py::object Decoder::value(std::size_t depth) {
       copy(Source(bytes), reinterpret_cast<std::byte*>(PyBytes_AS_STRING(copied.ptr())));
       return copied;
     }
-    case Kind::kList: {
-      const Py_ssize_t size = count();
-      py::object list = own(PyList_New(size));
-      for (Py_ssize_t index = 0; index < size; ++index) {
-        PyList_SET_ITEM(list.ptr(), index, value(depth + 1).release().ptr());
-      }
-      return list;
-    }
-    case Kind::kTuple: return tuple(depth);
+    case Kind::kList: return sequence(PyList_New, depth);
+    case Kind::kTuple: return sequence(PyTuple_New, depth);
     case Kind::kDict: {
       py::object dict = own(PyDict_New());
       for (Py_ssize_t left = count(); left > 0; --left) {
@@ -123,13 +116,17 @@ py::object Decoder::value(std::size_t depth) {
   return recent_name(bytes);
 }
 
-py::object Decoder::tuple(std::size_t depth) {
+py::object Decoder::sequence(PyObject* (*make)(Py_ssize_t), std::size_t depth) {
   const Py_ssize_t size = count();
-  py::object tuple = own(PyTuple_New(size));
+  py::object items = own(make(size));
+  if (size == 0) return items;
+  // Python code may run before it is full, and must not find it through the collector.
+  PyObject_GC_UnTrack(items.ptr());
   for (Py_ssize_t index = 0; index < size; ++index) {
-    PyTuple_SET_ITEM(tuple.ptr(), index, value(depth + 1).release().ptr());
+    PySequence_Fast_ITEMS(items.ptr())[index] = value(depth + 1).release().ptr();
   }
-  return tuple;
+  PyObject_GC_Track(items.ptr());
+  return items;
 }
 
 [[gnu::noinline]] py::object Decoder::node(std::size_t depth) {
@@ -137,7 +134,7 @@ py::object Decoder::tuple(std::size_t depth) {
   // Code that we do not know might hand a view to a library that ignores its read-only flag.
   const py::handle lender = lender_;
   if (lender && !codec.attr("may_borrow").cast<bool>()) lender_ = {};
-  const py::object children = tuple(depth);
+  const py::object children = sequence(PyTuple_New, depth);
   lender_ = lender;
   return codec.attr("rebuild")(children);
 }

@@ -34,7 +34,7 @@ class Decoder {
   Py_ssize_t count();
   Bytes data();
   py::object name(std::size_t depth);
-  py::object tuple(std::size_t depth);
+  py::object sequence(PyObject* (*make)(Py_ssize_t), std::size_t depth);
   py::object node(std::size_t depth);
   py::object tensor(Kind kind);
 

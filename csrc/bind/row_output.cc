@@ -51,7 +51,9 @@ void RowOutput::start(Bytes skeleton, std::size_t body_size) {
   for (std::uint64_t left = reader.take_count(); left > 0; --left) {
     const auto kind = reader.take_plain<Kind>();
     if (kind == Kind::kList) {
-      targets.push_back({own(PyList_New(static_cast<Py_ssize_t>(rows_))), nullptr, 0, true});
+      targets.push_back({own(PySequence_Repeat(py::list(py::make_tuple(py::none())).ptr(),
+                                               static_cast<Py_ssize_t>(rows_))),
+                         nullptr, 0, true});
       continue;
     }
     if (kind != Kind::kArray && kind != Kind::kTorch) malformed("unknown kind of column");
@@ -115,7 +117,8 @@ void RowOutput::raise_misfit(Bytes skeleton, std::size_t body_size) const {
       (ours == theirs ? "the structure of the output differs"
                       : "one has " + ours + " and another has " + theirs) +
       ". A row's dtype, shape and structure must not depend on its batch. For outputs of varying "
-      "length return a list, or name the padding with mask=.");
+      "length, return a list. With mask=, an axis may be the padded length, but not derived from "
+      "it.");
 }
 
 std::string RowOutput::describe() const {

@@ -41,6 +41,7 @@ struct Torch {
   py::handle get_dtype;
   py::handle is_conj;
   py::handle is_neg;
+  py::handle get_storage;
   std::array<py::handle, kTorchDtypes.size()> dtypes;
 };
 
@@ -58,6 +59,7 @@ bool find_torch() {
               .get_dtype = forever(tensor_type.attr("dtype")),
               .is_conj = forever(tensor_type.attr("is_conj")),
               .is_neg = forever(tensor_type.attr("is_neg")),
+              .get_storage = forever(tensor_type.attr("untyped_storage")),
               .dtypes = {}};
   for (std::size_t code = 0; code < kTorchDtypes.size(); ++code) {
     found.dtypes[code] = forever(py::getattr(module, kTorchDtypes[code].name, py::none()));
@@ -88,14 +90,16 @@ std::uint8_t dtype_code(PyObject* tensor) {
   return static_cast<std::uint8_t>(found - torch.dtypes.begin());
 }
 
-// May replace `owner` with the capsule that keeps the result alive.
-dlpack::Tensor export_tensor(py::object& owner) try {
+// The result's shape and strides last as long as `holder`, which may be replaced with a capsule.
+// Its data lasts as long as `storage`: another thread may give the tensor new data at any time.
+dlpack::Tensor export_tensor(py::object& holder, py::object& storage) try {
+  storage = own(PyObject_CallOneArg(torch.get_storage.ptr(), holder.ptr()));
   if (torch.exchange == nullptr) {
-    owner = torch.to_capsule(owner);
-    return py::capsule(owner).get_pointer<dlpack::LegacyTensor>()->tensor;
+    holder = torch.to_capsule(holder);
+    return py::capsule(holder).get_pointer<dlpack::LegacyTensor>()->tensor;
   }
   dlpack::Tensor tensor{};
-  if (torch.exchange->view(owner.ptr(), &tensor) != 0) throw py::error_already_set();
+  if (torch.exchange->view(holder.ptr(), &tensor) != 0) throw py::error_already_set();
   return tensor;
 } catch (py::error_already_set& error) {
   if (!error.matches(PyExc_Exception)) throw;
@@ -154,13 +158,13 @@ void view_torch(PyObject* object, Tensor& out) {
   out.type.size = dtype.bits / 8U;
 
   // DLPack drops the bits that say "conjugate this" and "negate this".
-  out.owner = keep(object);
-  if (dtype.dlpack_code == kDlpackComplex && asks(torch.is_conj, out.owner)) {
-    out.owner = out.owner.attr("resolve_conj")();
+  py::object resolved = keep(object);
+  if (dtype.dlpack_code == kDlpackComplex && asks(torch.is_conj, resolved)) {
+    resolved = resolved.attr("resolve_conj")();
   }
-  if (asks(torch.is_neg, out.owner)) out.owner = out.owner.attr("resolve_neg")();
+  if (asks(torch.is_neg, resolved)) resolved = resolved.attr("resolve_neg")();
 
-  const dlpack::Tensor tensor = export_tensor(out.owner);
+  const dlpack::Tensor tensor = export_tensor(resolved, out.owner);
   if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kPinnedHost) {
     throw Refusal("it is on " + std::string(py::str(py::handle(object).attr("device"))) +
                   ", and only host tensors can be cached. Move it with .cpu().");

@@ -60,7 +60,7 @@ def cached(request, small_cache):
 
         function = awaiting if is_async else lambda batch: compute()
         # One name and one version make the plain and the async function one identity.
-        function.__qualname__ = "predict"
+        function.__name__ = function.__qualname__ = "predict"
         names = ["batch"] if request.param == "memoize_rows" else []
         wrapper = getattr(small_cache, request.param)(*names, model="m", version=1)(function)
         return lambda: wrapper(["request"])

@@ -1,6 +1,8 @@
 """PyTorch tensors on the CPU."""
 
 import re
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -142,3 +144,17 @@ def test_torch_may_be_imported_after_the_cache_is_in_use(run_python):
         print(cache.get(key))
     """)
     assert printed == "tensor([0, 1, 2])"
+
+
+def test_pytorch_without_the_c_exchange_api_goes_through_capsules():
+    program = """
+import torch, servecore
+torch.Tensor.__dlpack_c_exchange_api__ = None
+cache = servecore.Cache("1MiB")
+tensor = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T.requires_grad_()
+cache.put(cache.key(tensor, model="m"), tensor)
+found = cache.get(cache.key(tensor.contiguous(), model="m"))
+print(found.dtype, found.tolist())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed == "torch.bfloat16 [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]\n"

@@ -1,11 +1,13 @@
 """Whose answer is it? Tokens that tell apart functions and instances with one name."""
 
 import functools
+import hashlib
 import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from servecore import _core
 from servecore.values.codec import qualified_name
 
 TOKEN_BYTES = 16
@@ -31,6 +33,28 @@ def instance_token(instance: object) -> bytes:
     if known is not None:
         _tokens[address] = fresh
     return _tokens.setdefault(address, fresh)[1]
+
+
+def class_token(cls: object, *, vouched: bool) -> bytes:
+    """A parameter named `cls` may be a static method's class index, which counts by value."""
+    if not isinstance(cls, type):
+        return _core.encode(cls)
+    return b"" if vouched else instance_token(cls)
+
+
+def variant_of(function: Callable[..., Any]) -> tuple[object, ...]:
+    """Return what a name leaves out: a partial's positional arguments, and a lambda's place."""
+    parts: list[object] = []
+    while isinstance(function, functools.partial):
+        for argument in function.args:
+            try:
+                parts.append(hashlib.blake2b(_core.encode(argument)).digest())
+            except (TypeError, ValueError):  # such as a model, which the version vouches for
+                parts.append(None)
+        function = function.func
+    if getattr(function, "__name__", "") == "<lambda>":
+        parts += function.__code__.co_positions()
+    return tuple(parts)
 
 
 def function_name(function: Callable[..., Any]) -> str:

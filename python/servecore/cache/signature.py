@@ -1,20 +1,32 @@
 """Describes a function to the native call site, which makes the keys of calls to it."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import os
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 from servecore import _core
-from servecore.cache.identity import TOKEN_BYTES, function_name, instance_token
+from servecore.cache.identity import (
+    TOKEN_BYTES,
+    class_token,
+    function_name,
+    instance_token,
+    variant_of,
+)
 
 Model = str | Callable[[Any], str]
 Version = str | int | Callable[[Any], str | int]
 
 _Kind = inspect.Parameter
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+
+
+class UnknownDefault:
+    """Stands for a default that a decorator may have changed, so it equals no argument."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,6 +55,7 @@ class CallSpec:
     model: Model
     version: Version | None
     instance_token: Callable[[object], bytes] | None
+    variant: tuple[object, ...]  # what tells apart versioned functions of one name
     identity: bytes = b""
 
     def identified(self) -> "CallSpec":
@@ -52,7 +65,8 @@ class CallSpec:
         # Keys hold values in order and no names, so the identity must say what they stand for.
         names = [parameter.name for parameter in self.parameters]
         layout = (names, self.args_name, self.kwargs_name, sorted(self.ignore), self.key is None)
-        described = _core.encode((self.name, layout, self.rows))
+        owner = [None if callable(name) else str(name) for name in (self.model, self.version)]
+        described = _core.encode((self.name, owner, self.variant, layout, self.rows))
         identity = hashlib.blake2b(described, digest_size=TOKEN_BYTES).digest()
         return dataclasses.replace(self, identity=identity)
 
@@ -86,10 +100,7 @@ def describe(
     _check_function(function)
     if key is not None and not callable(key):
         raise TypeError(f"key must be a function of the arguments, not {type(key).__name__}")
-    try:
-        declared = list(inspect.signature(function).parameters.values())
-    except ValueError:  # some built-in functions do not say
-        declared = list(_ANY_ARGUMENTS.parameters.values())
+    declared = _parameters_of(function)
     variadic = {p.kind: p.name for p in declared if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     positional = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
     name = function_name(function)
@@ -109,10 +120,27 @@ def describe(
         copy=bool(copy),
         model=name if model is None else model,
         version=version,
-        instance_token=instance_token if is_method and version is None else None,
+        instance_token=_token_function(positional[0], version) if is_method else None,
+        variant=() if version is None else variant_of(function),
     )
     spec.check_names("ignore", spec.ignore)
     return spec
+
+
+def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Look through decorators that pass their arguments on, but do not trust the defaults there."""
+    try:
+        outer = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+    except ValueError:  # some built-in functions do not say
+        outer = list(_ANY_ARGUMENTS.parameters.values())
+    named = [p.name for p in outer if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if len(named) == len(outer) or not hasattr(function, "__wrapped__"):
+        return outer
+    wrapped = function.__wrapped__
+    inner = _parameters_of(MethodType(wrapped, function) if inspect.ismethod(function) else wrapped)
+    if [p.name for p in inner[: len(named)]] != named:
+        return outer
+    return [p if p.default is p.empty else p.replace(default=UnknownDefault) for p in inner]
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -133,6 +161,12 @@ def _check_function(function: object) -> None:
                 f"cannot memoize {function_name(function)}: it is a generator, whose items cannot "
                 "be stored before they are made. Return a list instead."
             )
+
+
+def _token_function(first: str, version: Version | None) -> Callable[[object], bytes] | None:
+    if first == "cls":
+        return functools.partial(class_token, vouched=version is not None)
+    return instance_token if version is None else None
 
 
 def _is_method(function: Callable[..., Any], positional: list[str]) -> bool:

@@ -43,6 +43,10 @@ class Site(_core.CallSite):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.cache, self.spec)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
+        """Follow the cache if it was copied too. A hidden copy of it could never be invalidated."""
+        return Site(memo.get(id(self.cache), self.cache), self.spec)
+
     def cache_info(self) -> CacheInfo:
         """Return this function's counts in this process."""
         hits, misses = self.counts()
@@ -55,6 +59,8 @@ class Site(_core.CallSite):
         self.reset_counts()
         self.audits = self.mismatches = 0
 
+
+_ALREADY_BOUND = (types.MethodType, functools.partial)
 
 Wrap = Callable[[Site, Callable[..., Any]], Callable[..., Any]]
 
@@ -81,11 +87,32 @@ class _Nameless(functools.partial[Any]):
     __qualname__: str
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        binds = instance is not None and inspect.isfunction(self._recipe[1])
-        return types.MethodType(self, instance) if binds else self
+        function = self._recipe[1]
+        binds = hasattr(type(function), "__get__") and not isinstance(function, _ALREADY_BOUND)
+        return types.MethodType(self, instance) if binds and instance is not None else self
 
     def __reduce__(self) -> Any:
-        return self.__qualname__ if _is_found_by_name(self) else (decorate, self._recipe)
+        if not _is_found_by_name(self):
+            return decorate, self._recipe
+        site, function, wrap = self._recipe
+        if self.__module__ == "__main__" and inspect.isfunction(function):
+            return decorate, (site, self._original, wrap)  # a worker may have another __main__
+        return self.__qualname__
+
+    @functools.cached_property
+    def _original(self) -> types.FunctionType:
+        """The function whose name we took, under one by which pickle can find it."""
+        function: Any = self._recipe[1]
+        twin = types.FunctionType(
+            function.__code__,
+            function.__globals__,
+            None,
+            function.__defaults__,
+            function.__closure__,
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        twin.__module__, twin.__qualname__ = self.__module__, f"{self.__qualname__}._original"
+        return twin
 
 
 def _is_found_by_name(function: Any) -> bool:

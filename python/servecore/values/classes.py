@@ -50,16 +50,12 @@ def _native_base(cls: type) -> type | None:
     """Return the built-in class that holds whatever attributes do not, or None if it is unknown."""
     base = next(base for base in cls.__mro__ if not base.__flags__ & _PYTHON_CLASS)
     # Like pickle, take room in an instance that no slot explains as an extension's own state.
-    explained = base.__basicsize__ + 8 * (len(_slots(cls)) + 2)
-    written_in_python = all(
-        "__slots__" in vars(parent) or "__new__" not in vars(parent) or _has_python_new(parent)
-        for parent in cls.__mro__[: cls.__mro__.index(base)]
+    pointers = len(_slots(cls)) + sum(
+        getattr(cls, offset) > 0 and not getattr(base, offset)
+        for offset in ("__dictoffset__", "__weakrefoffset__")
     )
-    return base if written_in_python and cls.__basicsize__ <= explained else None
-
-
-def _has_python_new(cls: type) -> bool:
-    return isinstance(vars(cls)["__new__"], staticmethod)
+    is_explained = cls.__basicsize__ <= base.__basicsize__ + 8 * pointers
+    return base if is_explained else None
 
 
 def _slots(cls: type) -> list[str]:

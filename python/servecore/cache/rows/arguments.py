@@ -17,10 +17,11 @@ class RowArguments:
     """The named arguments of one function. One that is None, or left out, is not split."""
 
     def __init__(self, site: Site, names: tuple[str, ...], mask: str | None) -> None:
-        self._site, self._mask = site, mask
+        self._site, self._mask, self._declared = site, mask, site.spec.positional
         parameters = site.spec.parameters
         positions = {p.name: index for index, p in enumerate(parameters[: site.spec.positional])}
-        defaults = {p.name: p.default for p in parameters if p.has_default}
+        defaults = {p.name: p.default for p in parameters if p.has_default and not p.opaque_default}
+        self._undeclared = set(names) - {p.name for p in parameters}
         self._places = [
             (name, positions.get(name, _KEYWORD_ONLY), defaults.get(name)) for name in names
         ]
@@ -32,6 +33,11 @@ class RowArguments:
         for name, position, default in self._places:
             value = args[position] if position < len(args) else kwargs.get(name, default)
             if value is None:
+                if name in self._undeclared and name not in kwargs and len(args) > self._declared:
+                    raise TypeError(
+                        f"cannot tell which argument of {self._site.spec.name} is {name}, since it "
+                        "takes *args. Pass it by keyword."
+                    )
                 kinds.append(None)
                 continue
             if (column := as_column(name, value)) is None:

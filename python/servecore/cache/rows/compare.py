@@ -10,7 +10,7 @@ from servecore.values import frameworks, nodes
 
 def has_axis(value: Any, length: int) -> bool:
     """Whether any tensor or sequence in the tree has an axis of this length."""
-    if hasattr(value, "shape"):
+    if _is_tensor(value):
         return length in value.shape
     if type(value) in (list, tuple) and len(value) == length:
         return True
@@ -21,7 +21,7 @@ def is_close(left: Any, right: Any, rtol: float, atol: float) -> bool:
     """Whether two trees are equal, but for floating-point numbers within the tolerance."""
     if type(left) is not type(right):
         return False
-    if isinstance(left, float | np.generic) or hasattr(left, "__dlpack__"):
+    if isinstance(left, float) or _is_tensor(left):
         first, second = _as_numpy(left), _as_numpy(right)
         if first.shape != second.shape:
             return False
@@ -34,6 +34,13 @@ def is_close(left: Any, right: Any, rtol: float, atol: float) -> bool:
     if len(ours) != len(theirs) or (type(left) is dict and list(left) != list(right)):
         return False
     return all(is_close(a, b, rtol, atol) for a, b in zip(ours, theirs, strict=True))
+
+
+def _is_tensor(value: Any) -> bool:
+    torch_tensor = getattr(frameworks.find_torch(), "Tensor", ())
+    return isinstance(value, (np.ndarray, np.generic, torch_tensor)) or frameworks.is_jax_array(
+        value
+    )
 
 
 def _children(value: Any) -> Any:

@@ -1,16 +1,19 @@
 """The wrappers that `Cache.memoize_rows` returns."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from servecore import _core
-from servecore.cache.flight import Flight, claim
+from servecore._core import Key
+from servecore.cache.flight import Flight
 from servecore.cache.rows.arguments import Args, Kwargs, RowArguments
 from servecore.cache.rows.audit import Audit
 from servecore.cache.rows.missing import MissingRows
 from servecore.cache.signature import is_async
 from servecore.cache.site import Site
+
+Others = dict[Flight, list[Key]]
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,14 +61,11 @@ class _Call:
         missing = MissingRows(self.batch, self.options.ttl)
         audited = self._sample(missing)
         while missing.keys():
-            own, others = claim(missing.keys())
-            if own:
-                self._lead(own, missing)
-            for other, keys in others.items():
+            for other, keys in self._lead(missing, missing.keys()).items():
                 if other.wait():
                     missing.receive(other, keys)
                 else:
-                    self._lead(Flight(keys), missing)
+                    self._lead(missing, keys, alone=True)
         output = self.batch.output()
         if audited:
             self.options.audit.judge(self.site, output, audited, self._run(audited))
@@ -77,34 +77,46 @@ class _Call:
         missing = MissingRows(self.batch, self.options.ttl)
         audited = self._sample(missing)
         while missing.keys():
-            own, others = claim(missing.keys())
-            if own:
-                await self._async_lead(own, missing)
-            for other, keys in others.items():
+            for other, keys in (await self._async_lead(missing, missing.keys())).items():
                 if await other.async_wait():
                     missing.receive(other, keys)
                 else:
-                    await self._async_lead(Flight(keys), missing)
+                    await self._async_lead(missing, keys, alone=True)
         output = self.batch.output()
         if audited:
             self.options.audit.judge(self.site, output, audited, await self._run(audited))
         return output
 
-    def _lead(self, flight: Flight, missing: MissingRows) -> None:
-        with flight:
-            if rows := missing.start(flight):
-                missing.deliver(flight, self._run(rows))
+    def _lead(self, missing: MissingRows, keys: Collection[Key], *, alone: bool = False) -> Others:
+        """Compute the keys that nobody else is computing, and return who has the rest."""
+        flight = Flight()
+        try:
+            with flight:
+                others = flight.claim(keys, alone=alone)
+                if rows := missing.start(flight):
+                    missing.deliver(flight, self._run(rows))
+                return others
+        finally:
+            flight.land()
 
-    async def _async_lead(self, flight: Flight, missing: MissingRows) -> None:
-        with flight:
-            if rows := missing.start(flight):
-                missing.deliver(flight, await self._run(rows))
+    async def _async_lead(
+        self, missing: MissingRows, keys: Collection[Key], *, alone: bool = False
+    ) -> Others:
+        flight = Flight(in_task=True)
+        try:
+            with flight:
+                others = flight.claim(keys, alone=alone)
+                if rows := missing.start(flight):
+                    missing.deliver(flight, await self._run(rows))
+                return others
+        finally:
+            flight.land()
 
     def _sample(self, missing: MissingRows) -> list[int]:
         return self.options.audit.sample(missing.hits()) if self.options.audit.share else []
 
     def _run(self, rows: list[int]) -> Any:
-        """Call the function on these rows, which are distinct and in order."""
+        """Call the function on these rows, whose numbers rise."""
         if len(rows) == self.batch.rows:
             return self.function(*self.args, **self.kwargs)
         args, kwargs = self.arguments.select(self.args, self.kwargs, rows)

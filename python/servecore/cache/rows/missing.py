@@ -1,7 +1,7 @@
 """Gets the rows that a batch missed: from the function, or from callers already computing them."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from servecore import _core
@@ -19,7 +19,7 @@ class MissingRows:
         self._computing: list[Key] = []
         self._started_ns = 0
 
-    def keys(self) -> Iterable[Key]:
+    def keys(self) -> Collection[Key]:
         return self._rows
 
     def hits(self) -> list[int]:
@@ -50,8 +50,8 @@ class MissingRows:
     def receive(self, flight: Flight, keys: list[Key]) -> None:
         """Take what another caller's flight delivered. What it did not stays missing."""
         # A failure may come from a row that is not ours, and then it is not our failure.
-        if flight.error is not None and self._wanted.issuperset(flight.keys):
-            raise flight.error
+        if self._wanted.issuperset(flight.keys):
+            flight.raise_error()
         for key in keys:
             row, length = flight.answers.get(key, (None, None))
             if row is not None and length in (None, self._batch.padded_length):

@@ -1,0 +1,117 @@
+"""A computation whose leader is interrupted, stalled or left behind holds nobody up."""
+
+import asyncio
+import os
+import random
+import signal
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from servecore.cache import flight
+
+
+class Alarm(BaseException):
+    pass
+
+
+def test_exception_from_a_signal_handler_leaves_no_computation_pending(cache):
+    def ring(*_):
+        raise Alarm
+
+    identity = cache.memoize(lambda x: x)
+    delays, interrupted = random.Random(0), []
+    previous = signal.signal(signal.SIGALRM, ring)
+    try:
+        for x in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, 30e-6))
+                identity(x)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except Alarm:
+                interrupted.append(x)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+    answers = []
+    other = threading.Thread(target=lambda: answers.extend(map(identity, interrupted)), daemon=True)
+    other.start()
+    other.join(30)
+    assert interrupted
+    assert answers == interrupted
+
+
+def test_caller_takes_over_from_a_task_whose_loop_has_stopped(cache):
+    key = cache.key(1, model="m")
+    stopped = asyncio.new_event_loop()
+    task = stopped.create_task(cache.aget_or_compute(key, asyncio.Event().wait))
+    stopped.run_until_complete(asyncio.sleep(0))
+
+    assert asyncio.run(asyncio.wait_for(cache.aget_or_compute(key, lambda: 5), 30)) == 5
+    task.cancel()
+    stopped.run_until_complete(asyncio.wait([task]))
+    stopped.close()
+
+
+def test_threads_do_not_starve_the_task_that_they_wait_for(cache, monkeypatch):
+    monkeypatch.setattr(flight, "_THREAD_PATIENCE_SECONDS", 0.01)
+    key = cache.key(1, model="m")
+
+    async def main(pool):
+        loop = asyncio.get_running_loop()
+
+        async def compute():
+            waiter = loop.run_in_executor(pool, cache.get_or_compute, key, lambda: 5)
+            return await loop.run_in_executor(pool, int) + await waiter
+
+        return await asyncio.wait_for(cache.aget_or_compute(key, compute), 30)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert asyncio.run(main(pool)) == 5
+
+
+def test_batch_may_call_itself_on_some_of_its_rows(cache):
+    @cache.memoize_rows("texts")
+    def lengths(texts):
+        if len(texts) > 2:
+            return lengths(texts[:2]) + lengths(texts[2:])
+        return [len(text) for text in texts]
+
+    assert lengths(["a", "bb", "ccc", "dddd", "e"]) == [1, 2, 3, 4, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_child_forked_during_a_computation_is_not_part_of_it(cache):
+    parent = os.getpid()
+
+    @cache.memoize
+    def answer():
+        if os.getpid() != parent:
+            return 7
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(answer())
+            finally:
+                os._exit(1)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert answer() == 7
+
+
+def test_closing_the_cache_does_not_lose_a_finished_answer(cache):
+    assert cache.get_or_compute(cache.key(1, model="m"), lambda: cache.close() or 5) == 5
+    assert cache.closed
+
+
+def test_shared_failure_does_not_collect_every_waiters_frames(cache):
+    @cache.memoize
+    async def fail():
+        await asyncio.sleep(0)
+        raise KeyError
+
+    async def main():
+        return await asyncio.gather(*(fail() for _ in range(100)), return_exceptions=True)
+
+    assert len(traceback.extract_tb(asyncio.run(main())[-1].__traceback__)) < 10
