@@ -30,7 +30,10 @@ class AgentModel:
         """Return a private folder, which lasts until the model is finalised or its load fails."""
         if not self._scratch:
             self._scratch.append(Path(tempfile.mkdtemp(prefix="servecore-agent-")))
-        return self._scratch[0]
+        # One level down, since copying a tree onto a folder also copies its permissions.
+        folder = self._scratch[0] / self.name
+        folder.mkdir(mode=0o700, exist_ok=True)
+        return folder
 
 
 class Agent:

@@ -27,8 +27,8 @@ class Attempt(abc.ABC):
     @abc.abstractmethod
     def load(self, version: int) -> Any: ...
 
-    def before_swap(self, retiring: list[Any]) -> None:  # noqa: B027
-        """Every version is loaded, and these models are about to be retired."""
+    def before_swap(self, *, kept: list[Any], retiring: list[Any]) -> None:  # noqa: B027
+        """Every version is loaded, and of the old models some will stay and some be retired."""
 
     def succeeded(self) -> None:  # noqa: B027
         """The new versions are being served. Must not raise."""

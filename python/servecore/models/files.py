@@ -42,10 +42,10 @@ class Snapshot:
 
     def first_difference(self, other: "Snapshot") -> str | None:
         """Return the path of a file that is not the same in both."""
-        differing = set(self._all()) ^ set(other._all())
+        differing = set(self.stamps()) ^ set(other.stamps())
         return min(differing).path if differing else None
 
-    def _all(self) -> Iterator[FileStamp]:
+    def stamps(self) -> Iterator[FileStamp]:
         for stamps in (self.config, self.shared, *self.versions.values()):
             yield from stamps
 
@@ -100,12 +100,21 @@ class Contents:
         return combined.hexdigest()
 
     def changed_file(self) -> str | None:
+        """Return a file that was written, added or removed since the snapshot."""
         now = snapshot(self._folder).only(self._files.versions)
-        if path := self._files.first_difference(now):
-            return path
+        return self._files.first_difference(now) or self._altered_file(now)
+
+    def altered_file(self) -> str | None:
+        """Return a digested file that is gone or has other bytes."""
+        return self._altered_file(snapshot(self._folder))
+
+    def _altered_file(self, now: Snapshot) -> str | None:
+        present = set(now.stamps())
         for stamp, digest in self._digests.items():
-            is_recent = stamp.changed_ns > self._taken_ns - _TIMESTAMP_SLACK_NS
-            if is_recent and artifacts.file_digest(self._folder / stamp.path) != digest:
+            if stamp in present and stamp.changed_ns < self._taken_ns - _TIMESTAMP_SLACK_NS:
+                continue
+            path = self._folder / stamp.path
+            if not path.is_file() or artifacts.file_digest(path) != digest:
                 return stamp.path
         return None
 

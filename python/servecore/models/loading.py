@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +48,15 @@ class RepositoryLoad(Attempt):
         explicit: bool,
         config: Config | None = None,
         settled: Snapshot | None = None,
+        on_rewritten: Callable[[Snapshot], None] | None = None,
     ) -> None:
-        """With `settled`, only its versions exist, and their files must still be as it says."""
+        """With `settled`, only its versions exist, and their files must still be as it says.
+
+        `on_rewritten` is told what became of that snapshot, if agents worked in place.
+        """
         super().__init__(name, explicit=explicit)
         self._environment, self._override, self._settled = environment, config, settled
+        self._on_rewritten = on_rewritten
         self._source = environment.root / name
         self._chain = AgentChain()
         self._verified: set[int] = set()
@@ -71,24 +76,15 @@ class RepositoryLoad(Attempt):
         self.versions = self._select(self._files.versions)
 
     def prepare(self) -> Fingerprints:
-        environment = self._environment
-        self._watched = [Contents(self._source, self._files.only(self.versions))]
-        location = self._chain.load(
-            self.name, self._config, self._source, environment.plugins.agent
-        )
+        location = self._source
+        self._contents = Contents(location, self._files.only(self.versions))
         if "model_repository_agents" in self._config:
-            self._follow_agents(location)
-        policy = self._config.get("version_policy", {})
-        for version in map(int, policy.get("specific", {}).get("versions", [])):
-            if version not in self.versions:
-                self.versions = [*self.versions, version]
-                why = self.rejected.get(version, "there is no such folder")
-                raise InvalidConfig(f"version_policy asks for version {version}, but {why}")
-        if not self.versions:
-            why = "; ".join(self.rejected.values()) or f"{location} has no folder such as 1/"
-            raise InvalidConfig(f"there is no version to load: {why}")
-        self._warn_once()
+            if self.rejected:
+                self._require_versions(location)
+            location = self._run_agents()
+        self._require_versions(location)
         self._blueprints = {v: self._blueprint(location, v) for v in self.versions}
+        self._warn_once(self._blueprints[self.versions[-1]].config["backend"])
         return {version: found.identity for version, found in self._blueprints.items()}
 
     def load(self, version: int) -> ServedModel:
@@ -96,13 +92,13 @@ class RepositoryLoad(Attempt):
         self._loaded.append(version)
         return model
 
-    def before_swap(self, retiring: list[Any]) -> None:
-        for contents in self._watched:
-            if path := contents.changed_file():
-                raise ModelUnavailable(f"{path} changed during the load")
+    def before_swap(self, *, kept: list[Any], retiring: list[Any]) -> None:
+        _refuse_change(self._contents.changed_file())
+        for model in kept:
+            model.config = _with_policy(model.config, self._config.get("version_policy"))
         # A model may read things that we cannot see, so a reload must not keep its answers. The old
         # instances stop using the cache first, or they could store more under the same identity.
-        if self.explicit and (cache := self._environment.cache):
+        if self.explicit and (cache := self._environment.cache) and not cache.closed:
             for model in retiring:
                 model.cache = None
             for version in self._loaded:
@@ -122,15 +118,38 @@ class RepositoryLoad(Attempt):
         check_supported(self.name, config)
         return config | {"name": self.name}
 
-    def _follow_agents(self, location: Path) -> None:
-        """What counts is the files as the last agent left them, wherever that is."""
-        self._config = self._config_in(location, self._config)
+    def _run_agents(self) -> Path:
+        """Return where the last agent left the model, and take stock of the files there."""
+        # An agent may add files in place, but what a manifest or an agent has checked must stand.
+        checked = self._contents
+        for version in self.versions:
+            checked.digest(version)
+        find_agent = self._environment.plugins.agent
+        location = self._chain.load(self.name, self._config, self._source, find_agent)
         files = snapshot(location)
-        waiting = set(artifacts.version_numbers(self._source)) - self._files.versions.keys()
-        self.versions = self._select(files.versions.keys() - (waiting if self._settled else set()))
-        if location == self._source:  # an agent may work in place
-            self._watched.clear()
-        self._watched.append(Contents(location, files.only(self.versions)))
+        _refuse_change(checked.altered_file())
+
+        self._config = self._config_in(location, self._config)
+        # No agent has seen a version that arrived meanwhile, or that polling is still waiting for.
+        unseen = set(artifacts.version_numbers(self._source)) - self._files.versions.keys()
+        self.versions = self._select(files.versions.keys() - unseen)
+        files = files.only(self.versions)
+        self._contents = Contents(location, files)
+        if location == self._source and self._on_rewritten:
+            versions = self._files.versions | files.versions
+            self._on_rewritten(Snapshot(self._files.config, files.shared, versions))
+        return location
+
+    def _require_versions(self, location: Path) -> None:
+        policy = self._config.get("version_policy", {})
+        for version in map(int, policy.get("specific", {}).get("versions", [])):
+            if version not in self.versions:
+                self.versions = [*self.versions, version]
+                why = self.rejected.get(version, "there is no such folder")
+                raise InvalidConfig(f"version_policy asks for version {version}, but {why}")
+        if not self.versions:
+            why = "; ".join(self.rejected.values()) or f"{location} has no folder such as 1/"
+            raise InvalidConfig(f"there is no version to load: {why}")
 
     def _select(self, available: Iterable[int]) -> list[int]:
         """Apply the version policy, passing over versions that fail their manifests."""
@@ -156,8 +175,8 @@ class RepositoryLoad(Attempt):
                 self.rejected[version] = str(error)
         return version not in self.rejected
 
-    def _warn_once(self) -> None:
-        fields = fields_without_effect(self._config)
+    def _warn_once(self, backend: str) -> None:
+        fields = fields_without_effect(self._config, backend)
         if self._environment.cache is None and self._config.get("response_cache", {}).get("enable"):
             fields.add("response_cache (the repository was given no cache)")
         warned = self._environment.warned
@@ -175,8 +194,8 @@ class RepositoryLoad(Attempt):
         places = environment.placement.places(self.name, config, prefers_gpu=backend.prefers_gpu())
         # The policy says which versions run, and nothing about what they answer.
         decisive = (
-            self._watched[-1].digest(version),
-            config | {"version_policy": None},
+            self._contents.digest(version),
+            _with_policy(config, None),
             settings,
             sorted({place.gpu is None for place in places}),
             f"{backend.__module__}.{backend.__qualname__}",
@@ -191,3 +210,13 @@ class RepositoryLoad(Attempt):
             places=places,
             identity=hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).digest(),
         )
+
+
+def _refuse_change(path: str | None) -> None:
+    if path is not None:
+        raise ModelUnavailable(f"{path} changed during the load")
+
+
+def _with_policy(config: Config, policy: Config | None) -> Config:
+    others = {field: value for field, value in config.items() if field != "version_policy"}
+    return others if policy is None else others | {"version_policy": policy}

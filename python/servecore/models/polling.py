@@ -6,10 +6,12 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from servecore import artifacts
 from servecore.models.files import Snapshot, snapshot
+from servecore.models.supervisor import Supervisor
 
 log = logging.getLogger("servecore")
 
@@ -32,10 +34,10 @@ class Poller:
         self,
         root: Path,
         seconds: float,
-        load: Callable[[str, Snapshot], Future[None]],
-        unload: Callable[[str], object],
+        load: Callable[[str, Snapshot, Callable[[Snapshot], None]], Future[None]],
+        models: Supervisor,
     ) -> None:
-        self._root, self._seconds, self._load, self._unload = root, seconds, load, unload
+        self._root, self._seconds, self._load, self._models = root, seconds, load, models
         self._watched: dict[str, _Watched] = {}
         self._unreadable: set[Path] = set()
         self._stopping = threading.Event()
@@ -45,7 +47,7 @@ class Poller:
         """Load these models as they are now, and begin to poll."""
         for name in names:
             if files := self._snapshot(name):
-                self._watched[name] = _Watched(files, files, self._load(name, files))
+                self._try(name, self._watched.setdefault(name, _Watched(seen=files)), files)
         loads = [watched.load for watched in self._watched.values() if watched.load]
         self._thread.start()
         return loads
@@ -75,17 +77,19 @@ class Poller:
                     watched.tried = None
             return
         self._unreadable.discard(self._root)
-        for name in self._watched.keys() - names:
-            if self._watched[name].seen is None:
+        serving = self._models.live_states(strict=True)
+        for name in (self._watched.keys() | serving.keys()) - set(names):
+            if name in self._watched and self._watched[name].seen is None:
                 del self._watched[name]
-                self._unload(name)
-            else:
-                self._watched[name].seen = None  # it may be in the middle of being replaced
+                self._models.unload(name)
+            else:  # it may be in the middle of being replaced
+                self._watched.setdefault(name, _Watched()).seen = None
         for name in names:
             if files := self._snapshot(name):
-                self._consider(name, self._watched.setdefault(name, _Watched()), files)
+                self._consider(name, files, set(serving.get(name, ())))
 
-    def _consider(self, name: str, watched: _Watched, files: Snapshot) -> None:
+    def _consider(self, name: str, files: Snapshot, served: set[int]) -> None:
+        watched = self._watched.setdefault(name, _Watched())
         before, watched.seen = watched.seen or Snapshot((), (), {}), files
         if files == watched.tried or (watched.load and not watched.load.done()):
             return
@@ -95,13 +99,17 @@ class Poller:
         # A publisher writes the config whole, along with its version.
         if files.shared != before.shared or (files.config != before.config and not published):
             return
-        # A version that has gone, or is being rewritten, may be back. A new one can just wait.
-        tried = watched.tried.versions.keys() if watched.tried else set()
-        if changing & tried or (before.versions.keys() - files.versions.keys() and not published):
+        # A served version that is being rewritten, or has just gone, may be back. Others can wait.
+        gone = set() if published else before.versions.keys() - files.versions.keys()
+        if served & (changing | gone):
             return
         settled = files.only(files.versions.keys() - changing)
         if settled != watched.tried and (settled.versions or files == before):
-            watched.tried, watched.load = settled, self._load(name, settled)
+            self._try(name, watched, settled)
+
+    def _try(self, name: str, watched: _Watched, files: Snapshot) -> None:
+        watched.tried = files
+        watched.load = self._load(name, files, partial(setattr, watched, "tried"))
 
     def _snapshot(self, name: str) -> Snapshot | None:
         folder = self._root / name

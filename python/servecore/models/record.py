@@ -24,6 +24,7 @@ class ModelRecord:
     draining: dict[Slot, str] = dataclasses.field(default_factory=dict)  # with the reason
     ended: dict[int, str] = dataclasses.field(default_factory=dict)  # with the reason
     failure: str = ""  # why the last load failed, if it did
+    busy: bool = False  # a thread has charge of the operations
     # The first is running.
     operations: collections.deque[tuple[Operation, Future[None]]] = dataclasses.field(
         default_factory=collections.deque

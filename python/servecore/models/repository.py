@@ -5,7 +5,7 @@ import contextlib
 import copy
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -77,10 +77,10 @@ class Repository(Supervisor):
         )
         self._poller = None
         if control == "poll":
-            self._poller = Poller(root, poll_seconds, self._load_found, self.unload)
+            self._poller = Poller(root, poll_seconds, self._load_found, self)
             self._first_loads = self._poller.start(names)
         else:
-            self._first_loads = [self._load_found(name, None) for name in names]
+            self._first_loads = [self._load_found(name) for name in names]
 
     def load(self, name: str, *, config: Mapping[str, Any] | str | None = None) -> Future[None]:
         """Load a model as it is on disk now. `config` (a dict, JSON or pbtxt) replaces its own.
@@ -161,8 +161,17 @@ class Repository(Supervisor):
         concurrent.futures.wait(self._first_loads)
         return self
 
-    def _load_found(self, name: str, settled: Snapshot | None) -> Future[None]:
-        return self._load(RepositoryLoad(self._environment, name, explicit=False, settled=settled))
+    def _load_found(
+        self,
+        name: str,
+        settled: Snapshot | None = None,
+        on_rewritten: Callable[[Snapshot], None] | None = None,
+    ) -> Future[None]:
+        return self._load(
+            RepositoryLoad(
+                self._environment, name, explicit=False, settled=settled, on_rewritten=on_rewritten
+            )
+        )
 
     def _unknown(self, name: str) -> Exception:
         with contextlib.suppress(InvalidRequest, OSError):

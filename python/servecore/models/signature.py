@@ -64,14 +64,20 @@ class Signature:
         return wanted or list(self.outputs)
 
     def check_outputs(self, made: Tensors, wanted: Sequence[str], batch: int | None) -> Tensors:
+        if not isinstance(made, Mapping):
+            raise InferenceError(f"the model returned {type(made).__name__}, not a dict of arrays")
         outputs = {}
         for name in wanted or made:
             if name not in made:
                 error = InferenceError if self.outputs else InvalidRequest
                 raise error(f"the model returned no output {name!r}, only {list(made)}")
             array = made[name]
-            if not isinstance(array, np.ndarray):
-                raise InferenceError(f"output {name!r} is {type(array).__name__}, not an array")
+            if type(array) is not np.ndarray or array.dtype.fields:
+                raise InferenceError(
+                    f"output {name!r} is {type(array).__name__}, not a plain array"
+                )
+            if array.dtype.kind == "O" and not all(isinstance(x, str | bytes) for x in array.flat):
+                raise InferenceError(f"output {name!r} holds objects other than str and bytes")
             if spec := self.outputs.get(name):
                 if fault := self._fault(array, spec.data_type, spec.inside):
                     raise InferenceError(f"output {name!r} {fault}")
@@ -125,8 +131,8 @@ def _specs(config: Config, kind: str) -> dict[str, TensorSpec]:
         name = entry.get("name")
         if not name or name in specs:
             raise InvalidConfig(f"each {kind} needs a name of its own; got {name!r}")
-        if "data_type" not in entry:
-            raise InvalidConfig(f"{kind} {name!r} has no data_type")
+        if not isinstance(entry.get("data_type"), str):
+            raise InvalidConfig(f"{kind} {name!r} has no valid data_type")
         outside = tuple(map(int, entry.get("dims", [])))
         inside = (
             tuple(map(int, entry["reshape"].get("shape", []))) if "reshape" in entry else outside

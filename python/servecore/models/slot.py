@@ -1,5 +1,7 @@
 """A loaded version, which lives until it is retired and its last request has ended."""
 
+import _thread
+import contextlib
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -38,11 +40,15 @@ class Slot:
                 raise ModelUnavailable(f"this handle on {self.name!r} has been released")
             self.requests += 1
 
-    def leave(self) -> None:
+    def leave(self, *, collecting: bool = False) -> None:
         with self._lock:
             self.requests -= 1
             drained = self.retired and self.requests == 0
-        if drained:
+        if drained and collecting:
+            # The collector may have interrupted the holder of any lock, and this call takes none.
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                _thread.start_new_thread(self._on_drained, (self,))
+        elif drained:
             self._on_drained(self)
 
     def retire(self) -> bool:
@@ -94,4 +100,5 @@ class Handle:
         self.release()
 
     def __del__(self) -> None:
-        self.release()
+        if self._held:
+            self._held.pop().leave(collecting=True)

@@ -6,7 +6,10 @@ under it. Requests do not take it at all. They read `_routes`, whose values are 
 
 import concurrent.futures
 import logging
+import os
 import threading
+import traceback
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -33,6 +36,8 @@ class Supervisor:
         self._records: dict[str, ModelRecord] = {}
         self._routes: dict[str, dict[int | None, Slot]] = {}  # None is the latest
         self._stopped = False
+        self._finalisers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._pid = os.getpid()
 
     def unload(self, name: str) -> Future[None]:
         """Stop serving a model. The future completes once its last instance is finalised."""
@@ -57,7 +62,8 @@ class Supervisor:
         with self._lock:
             if name is not None:
                 return self._records[name].states() if name in self._records else {}
-            return {name: self._records[name].states() for name in sorted(self._records)}
+            known = sorted(self._records.items())
+            return {name: record.states() for name, record in known if not record.is_blank()}
 
     def live_states(self, *, strict: bool = False) -> States:
         """Return the versions that are loading, ready or unloading; if strict, the ready ones."""
@@ -93,12 +99,19 @@ class Supervisor:
         Those models are finalised when they end.
         """
         self.stop()
+        if os.getpid() != self._pid:
+            return  # the models are the parent's to finalise
         with self._lock:
             names = list(self._records)
         unloads = {self.unload(name): name for name in names}
         late = concurrent.futures.wait(unloads, timeout).not_done
         self._pool.shutdown(wait=not late)
-        if late:
+        if not late:
+            with self._lock:
+                finalisers = list(self._finalisers)
+            for thread in finalisers:
+                thread.join(timeout)
+        else:
             running = [
                 f"{name!r} version {version} has {count} in flight"
                 for (name, version), count in self.inflight().items()
@@ -127,7 +140,7 @@ class Supervisor:
                 raise ModelUnavailable(f"cannot serve {name!r}: the server is stopping")
             if slot := self._routes.get(name, {}).get(number):
                 return slot
-            if record := self._records.get(name):
+            if (record := self._records.get(name)) and not record.is_blank():
                 raise record.refusal(number)
         raise self._unknown(name)
 
@@ -146,47 +159,57 @@ class Supervisor:
         return self._submit(attempt.name, partial(self._run_load, attempt))
 
     def _submit(self, name: str, operation: Operation) -> Future[None]:
+        if os.getpid() != self._pid:
+            raise ModelUnavailable("load threads do not survive a fork; start them in each worker")
         future: Future[None] = Future()
         with self._lock:
             record = self._records.setdefault(name, ModelRecord(name))
             record.operations.append((operation, future))
-            first = len(record.operations) == 1
-        if first:
-            self._in_background(self._run_next, record)
+            was_busy, record.busy = record.busy, True
+        if not was_busy and not self._schedule(record):
+            self._run_operations(record)
         return future
 
-    def _in_background(self, function: Callable[[Any], None], argument: object) -> None:
+    def _schedule(self, record: ModelRecord) -> bool:
         try:
-            self._pool.submit(function, argument)
-            return
+            self._pool.submit(self._run_operations, record)
         except RuntimeError:  # we or the interpreter have shut the pool down
-            pass
-        function(argument)
+            return False
+        return True
 
-    def _run_next(self, record: ModelRecord) -> None:
+    def _run_operations(self, record: ModelRecord) -> None:
+        """Run the model's next operation, and go to the back of the pool's queue for the rest."""
+        while True:
+            self._run_first(record)
+            with self._lock:
+                record.busy = bool(record.operations)
+                if not record.busy:
+                    if record.is_blank():
+                        del self._records[record.name]
+                    return
+            if self._schedule(record):
+                return
+
+    def _run_first(self, record: ModelRecord) -> None:
         operation, future = record.operations[0]
         finish: Callable[[], None] | None = None
         if future.set_running_or_notify_cancel():
             try:
                 finish = partial(_complete_after, operation(record), future)
             except BaseException as error:
+                _forget_locals(error)
                 finish = partial(future.set_exception, error)
         with self._lock:
             record.operations.popleft()
-            more = bool(record.operations)
-            if record.is_blank():
-                del self._records[record.name]
-        if more:
-            self._in_background(self._run_next, record)
         if finish:
             finish()
 
     def _run_load(self, attempt: Attempt, record: ModelRecord) -> list[Slot]:
+        if self._stopped:
+            raise ModelUnavailable(f"cannot load {record.name!r}: the server is stopping")
         serving = {version: slot.fingerprint for version, slot in record.ready.items()}
         loaded: dict[int, Slot] = {}
         try:
-            if self._stopped:
-                raise ModelUnavailable("the server is stopping")
             attempt.choose(serving.keys())
             self._show_loading(record, attempt)
             wanted = attempt.prepare()
@@ -195,7 +218,9 @@ class Supervisor:
             for version in steps.load:
                 model = attempt.load(version)
                 loaded[version] = Slot(record.name, version, wanted[version], model, self._drained)
-            attempt.before_swap([record.ready[version].model for version in steps.retire])
+            models = {version: slot.model for version, slot in record.ready.items()}
+            retiring = [models.pop(version) for version in steps.retire]
+            attempt.before_swap(kept=list(models.values()), retiring=retiring)
         except BaseException as error:  # a model's code may even call sys.exit
             for slot in loaded.values():
                 _close(slot)
@@ -255,7 +280,16 @@ class Supervisor:
         return [slot for slot in retired if slot.retire()]
 
     def _drained(self, slot: Slot) -> None:
-        self._in_background(self._finalise, slot)  # never at a request's expense
+        # On a thread of its own: not at a request's expense, and not behind slow loads.
+        thread = threading.Thread(
+            target=self._finalise, args=(slot,), name="servecore-finalise", daemon=False
+        )
+        try:
+            with self._lock:
+                thread.start()
+                self._finalisers.add(thread)
+        except RuntimeError:  # the interpreter is exiting
+            self._finalise(slot)
 
     def _finalise(self, slot: Slot) -> None:
         _close(slot)
@@ -273,6 +307,15 @@ def _close(slot: Slot) -> None:
     except BaseException:
         log.exception("version %d of model %r failed to close", slot.version, slot.name)
     slot.model = None
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """A future may outlive its load, and its traceback must not keep half a model in memory."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def _complete_after(slots: list[Slot], future: Future[None]) -> None:

@@ -41,8 +41,10 @@ def check_supported(name: str, config: Config) -> None:
         raise InvalidConfig(f"{refused[0]} is not supported, and it changes what a request means")
 
 
-def fields_without_effect(config: Config) -> set[str]:
-    found = config.keys() - _HONOURED.keys()
+def fields_without_effect(config: Config, backend: str) -> set[str]:
+    found = config.keys() - _HONOURED.keys() - {"optimization"}
+    applied = {"graph"} if backend == "onnxruntime" else set()
+    found |= {f"optimization.{part}" for part in config.get("optimization", {}).keys() - applied}
     for field, parts in _HONOURED.items():
         if parts is not None:
             found |= {
