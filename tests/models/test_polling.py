@@ -184,3 +184,24 @@ def test_half_copied_published_version_is_served_once_whole(repo, folder, probe,
 
 def test_closing_does_not_wait_for_the_next_poll(folder, threads):
     threads.start(folder.open(control="poll", poll_seconds=3600).close).result(WAIT)
+
+
+def test_model_loaded_by_hand_is_unloaded_when_its_folder_goes(folder, eventually):
+    repo = folder.open(control="poll", poll_seconds=0.1)
+    folder.add("m")
+    repo.load("m").result(WAIT)
+    folder.remove("m")
+    eventually(lambda: not repo.live_states())
+
+
+def test_old_version_that_never_settles_does_not_hold_up_a_new_one(folder, eventually):
+    folder.add("m", 1)
+    folder.add("m", 2)
+    repo = folder.open(control="poll", poll_seconds=0.1)
+    version, writes = folder.publish("m", 3), itertools.count()
+
+    def write_and_check():
+        folder.write("m/1/log", "x" * next(writes))
+        return repo.state("m", version) is sc.ModelState.READY
+
+    eventually(write_and_check)
