@@ -139,12 +139,13 @@ extern "C" {
 #define WATCH(bytes)                                                                             \
   void __asan_load##bytes##_noabort(u64 address) { watch::check(address, bytes, watch::kRead); } \
   void __asan_store##bytes##_noabort(u64 address) { watch::check(address, bytes, watch::kWrite); }
-WATCH(1)
-WATCH(2) WATCH(4) WATCH(8) WATCH(16)
+WATCH(1);
+WATCH(2);
+WATCH(4);
+WATCH(8);
+WATCH(16);
 
-    void __asan_loadN_noabort(u64 address, u64 bytes) {
-  watch::check(address, bytes, watch::kRead);
-}
+void __asan_loadN_noabort(u64 address, u64 bytes) { watch::check(address, bytes, watch::kRead); }
 void __asan_storeN_noabort(u64 address, u64 bytes) { watch::check(address, bytes, watch::kWrite); }
 void __asan_handle_no_return() {}
 void __asan_before_dynamic_init(const char*) {}
