@@ -12,10 +12,17 @@ find_package(pybind11 CONFIG REQUIRED)
 
 # The bindings compile as one unit, so that pybind11 is parsed once for all of them.
 file(GLOB bind_sources CONFIGURE_DEPENDS csrc/bind/*.cc)
-pybind11_add_module(_core NO_EXTRAS ${bind_sources})
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cc)
+pybind11_add_module(_core NO_EXTRAS ${bind_sources} ${cuda_sources})
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(csrc/bind/module.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_core PRIVATE servecore_core Python::NumPy)
+
+# The kernels ship as text, for NVRTC to compile on the machine that has the GPU.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/cuda/kernels.cu)
+file(READ csrc/cuda/kernels.cu kernels)
+file(CONFIGURE OUTPUT generated/kernels.inc CONTENT [[R"kernels(@kernels@)kernels"]] @ONLY)
+target_include_directories(_core PRIVATE ${CMAKE_BINARY_DIR}/generated)
 
 install(TARGETS _core DESTINATION servecore)
 install(FILES ${XXHASH_NOTICE} DESTINATION ${SKBUILD_METADATA_DIR}/licenses)

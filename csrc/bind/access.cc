@@ -41,23 +41,49 @@ py::object Access::fetch(const Key& key, Store::Lookup lookup) {
   if (!own_pin) return {};
   const py::object lease = own_pin.lent() ? new_lease(std::move(own_pin), owner_) : py::object();
   const Pin& pin = lease ? pin_of(lease) : own_pin;
+  const Encoded encoded{.head = pin.head(), .body = pin.body()};
   py::object response;
-  if (!readable([&] { response = Decoder({pin.head(), pin.body()}, lease).whole(); })) {
+  if (!readable([&] {
+        response = encoded.has_device_part() ? read_with_device(pin, lease)
+                                             : Decoder(encoded, lease).whole();
+      })) {
     store_->retract(key, pin, lookup);
   }
   return response;
 }
 
-template <class Fill>
-bool Access::insert(const Key& key, std::size_t head_size, std::size_t body_size,
-                    Store::Lifetime lifetime, Fill fill) {
-  return timed(cache_->inserts, key.stamp, &Counters::insert_ns, [&] {
-    return work_on(key.request.size() + head_size + body_size, [&] {
-      Store::Reservation room = store_->reserve(key, head_size, body_size);
-      if (!room.pin) return room.held;
-      fill(room.pin.head().data(), room.pin.body().data());
-      return store_->publish(key, std::move(room.pin), lifetime);
-    });
+[[gnu::noinline]] py::object Access::read_with_device(const Pin& pin, py::handle lease) {
+  DeviceReads reads(*store_);
+  py::object response = Decoder(reads.open(pin), lease).whole();
+  reads.keep(pin);
+  reads.finish();
+  return response;
+}
+
+bool Access::insert(const Insertion& insertion, Store::Lifetime lifetime) {
+  const auto& [key, response] = insertion;
+  const std::size_t head_size = response->head_size();
+  const std::size_t body_size = response->body_size(false);
+  return work_on(key.request.size() + head_size + body_size, [&] {
+    Store::Reservation room = store_->reserve(insertion.key, head_size, body_size);
+    if (!room.pin) return room.held;
+    insertion.response->write(room.pin.head().data(), room.pin.body().data());
+    return store_->publish(insertion.key, std::move(room.pin), lifetime);
+  });
+}
+
+// Returns how many of the responses are now held. Requires: at least one, and all of one model.
+std::size_t Access::put(std::span<const Insertion> insertions, Store::Lifetime lifetime) {
+  return timed(cache_->inserts, insertions.front().key.stamp, &Counters::insert_ns, [&] {
+    const auto on_device = [](const Insertion& one) {
+      return !one.response->device_buffers().empty();
+    };
+    if (store_->has_readers() || std::ranges::any_of(insertions, on_device)) [[unlikely]] {
+      return without_gil([&] { return insert_all(*store_, insertions, lifetime); });
+    }
+    std::size_t held = 0;
+    for (const Insertion& insertion : insertions) held += insert(insertion, lifetime) ? 1 : 0;
+    return held;
   });
 }
 
@@ -66,16 +92,8 @@ bool Access::put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns)
                                  .cost_ns = key.missed_ns == 0 ? 0 : now_ns() - key.missed_ns};
   ResponseEncoder encoder;
   encoder.tree(response, [] { return "response"; });
-  return insert(key.key, encoder.head().size(), encoder.body_size(), lifetime,
-                [&](std::byte* head, std::byte* body) { encoder.write(head, body); });
-}
-
-bool Access::put(const Key& key, const Encoded& response, Store::Lifetime lifetime) {
-  return insert(key, response.head.size(), response.body.size(), lifetime,
-                [&](std::byte* head, std::byte* body) {
-                  copy_bytes(response.head, head);
-                  copy_bytes(response.body, body);
-                });
+  const Insertion insertion{.key = key.key, .response = &encoder};
+  return put({&insertion, 1}, lifetime) == 1;
 }
 
 }  // namespace servecore::bind

@@ -5,12 +5,13 @@
 #include <cstdint>
 
 #include "bind/decoder.h"
+#include "bind/device_access.h"
 #include "bind/encoder.h"
 #include "bind/key.h"
 #include "bind/names.h"
 #include "bind/python.h"
 #include "core/clock.h"
-#include "core/store.h"
+#include "cuda/device_store.h"
 
 namespace servecore::bind {
 
@@ -37,7 +38,7 @@ class Sampler {
 // Guarded by the GIL.
 struct CacheState {
   py::object store_owner;  // null until opened, and once closed
-  Store* store = nullptr;
+  cuda::DeviceStore* store = nullptr;
   std::uint64_t origin = 0;
   std::uint64_t ttl_ns = 0;
   bool exact = false;
@@ -59,7 +60,7 @@ class Access {
   }
 
   [[nodiscard]] CacheState& cache() const { return *cache_; }
-  [[nodiscard]] Store& store() const { return *store_; }
+  [[nodiscard]] cuda::DeviceStore& store() const { return *store_; }
 
   [[nodiscard]] RequestEncoder new_request() const { return {*store_, cache_->exact}; }
 
@@ -67,21 +68,19 @@ class Access {
   py::object get(const Key& key, Store::Lookup lookup);
 
   bool put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns);
-  bool put(const Key& key, const Encoded& response, Store::Lifetime lifetime);
+  std::size_t put(std::span<const Insertion> insertions, Store::Lifetime lifetime);
 
  private:
   py::object fetch(const Key& key, Store::Lookup lookup);
-
-  template <class Fill>
-  bool insert(const Key& key, std::size_t head_size, std::size_t body_size,
-              Store::Lifetime lifetime, Fill fill);
+  py::object read_with_device(const Pin& pin, py::handle lease);
+  bool insert(const Insertion& insertion, Store::Lifetime lifetime);
 
   template <class Operation>
   auto timed(Sampler& sampler, const Stamp& stamp, std::uint64_t Counters::* counter,
              Operation operation);
 
   CacheState* cache_;
-  Store* store_;
+  cuda::DeviceStore* store_;
   py::object owner_;
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <optional>
 
 #include "bind/access.h"
@@ -44,19 +45,51 @@ class Batch {
     const Key& key = key_from(given, access_.cache().origin).key;
     Pin pin = access_.store().find(key, kUncounted);
     if (!pin && padded_length_) pin = access_.store().find(at_padded_length(key), kUncounted);
-    return pin && readable([&] { place_encoded(given, {pin.head(), pin.body()}); });
+    if (!pin) return false;
+    DeviceReads reads(access_.store());
+    const bool placed = readable([&] { place_encoded(given, reads.open(pin)); });
+    reads.wait();
+    return placed;
   }
 
+  // Takes a row that another caller computed.
   void place(py::handle key, const py::bytes& row) {
-    place_encoded(key, Encoded::from_flat(contents(row)));
+    DeviceReads reads(access_.store());
+    place_encoded(key, reads.open(contents(row)));
+    reads.wait();
   }
 
-  void store(py::handle given, const py::bytes& row, bool needs_padded_length, py::handle ttl,
-             std::uint64_t cost_ns) {
-    const Key& key = key_from(given, access_.cache().origin).key;
-    access_.put(needs_padded_length ? at_padded_length(key) : key,
-                Encoded::from_flat(contents(row)),
-                {.ttl_ns = ttl_from(ttl.ptr(), access_.cache().ttl_ns), .cost_ns = cost_ns});
+  // Takes the rows computed for these keys. Stores none unless all fit the output.
+  void deliver(const py::list& keys, const Rows& rows, const std::vector<bool>& need_padded_length,
+               py::handle ttl, std::uint64_t cost_ns) {
+    DeviceReads reads(access_.store());
+    std::vector<py::object> sources;  // device tensors that the copies have yet to read
+    for (std::size_t row = 0; row < keys.size(); ++row) {
+      ResponseEncoder encoder;
+      rows.encode(row, encoder);
+      for (const DeviceBuffer& buffer : encoder.device_buffers()) sources.push_back(buffer.owner);
+      const py::bytes flat = encoder.flat(false);
+      for (const py::handle place : missing_[keys[row]]) {
+        output_.place(place.cast<std::size_t>(),
+                      reads.open(contents(flat), encoder.device_buffers()));
+      }
+      check(PyDict_DelItem(missing_.ptr(), keys[row].ptr()));
+    }
+    reads.wait();
+
+    const Store::Lifetime lifetime{.ttl_ns = ttl_from(ttl.ptr(), access_.cache().ttl_ns),
+                                   .cost_ns = cost_ns};
+    for (std::size_t row = 0; row < keys.size();) {
+      std::deque<ResponseEncoder> encoders;
+      std::vector<Insertion> insertions;
+      for (; row < keys.size() && insertions.size() < kGroupRows; ++row) {
+        const Key& key = key_from(keys[row], access_.cache().origin).key;
+        rows.encode(row, encoders.emplace_back());
+        insertions.push_back({.key = need_padded_length.at(row) ? at_padded_length(key) : key,
+                              .response = &encoders.back()});
+      }
+      access_.put(insertions, lifetime);
+    }
   }
 
   // None if the batch is empty, or while rows are missing.
@@ -80,15 +113,18 @@ class Batch {
     shared.condense();
 
     RequestEncoder frames = access_.new_request();
+    input.read_device_columns(frames);
+    DeviceReads reads(access_.store());
     for (std::size_t next = 0; next < rows_;) {
       Group group = hash_group(input, shared, frames, stamp, next);
       const std::size_t looked_up = group.size;
-      look_up(group);
+      look_up(group, reads);
       site.hits += looked_up - group.size;
       site.misses += group.size;
       for (std::size_t i = 0; i < group.size; ++i) note_missing(group.keys[i], group.rows[i]);
       next += looked_up;
     }
+    reads.finish();
     access_.store().add_time(stamp, &Counters::lookup_ns, now_ns() - start_ns);
   }
 
@@ -122,16 +158,16 @@ class Batch {
   }
 
   // Places the hits, and leaves the misses in the group.
-  void look_up(Group& group) {
-    gather(group, group.keys, {.count_miss = !padded_length_});
+  void look_up(Group& group, DeviceReads& reads) {
+    gather(group, group.keys, {.count_miss = !padded_length_}, reads);
     if (!padded_length_) return;
     std::array<Key, kGroupRows> keys;
     for (std::size_t i = 0; i < group.size; ++i) keys[i] = at_padded_length(group.keys[i]);
-    gather(group, keys, {});
+    gather(group, keys, {}, reads);
   }
 
   // `keys` are what to look up for the group's rows. They may be the group's own.
-  void gather(Group& group, std::span<const Key> keys, Store::Lookup lookup) {
+  void gather(Group& group, std::span<const Key> keys, Store::Lookup lookup, DeviceReads& reads) {
     Store& store = access_.store();
     std::array<Pin, kGroupRows> pins;
     const std::size_t size = std::exchange(group.size, 0);
@@ -140,9 +176,7 @@ class Batch {
           store.find(keys.subspan(begin, size - begin), std::span(pins).subspan(begin), lookup);
       for (std::size_t i = begin; i < begin + count; ++i) {
         const Pin& pin = pins[i];
-        if (pin && readable([&] { output_.place(group.rows[i], {pin.head(), pin.body()}); })) {
-          continue;
-        }
+        if (pin && place_hit(group.rows[i], pin, reads)) continue;
         if (pin) store.retract(keys[i], pin, lookup);
         group.keys[group.size] = group.keys[i];
         group.rows[group.size++] = group.rows[i];
@@ -150,6 +184,15 @@ class Batch {
       store.release(std::span(pins).subspan(begin, count));
       begin += count;
     }
+  }
+
+  // Returns false if the entry is unreadable.
+  bool place_hit(std::size_t row, const Pin& pin, DeviceReads& reads) {
+    const Encoded encoded{.head = pin.head(), .body = pin.body()};
+    if (!encoded.has_device_part()) return readable([&] { output_.place(row, encoded); });
+    const bool placed = readable([&] { output_.place(row, reads.open(pin)); });
+    reads.keep(pin);
+    return placed;
   }
 
   void note_missing(const Key& key, std::size_t row) {
@@ -176,7 +219,9 @@ class Batch {
 }  // namespace
 
 void init_batch(py::module_& module) {
-  module.def("split_rows", &split_rows);
+  py::class_<Rows>(module, "Rows")
+      .def(py::init<const py::bytes&, const py::list&, std::size_t>())
+      .def("flat", &Rows::flat);
   py::class_<Batch>(module, "Batch")
       .def(py::init<py::object, const py::tuple&, const py::dict&, const py::list&, py::handle,
                     std::optional<std::size_t>, py::object>())
@@ -185,7 +230,7 @@ void init_batch(py::module_& module) {
       .def_property_readonly("missing", &Batch::missing)
       .def("peek", &Batch::peek)
       .def("place", &Batch::place)
-      .def("store", &Batch::store)
+      .def("deliver", &Batch::deliver)
       .def("output", &Batch::output);
 }
 

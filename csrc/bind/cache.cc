@@ -35,7 +35,7 @@ PyObject* cache_open(PyObject* self, PyObject* args) {
     if (cache.store != nullptr) throw py::value_error("a cache cannot be opened twice");
     cache.ttl_ns = ttl_from(ttl.ptr(), 0);
     cache.exact = exact;
-    cache.store = owner.cast<Store*>();
+    cache.store = owner.cast<cuda::DeviceStore*>();
     cache.origin = cache.store->digest({}).low;
     cache.store_owner = owner;
     return py::none();

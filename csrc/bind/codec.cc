@@ -7,15 +7,17 @@
 namespace servecore::bind {
 
 void init_codec(py::module_& module) {
-  module.def(
-      "install_hooks",
-      [](py::object split_node, py::object resolve_node, py::object name_dtype,
-         py::object parse_dtype, py::object find_torch) {
-        hooks = {split_node.release(), resolve_node.release(), name_dtype.release(),
-                 parse_dtype.release(), find_torch.release()};
-      },
-      py::kw_only(), py::arg("split_node"), py::arg("resolve_node"), py::arg("name_dtype"),
-      py::arg("parse_dtype"), py::arg("find_torch"));
+  module.def("install_hooks", [](const py::kwargs& given) {
+    const auto hook = [&](const char* name) { return py::object(given[name]).release(); };
+    hooks = {.split_node = hook("split_node"),
+             .resolve_node = hook("resolve_node"),
+             .name_dtype = hook("name_dtype"),
+             .parse_dtype = hook("parse_dtype"),
+             .find_torch = hook("find_torch"),
+             .describe_device_tensor = hook("describe_device_tensor"),
+             .export_device_tensor = hook("export_device_tensor"),
+             .parse_device_type = hook("parse_device_type")};
+  });
 
   module.def("check_encodable",
              [](py::handle tree) { ResponseEncoder().tree(tree.ptr(), [] { return "value"; }); });
@@ -27,7 +29,12 @@ void init_codec(py::module_& module) {
   });
 
   module.def("decode", [](const py::bytes& flat) {
-    return Decoder(Encoded::from_flat(contents(flat))).whole();
+    DeviceSource device;
+    Encoded encoded = Encoded::from_flat(contents(flat));
+    encoded.device = &device;
+    py::object tree = Decoder(encoded).whole();
+    if (!device.transfer.empty()) without_gil([&] { device.transfer.wait(); });
+    return tree;
   });
 }
 

@@ -14,6 +14,8 @@ struct Column {
   py::object items;  // a tuple, or null if the column is a tensor
   Tensor tensor;
   std::size_t rows = 0;
+  std::vector<Digest> digests;       // of a device tensor's rows, once they are hashed
+  std::vector<std::byte> host_copy;  // of one that is not hashed there
 
   [[nodiscard]] PyObject* item(std::size_t row) const {
     return PyTuple_GET_ITEM(items.ptr(), static_cast<Py_ssize_t>(row));

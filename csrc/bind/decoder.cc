@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "bind/device.h"
 #include "bind/gil.h"
 #include "bind/hooks.h"
 #include "bind/tensor.h"
@@ -38,7 +39,52 @@ Encoded Encoded::from_flat(Bytes flat) {
 
 Decoder::Decoder(const Encoded& encoded, py::handle lender)
     : head_(encoded.head), body_(encoded.body), body_size_(encoded.body.size()), lender_(lender) {
-  if (head_.take_plain<std::uint8_t>() != kFormatVersion) malformed("another format version");
+  if (head_.take_plain<std::uint8_t>() != kFormatVersion) [[unlikely]]
+    find_device_part(encoded);
+}
+
+[[gnu::noinline]] void Decoder::find_device_part(const Encoded& encoded) {
+  if (encoded.head[0] != std::byte{kFormatVersion | kHasDevicePart} || encoded.device == nullptr) {
+    malformed("another format version");
+  }
+  device_ = encoded.device;
+  const Bytes values = head_.take(head_.rest().size() - sizeof(std::uint64_t));
+  device_size_ = head_.take_plain<std::uint64_t>();
+  head_ = Reader(values);
+  if (!device_->in_place.empty()) return;
+  if (!device_->arena.empty()) {
+    device_part_ = Reader(device_->arena).take(device_size_).data();
+    return;
+  }
+  body_size_ -= device_size_;
+  const Bytes host_part = body_.take(body_size_);
+  device_part_ = body_.rest().data();
+  body_ = Reader(host_part);
+}
+
+void Decoder::copy_device_buffer(std::size_t size, const cuda::Stream& stream, std::byte* to) {
+  const std::size_t start = align_up(device_end_);
+  if (device_ == nullptr || start > device_size_ || size > device_size_ - start) {
+    malformed("a device tensor has no data");
+  }
+  device_end_ = start + size;
+  if (device_part_ != nullptr) {
+    return device_->transfer.add(stream, to, {device_part_ + start, size}, device_->place);
+  }
+  if (device_->in_place.empty()) return;  // the part has no bytes
+  const DeviceBuffer& made = device_->in_place.front();
+  device_->in_place = device_->in_place.subspan(1);
+  device_->transfer.add(stream, to, made.bytes.first(size), made.stream.device->ordinal());
+}
+
+[[gnu::noinline]] py::object Decoder::device_tensor() {
+  Tensor described;
+  const std::size_t size = read_tensor_head(head_, Kind::kDevice, described);
+  if (device_ == nullptr || size > device_size_) malformed("a device tensor has no data");
+  NewDeviceTensor made = new_device_tensor(described.type, described.shape());
+  copy_device_buffer(size, made.stream, made.data);
+  without_gil([&] { device_->transfer.launch(); });  // a class that is being rebuilt may use it
+  return std::move(made.object);
 }
 
 py::object Decoder::whole() {
@@ -48,7 +94,8 @@ py::object Decoder::whole() {
 }
 
 void Decoder::expect_end() const {
-  if (!head_.rest().empty() || !body_.rest().empty()) malformed("bytes are left over");
+  const std::size_t padding = device_ == nullptr ? 0 : kGranule - 1;
+  if (!head_.rest().empty() || body_.rest().size() > padding) malformed("bytes are left over");
 }
 
 Bytes Decoder::buffer(std::size_t size) {
@@ -101,6 +148,7 @@ py::object Decoder::value(std::size_t depth) {
     case Kind::kArray:
     case Kind::kScalar:
     case Kind::kTorch: return tensor(kind);
+    case Kind::kDevice: return device_tensor();
     default: malformed("unknown kind of value");
   }
 }

@@ -3,14 +3,28 @@
 #pragma once
 
 #include "bind/cursor.h"
+#include "bind/encoder.h"
 #include "bind/format.h"
 #include "bind/python.h"
 
 namespace servecore::bind {
 
+// Where an encoding's device part is, and the copies that read it.
+struct DeviceSource {
+  Bytes arena;                             // if empty, the part is at the end of the body,
+  std::span<const DeviceBuffer> in_place;  // unless the tensors are still where they were made
+  cuda::Place place = cuda::kPageableHost;
+  cuda::Transfer transfer;
+};
+
 struct Encoded {
   Bytes head;
   Bytes body;
+  DeviceSource* device = nullptr;  // required if there is a device part
+
+  [[nodiscard]] bool has_device_part() const {
+    return !head.empty() && (head[0] & std::byte{kHasDevicePart}) != std::byte{};
+  }
 
   // Splits what ResponseEncoder::flat() made.
   static Encoded from_flat(Bytes flat);
@@ -30,6 +44,10 @@ class Decoder {
   Bytes buffer(std::size_t size);
   void expect_end() const;
 
+  // Adds the copy of the next device buffer to the transfer.
+  void copy_device_buffer(std::size_t size, const cuda::Stream& stream, std::byte* to);
+  [[nodiscard]] std::size_t device_size() const { return device_size_; }
+
  private:
   Py_ssize_t count();
   Bytes data();
@@ -37,12 +55,18 @@ class Decoder {
   py::object sequence(PyObject* (*make)(Py_ssize_t), std::size_t depth);
   py::object node(std::size_t depth);
   py::object tensor(Kind kind);
+  py::object device_tensor();
+  void find_device_part(const Encoded& encoded);
 
   Reader head_;
   Reader body_;
   std::size_t body_size_;
   std::size_t values_ = 0;
   py::handle lender_;
+  DeviceSource* device_ = nullptr;
+  const std::byte* device_part_ = nullptr;
+  std::size_t device_size_ = 0;
+  std::size_t device_end_ = 0;  // of the last buffer that was read
 };
 
 // Runs `read`, and returns false if it found its input unreadable. Errors that are not about the

@@ -7,6 +7,7 @@ namespace servecore::dlpack {
 
 inline constexpr std::uint32_t kMajorVersion = 1;
 inline constexpr std::int32_t kCpu = 1;
+inline constexpr std::int32_t kCuda = 2;
 inline constexpr std::int32_t kPinnedHost = 3;
 
 struct Version {

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "bind/device.h"
 #include "bind/gil.h"
+#include "cuda/device_digest.h"
 
 namespace servecore::bind {
 namespace {
@@ -131,7 +133,12 @@ bool Encoder::try_plain_array(PyObject* object) {
 [[gnu::noinline]] bool Encoder::try_tensor(PyObject* object) {
   Tensor view;
   if (!view_tensor(object, view)) return false;
-  tensor(view.type, view.shape(), view.source(), view.owner);
+  write_tensor_head(head_, view.type, view.shape());
+  if (view.stream.device == nullptr) {
+    buffer(view.source(), view.owner);
+  } else {
+    device_buffer(view.stream, {view.data, view.source().size()}, view.owner);
+  }
   return true;
 }
 
@@ -218,15 +225,22 @@ void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
 }
 
 void RequestEncoder::buffer(const Source& source, py::handle /*owner*/) {
-  if (exact_ || source.size() <= kInlineBytes) {
+  if (keeps(source.size())) {
     copy(source, head_.extend(source.size()));
     data_bytes_ += source.size();
     return;
   }
-  const Digest digest = work_on(
-      source.size(), [&] { return source.digest(store_->digest_path(), store_->secret()); });
-  head_.put_plain(digest);
-  data_bytes_ += sizeof digest;
+  digest(work_on(source.size(), [&] { return source.digest(store_->digest_path(), secret()); }));
+}
+
+void RequestEncoder::device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle /*owner*/) {
+  if (keeps(bytes.size())) {
+    copy_to_host(stream, bytes, head_.extend(bytes.size()));
+    data_bytes_ += bytes.size();
+    return;
+  }
+  digest(without_gil(
+      [&] { return cuda::digest_rows(stream, bytes.data(), bytes.size(), 1, secret())[0]; }));
 }
 
 void RequestEncoder::condense() {
@@ -253,17 +267,44 @@ void ResponseEncoder::write(std::byte* head, std::byte* body) const {
     buffer.source.copy_to(body + align_up(end));
     end = align_up(end) + buffer.source.size();
   }
+  if (device_buffers_.empty()) return;
+  head[0] |= std::byte{kHasDevicePart};
+  std::memcpy(head + head_.size(), &device_size_, sizeof device_size_);
+  std::fill(body + end, body + align_up(end), std::byte{});
 }
 
-py::bytes ResponseEncoder::flat() const {
-  const std::uint64_t head_size = head_.size();
-  const std::size_t head_end = sizeof head_size + head_size;
-  const std::size_t size = align_up(head_end) + body_size_;
+void ResponseEncoder::device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle owner) {
+  device_size_ = align_up(device_size_) + bytes.size();
+  device_buffers_.push_back({.stream = stream, .bytes = bytes, .owner = keep(owner.ptr())});
+}
+
+void ResponseEncoder::add_device_copies(cuda::Transfer& transfer, std::byte* device_part,
+                                        cuda::Place place) const {
+  std::size_t end = 0;
+  for (const DeviceBuffer& buffer : device_buffers_) {
+    if (place < 0) std::fill(device_part + end, device_part + align_up(end), std::byte{});
+    transfer.add(buffer.stream, device_part + align_up(end), buffer.bytes, place);
+    end = align_up(end) + buffer.bytes.size();
+  }
+}
+
+py::bytes ResponseEncoder::flat(bool with_device_part) const {
+  const std::uint64_t head_bytes = head_size();
+  const std::size_t head_end = sizeof head_bytes + head_bytes;
+  const std::size_t size = align_up(head_end) + body_size(with_device_part);
   py::object flat = own(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
   auto* out = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(flat.ptr()));
-  std::memcpy(out, &head_size, sizeof head_size);
-  std::fill(out + head_end, out + align_up(head_end), std::byte{});
-  work_on(size, [&] { write(out + sizeof head_size, out + align_up(head_end)); });
+  std::byte* body = out + align_up(head_end);
+  std::memcpy(out, &head_bytes, sizeof head_bytes);
+  std::fill(out + head_end, body, std::byte{});
+  work_on(size, [&] { write(out + sizeof head_bytes, body); });
+  if (with_device_part && device_size_ > 0) {
+    without_gil([&] {
+      cuda::Transfer transfer;
+      add_device_copies(transfer, body + body_size(false), cuda::kPageableHost);
+      transfer.wait();
+    });
+  }
   return flat;
 }
 

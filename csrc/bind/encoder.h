@@ -13,6 +13,7 @@
 #include "bind/python.h"
 #include "bind/tensor.h"
 #include "core/store.h"
+#include "cuda/transfer.h"
 
 namespace servecore::bind {
 
@@ -58,6 +59,7 @@ class Encoder {
 
   // Data that stays out of the head where it can. `owner` keeps it alive.
   virtual void buffer(const Source& source, py::handle owner) = 0;
+  virtual void device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle owner) = 0;
 
  protected:
   ~Encoder() = default;
@@ -84,6 +86,16 @@ class RequestEncoder final : public Encoder {
   RequestEncoder(const Store& store, bool exact) : store_(&store), exact_(exact) {}
 
   void buffer(const Source& source, py::handle owner) override;
+  void device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle owner) override;
+
+  // Whether data of this size is put in the key itself, and not as its digest.
+  [[nodiscard]] bool keeps(std::size_t size) const { return exact_ || size <= kInlineBytes; }
+  [[nodiscard]] const Secret& secret() const { return store_->secret(); }
+
+  void digest(const Digest& digest) {
+    head_.put_plain(digest);
+    data_bytes_ += sizeof digest;
+  }
 
   // The key for what is in the head from `start` on. It points into the head.
   [[nodiscard, gnu::always_inline]] Key key(const Stamp& stamp, std::size_t start = 0) const {
@@ -110,19 +122,37 @@ class RequestEncoder final : public Encoder {
   bool exact_;
 };
 
+struct DeviceBuffer {
+  cuda::Stream stream;
+  Bytes bytes;
+  py::object owner;
+};
+
 class ResponseEncoder final : public Encoder {
  public:
   ResponseEncoder() { head_.put_plain(kFormatVersion); }
 
   void buffer(const Source& source, py::handle owner) override;
+  void device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle owner) override;
 
-  [[nodiscard]] std::size_t body_size() const { return body_size_; }
+  [[nodiscard]] std::span<const DeviceBuffer> device_buffers() const { return device_buffers_; }
+  [[nodiscard]] std::size_t device_size() const { return device_size_; }
 
-  // Needs no GIL. Requires: room for the head, and for body_size() bytes.
+  [[nodiscard]] std::size_t head_size() const {
+    return head_.size() + (device_buffers_.empty() ? 0 : sizeof device_size_);
+  }
+
+  [[nodiscard]] std::size_t body_size(bool with_device_part) const {
+    if (device_buffers_.empty()) return body_size_;
+    return align_up(body_size_) + (with_device_part ? device_size_ : 0);
+  }
+
+  // These need no GIL. Requires: room for head_size(), body_size(false) and device_size() bytes.
   void write(std::byte* head, std::byte* body) const;
+  void add_device_copies(cuda::Transfer& transfer, std::byte* device_part, cuda::Place place) const;
 
   // The whole encoding as one bytes object: the head's size, the head, padding and the body.
-  [[nodiscard]] py::bytes flat() const;
+  [[nodiscard]] py::bytes flat(bool with_device_part = true) const;
 
  private:
   struct Buffer {
@@ -132,6 +162,8 @@ class ResponseEncoder final : public Encoder {
 
   std::vector<Buffer> buffers_;
   std::size_t body_size_ = 0;
+  std::vector<DeviceBuffer> device_buffers_;
+  std::uint64_t device_size_ = 0;
 };
 
 }  // namespace servecore::bind

@@ -6,13 +6,17 @@
 //           | (kList | kTuple) count value*
 //           | kDict count (value value)*
 //           | kNode length name count value*
-//           | (kArray | kScalar | kTorch) dtype rank extent* data
+//           | (kArray | kScalar | kTorch | kDevice) dtype rank extent* data
 //   dtype   = code | kNamedDtype length name
 //
 // Lengths, counts and extents are LEB128, and numbers are little-endian. In a response, a tensor's
 // data, and other data longer than kInlineBytes, is the body's next buffer. A request has no body:
 // data longer than kInlineBytes is replaced by its digest, unless the cache is exact. Every part
 // states its length first, so two trees never have one encoding.
+//
+// Device tensors' data is not in the body but in a device part, laid out alike, which is in an
+// arena or else follows the body. If there is one, the version has kHasDevicePart set, the head
+// ends with the part's size as a uint64, and the body is padded to 64 bytes.
 #pragma once
 
 #include <cstddef>
@@ -21,6 +25,7 @@
 namespace servecore::bind {
 
 inline constexpr std::uint8_t kFormatVersion = 1;
+inline constexpr std::uint8_t kHasDevicePart = 0x80;
 inline constexpr std::uint8_t kNamedDtype = 255;
 inline constexpr std::size_t kInlineBytes = 1024;
 inline constexpr std::size_t kMaxDepth = 64;
@@ -42,6 +47,7 @@ enum class Kind : std::uint8_t {
   kArray,
   kScalar,
   kTorch,
+  kDevice,
   // Only in the keys of memoized calls.
   kDefaultArgument,
   kUnboundCall,

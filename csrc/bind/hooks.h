@@ -15,6 +15,9 @@ struct Hooks {
   py::handle name_dtype;
   py::handle parse_dtype;
   py::handle find_torch;
+  py::handle describe_device_tensor;
+  py::handle export_device_tensor;
+  py::handle parse_device_type;
 };
 
 inline Hooks hooks;

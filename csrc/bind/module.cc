@@ -3,6 +3,7 @@
 
 #include "bind/cache.h"
 #include "bind/call_site.h"
+#include "bind/device.h"
 #include "bind/digest.h"
 #include "bind/key.h"
 #include "bind/lease.h"
@@ -13,6 +14,7 @@ PYBIND11_MODULE(_core, module) {
   check(PyArray_ImportNumPyAPI());
   init_digest(module);
   init_codec(module);
+  init_device(module);
   init_store(module);
   init_key(module);
   init_lease(module);

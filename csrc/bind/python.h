@@ -15,6 +15,7 @@
 #include <string_view>
 
 #include "core/region.h"
+#include "cuda/driver.h"
 
 namespace py = pybind11;
 
@@ -56,6 +57,8 @@ inline Bytes ascii_of(PyObject* text) {
 
 inline std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
+inline PyObject* cuda_error_type = nullptr;
+
 // Runs the body of a raw entry point, and turns a C++ exception into a Python one.
 template <class Body>
 PyObject* guarded(Body&& body) {
@@ -65,6 +68,8 @@ PyObject* guarded(Body&& body) {
     error.restore();
   } catch (const py::builtin_exception& error) {
     error.set_error();
+  } catch (const cuda::Error& error) {
+    PyErr_SetString(cuda_error_type, error.what());
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::exception& error) {

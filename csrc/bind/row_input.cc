@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "bind/device.h"
 #include "bind/gil.h"
+#include "cuda/device_digest.h"
 
 namespace servecore::bind {
 namespace {
@@ -38,6 +40,28 @@ std::optional<std::int64_t> RowInput::padded_length() const {
   return mask_ == nullptr ? std::nullopt : std::optional(mask_->extents[1]);
 }
 
+bool RowInput::is_padded(const Tensor& tensor) const {
+  return tensor.rank >= 2 && tensor.extents[1] == padded_length() && tensor.extents[1] > 0;
+}
+
+void RowInput::read_device_columns(const RequestEncoder& encoder) {
+  for (Column& column : columns_) {
+    Tensor& tensor = column.tensor;
+    if (tensor.stream.device == nullptr) continue;
+    const auto row_size = static_cast<std::size_t>(tensor.strides[0]);
+    if (encoder.keeps(row_size) || is_padded(tensor)) {
+      column.host_copy.resize(column.rows * row_size);
+      copy_to_host(tensor.stream, {tensor.data, column.host_copy.size()}, column.host_copy.data());
+      tensor.data = column.host_copy.data();
+    } else {
+      column.digests = without_gil([&] {
+        return cuda::digest_rows(tensor.stream, tensor.data, row_size, column.rows,
+                                 encoder.secret());
+      });
+    }
+  }
+}
+
 // Valid until the next call.
 Bytes RowInput::bytes_of(const Tensor& tensor, std::size_t row) {
   const Source source = tensor.row(row);
@@ -58,7 +82,10 @@ void RowInput::encode(RequestEncoder& encoder, std::size_t row) {
     const Tensor& tensor = column.tensor;
     if (column.items) {
       encoder.tree(column.item(row), [&] { return column.name_of(row); });
-    } else if (tensor.rank >= 2 && tensor.extents[1] == padded_length() && tensor.extents[1] > 0) {
+    } else if (!column.digests.empty()) {
+      write_tensor_head(encoder.head(), tensor.type, tensor.shape().subspan(1));
+      encoder.digest(column.digests[row]);
+    } else if (is_padded(tensor)) {
       encode_unpadded(encoder, tensor, row, length);
     } else {
       encoder.tensor(tensor.type, tensor.shape().subspan(1), tensor.row(row), tensor.owner);

@@ -24,9 +24,14 @@ class RowInput {
   // The mask's second extent, if there is a mask.
   [[nodiscard]] std::optional<std::int64_t> padded_length() const;
 
+  // Hashes each device column with one launch, or copies it to the host if its bytes are needed.
+  void read_device_columns(const RequestEncoder& encoder);
+
+  // Requires: read_device_columns().
   void encode(RequestEncoder& encoder, std::size_t row);
 
  private:
+  [[nodiscard]] bool is_padded(const Tensor& tensor) const;
   Bytes bytes_of(const Tensor& tensor, std::size_t row);
   std::size_t unpadded_length(std::size_t row);
   void encode_unpadded(RequestEncoder& encoder, const Tensor& tensor, std::size_t row,

@@ -3,17 +3,18 @@
 #include <algorithm>
 #include <optional>
 
+#include "bind/device.h"
 #include "bind/encoder.h"
 #include "bind/gil.h"
 
 namespace servecore::bind {
 
-py::list split_rows(const py::bytes& layout, const py::list& named_columns, std::size_t rows) {
-  const std::vector<Column> columns = columns_from(named_columns);
+Rows::Rows(const py::bytes& layout, const py::list& named_columns, std::size_t rows)
+    : columns_(columns_from(named_columns)), rows_(rows) {
   Writer skeleton;
   skeleton.put_framed(contents(layout));
-  skeleton.put_count(columns.size());
-  for (const Column& column : columns) {
+  skeleton.put_count(columns_.size());
+  for (const Column& column : columns_) {
     if (column.rows != rows) {
       throw py::value_error(
           "the function was given " + std::to_string(rows) + " rows, but " + column.name + " has " +
@@ -28,23 +29,34 @@ py::list split_rows(const py::bytes& layout, const py::list& named_columns, std:
       write_tensor_head(skeleton, column.tensor.type, column.tensor.shape().subspan(1));
     }
   }
-
-  py::list encoded;
-  for (std::size_t row = 0; row < rows; ++row) {
-    ResponseEncoder encoder;
-    encoder.head().put_framed(skeleton.bytes());
-    for (const Column& column : columns) {
-      if (!column.items) encoder.buffer(column.tensor.row(row), column.tensor.owner);
-    }
-    for (const Column& column : columns) {
-      if (column.items) encoder.tree(column.item(row), [&] { return column.name_of(row); });
-    }
-    encoded.append(encoder.flat());
-  }
-  return encoded;
+  skeleton_ = as_text(skeleton.bytes());
 }
 
-void RowOutput::start(Bytes skeleton, std::size_t body_size) {
+void Rows::encode(std::size_t row, ResponseEncoder& encoder) const {
+  if (row >= rows_) throw py::index_error("there is no such row");
+  encoder.head().put_framed(as_bytes(skeleton_));
+  for (const Column& column : columns_) {
+    if (column.items) continue;
+    const Tensor& tensor = column.tensor;
+    if (tensor.stream.device == nullptr) {
+      encoder.buffer(tensor.row(row), tensor.owner);
+    } else {
+      const auto size = static_cast<std::size_t>(tensor.strides[0]);
+      encoder.device_buffer(tensor.stream, {tensor.data + (row * size), size}, tensor.owner);
+    }
+  }
+  for (const Column& column : columns_) {
+    if (column.items) encoder.tree(column.item(row), [&] { return column.name_of(row); });
+  }
+}
+
+py::bytes Rows::flat(std::size_t row) const {
+  ResponseEncoder encoder;
+  encode(row, encoder);
+  return encoder.flat();
+}
+
+void RowOutput::start(Bytes skeleton, std::size_t data_size) {
   Reader reader(skeleton);
   py::object builder = read_layout_(py::bytes(as_text(reader.take_framed())));
   std::vector<Target> targets;
@@ -56,13 +68,19 @@ void RowOutput::start(Bytes skeleton, std::size_t body_size) {
                          nullptr, 0, true});
       continue;
     }
-    if (kind != Kind::kArray && kind != Kind::kTorch) malformed("unknown kind of column");
+    if (kind != Kind::kArray && kind != Kind::kTorch && kind != Kind::kDevice)
+      malformed("unknown kind of column");
     Tensor row;
     const std::size_t row_size = read_tensor_head(reader, kind, row);
-    if (row_size > body_size || row.rank == kMaxRank) malformed("a row is too large");
-    body_size -= row_size;
+    if (row_size > data_size || row.rank == kMaxRank) malformed("a row is too large");
+    data_size -= row_size;
     std::array<std::int64_t, kMaxRank> shape{static_cast<std::int64_t>(rows_)};
     std::ranges::copy(row.shape(), shape.begin() + 1);
+    if (kind == Kind::kDevice) {
+      NewDeviceTensor made = new_device_tensor(row.type, {shape.data(), row.rank + 1});
+      targets.push_back({std::move(made.object), made.data, row_size, false, made.stream});
+      continue;
+    }
     NewTensor made = new_tensor(row.type, {shape.data(), row.rank + 1});
     targets.push_back({std::move(made.object), made.data, row_size, false});
   }
@@ -78,20 +96,26 @@ void RowOutput::place(std::size_t row, const Encoded& encoded) {
     return copy(Source(encoded.body), targets_[0].data + (row * encoded.body.size()));
   }
   decode(row, encoded);
-  if (targets_.size() == 1 && !targets_[0].is_list) plain_head_ = as_text(encoded.head);
+  if (targets_.size() == 1 && !targets_[0].is_list && !encoded.has_device_part())
+    plain_head_ = as_text(encoded.head);
 }
 
 [[gnu::noinline]] void RowOutput::decode(std::size_t row, const Encoded& encoded) {
   Decoder decoder(encoded);
   const Bytes skeleton = decoder.head().take_framed();
   if (!builder_) [[unlikely]] {
-    start(skeleton, encoded.body.size());
+    start(skeleton, encoded.body.size() + decoder.device_size());
   } else if (as_text(skeleton) != skeleton_) [[unlikely]] {
-    raise_misfit(skeleton, encoded.body.size());
+    raise_misfit(skeleton, encoded.body.size() + decoder.device_size());
   }
   for (const Target& target : targets_) {
     if (target.is_list) continue;
-    copy(Source(decoder.buffer(target.row_size)), target.data + (row * target.row_size));
+    std::byte* to = target.data + (row * target.row_size);
+    if (target.stream.device == nullptr) {
+      copy(Source(decoder.buffer(target.row_size)), to);
+    } else {
+      decoder.copy_device_buffer(target.row_size, target.stream, to);
+    }
   }
   for (const Target& target : targets_) {
     if (!target.is_list) continue;
@@ -107,9 +131,9 @@ py::object RowOutput::build() const {
   return builder_(columns);
 }
 
-void RowOutput::raise_misfit(Bytes skeleton, std::size_t body_size) const {
+void RowOutput::raise_misfit(Bytes skeleton, std::size_t data_size) const {
   RowOutput other(1, read_layout_);
-  other.start(skeleton, body_size);
+  other.start(skeleton, data_size);
   const std::string ours = describe();
   const std::string theirs = other.describe();
   throw py::value_error(

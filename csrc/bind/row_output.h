@@ -16,8 +16,22 @@
 
 namespace servecore::bind {
 
-// Each row as flat bytes. Throws ValueError unless every column has `rows` rows.
-py::list split_rows(const py::bytes& layout, const py::list& named_columns, std::size_t rows);
+// An output that was just computed.
+class Rows {
+ public:
+  // Throws ValueError unless every column has `rows` rows.
+  Rows(const py::bytes& layout, const py::list& named_columns, std::size_t rows);
+
+  // Requires: an encoder with nothing in it.
+  void encode(std::size_t row, ResponseEncoder& encoder) const;
+
+  [[nodiscard]] py::bytes flat(std::size_t row) const;
+
+ private:
+  std::vector<Column> columns_;
+  std::size_t rows_;
+  std::string skeleton_;
+};
 
 class RowOutput {
  public:
@@ -37,11 +51,12 @@ class RowOutput {
     std::byte* data;  // unused for a list
     std::size_t row_size;
     bool is_list;
+    cuda::Stream stream{};  // has a device if that is where `data` is
   };
 
   void decode(std::size_t row, const Encoded& encoded);
-  void start(Bytes skeleton, std::size_t body_size);
-  [[noreturn]] void raise_misfit(Bytes skeleton, std::size_t body_size) const;
+  void start(Bytes skeleton, std::size_t data_size);
+  [[noreturn]] void raise_misfit(Bytes skeleton, std::size_t data_size) const;
   [[nodiscard]] std::string describe() const;
 
   std::size_t rows_;

@@ -1,5 +1,6 @@
 #include "bind/tensor.h"
 
+#include "bind/device.h"
 #include "bind/hooks.h"
 #include "bind/torch.h"
 
@@ -64,6 +65,11 @@ py::object new_array(const ElementType& type, Extents shape, const std::byte* da
   return hooks.parse_dtype(py::bytes(as_text(name)));
 }
 
+[[gnu::noinline]] void read_device_type(Bytes name, ElementType& type) {
+  type.named = hooks.parse_device_type(py::bytes(as_text(name)));
+  type.size = type.named.attr("item_size").cast<std::size_t>();
+}
+
 void read_numpy_type(Reader& in, ElementType& type) {
   if (type.code == kNamedDtype) [[unlikely]] {
     type.named = parse_dtype(in.take_framed());
@@ -78,11 +84,16 @@ void read_numpy_type(Reader& in, ElementType& type) {
 bool view_tensor(PyObject* object, Tensor& out) {
   if (PyArray_CheckExact(object)) [[likely]]
     return view_array(keep(object), Kind::kArray, out);
-  if (is_torch_tensor(object)) {
-    view_torch(object, out);
-    return true;
-  }
-  return PyArray_IsScalar(object, Generic) && view_scalar(object, out);
+  if (is_torch_tensor(object) && view_torch(object, out)) return true;
+  if (PyArray_IsScalar(object, Generic)) return view_scalar(object, out);
+  return view_device_tensor(object, out);
+}
+
+const dlpack::ExchangeApi* exchange_api_of(py::handle type) {
+  const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+  if (!PyCapsule_CheckExact(capsule.ptr())) return nullptr;
+  const auto* api = py::capsule(capsule).get_pointer<const dlpack::ExchangeApi>();
+  return api->version.major == dlpack::kMajorVersion && api->view != nullptr ? api : nullptr;
 }
 
 NewTensor new_tensor(const ElementType& type, Extents shape) {
@@ -107,6 +118,8 @@ std::size_t read_tensor_head(Reader& reader, Kind kind, Tensor& out) {
   out.type.code = in.take_plain<std::uint8_t>();
   if (kind == Kind::kTorch) {
     out.type.size = torch_element_size(out.type.code);
+  } else if (kind == Kind::kDevice) {
+    read_device_type(in.take_framed(), out.type);
   } else {
     read_numpy_type(in, out.type);
   }

@@ -1,4 +1,4 @@
-// One description of a dense host tensor, whichever library it belongs to.
+// One description of a dense tensor, whichever library it belongs to.
 #pragma once
 
 #include <algorithm>
@@ -7,9 +7,11 @@
 #include <span>
 
 #include "bind/cursor.h"
+#include "bind/dlpack.h"
 #include "bind/format.h"
 #include "bind/python.h"
 #include "core/source.h"
+#include "cuda/device.h"
 
 namespace servecore::bind {
 
@@ -18,7 +20,7 @@ inline constexpr std::size_t kMaxRank = 64;
 using Extents = std::span<const std::int64_t>;
 
 struct ElementType {
-  Kind kind = Kind::kArray;  // or kScalar or kTorch
+  Kind kind = Kind::kArray;  // or kScalar, kTorch or kDevice
   std::uint8_t code = 0;     // the library's own numbering, or kNamedDtype
   std::size_t size = 0;
   py::object named;  // with kNamedDtype: the name when encoding, and the dtype when decoding
@@ -28,6 +30,7 @@ struct Tensor {
   py::object owner;  // keeps `data` alive
   ElementType type;
   const std::byte* data = nullptr;
+  cuda::Stream stream;  // has a device if that is where `data` is
   std::size_t rank = 0;
   std::array<std::int64_t, kMaxRank> extents;
   std::array<std::int64_t, kMaxRank> strides;  // in bytes
@@ -58,6 +61,9 @@ struct NewTensor {
   py::object object;
   std::byte* data;
 };
+
+// The C exchange API of a tensor type, or null if it has none that we can use.
+const dlpack::ExchangeApi* exchange_api_of(py::handle type);
 
 // Returns false if the object is not a tensor that C++ reads. Throws Refusal if it is one that
 // could not come back as it is.

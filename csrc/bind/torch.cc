@@ -64,11 +64,7 @@ bool find_torch() {
   for (std::size_t code = 0; code < kTorchDtypes.size(); ++code) {
     found.dtypes[code] = forever(py::getattr(module, kTorchDtypes[code].name, py::none()));
   }
-  const py::object capsule = py::getattr(tensor_type, "__dlpack_c_exchange_api__", py::none());
-  if (PyCapsule_CheckExact(capsule.ptr())) {
-    const auto* api = py::capsule(capsule).get_pointer<const dlpack::ExchangeApi>();
-    if (api->version.major == dlpack::kMajorVersion && api->view != nullptr) found.exchange = api;
-  }
+  found.exchange = exchange_api_of(tensor_type);
   torch = found;
   return true;
 }
@@ -151,7 +147,7 @@ bool is_torch_tensor(PyObject* object) {
   return reinterpret_cast<PyObject*>(Py_TYPE(object)) == torch.tensor_type.ptr();
 }
 
-void view_torch(PyObject* object, Tensor& out) {
+bool view_torch(PyObject* object, Tensor& out) {
   out.type.kind = Kind::kTorch;
   out.type.code = dtype_code(object);
   const TorchDtype& dtype = kTorchDtypes[out.type.code];
@@ -165,9 +161,10 @@ void view_torch(PyObject* object, Tensor& out) {
   if (asks(torch.is_neg, resolved)) resolved = resolved.attr("resolve_neg")();
 
   const dlpack::Tensor tensor = export_tensor(resolved, out.owner);
+  if (tensor.device_type == dlpack::kCuda) return false;
   if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kPinnedHost) {
     throw Refusal("it is on " + std::string(py::str(py::handle(object).attr("device"))) +
-                  ", and only host tensors can be cached. Move it with .cpu().");
+                  ", and only CPU and CUDA tensors can be cached. Move it with .cpu().");
   }
   out.rank = static_cast<std::size_t>(tensor.rank);
   if (out.rank > kMaxRank) throw Refusal("it has more than 64 axes.", PyExc_ValueError);
@@ -180,6 +177,7 @@ void view_torch(PyObject* object, Tensor& out) {
   }
   if (tensor.data == nullptr && elements > 0) throw Refusal("the tensor has no data.");
   out.data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
+  return true;
 }
 
 [[gnu::noinline]] std::size_t torch_element_size(std::uint8_t code) {

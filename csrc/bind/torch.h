@@ -8,8 +8,8 @@ namespace servecore::bind {
 // True for torch.Tensor itself, and not for its subclasses.
 bool is_torch_tensor(PyObject* object);
 
-// Requires: is_torch_tensor(object).
-void view_torch(PyObject* object, Tensor& out);
+// Returns false for a CUDA tensor. Requires: is_torch_tensor(object).
+bool view_torch(PyObject* object, Tensor& out);
 
 // Throws Malformed for an unknown code, or if this process has not imported PyTorch.
 std::size_t torch_element_size(std::uint8_t code);

@@ -102,7 +102,7 @@ class Allocator {
   }
 
   // Frees a block and returns the hole that it is now part of.
-  [[gnu::noinline]] Ref release(Ref block) {
+  Ref release(Ref block) {
     if (const Ref next = after(block); next != kNone && is_free(next)) {
       unlink(next);
       absorb(block, next);

@@ -6,6 +6,8 @@
 // `request` is what a lookup compares byte for byte, and may be empty. `head` and `body` are the
 // encoded response, which the store does not interpret. These three and their sizes never change
 // once the entry is published, so whoever pins it may read them without the lock.
+//
+// In a store with an arena, an entry may also own one block of that.
 #pragma once
 
 #include <cstdint>
@@ -41,7 +43,8 @@ struct Entry {
   float cost_ns;  // what computing the response took
 
   std::uint64_t request_size;
-  std::uint64_t head_size;
+  std::uint32_t head_size;
+  Ref arena_block;  // or kNone
   std::uint64_t body_size;
 
   static constexpr std::size_t body_offset(std::size_t request_size, std::size_t head_size) {

@@ -26,36 +26,53 @@ struct Table {
 // take under 5% of a cache of 1 MiB or more. The index has a way for every 171 bytes, which is
 // less than the smallest entry that holds a tensor.
 struct Ledger::Plan {
-  explicit Plan(std::size_t bytes)
+  Plan(std::size_t bytes, std::size_t arena_bytes)
       : epochs{.begin = granules_for(sizeof(Header)),
                .count = std::clamp<std::size_t>(bytes >> 17U, 4, 512)},
         models{.begin = epochs.end(), .count = std::clamp<std::size_t>(bytes >> 14U, 16, 4096)},
         pins{.begin = models.end(), .count = std::clamp<std::size_t>(bytes >> 12U, 128, 65536)},
         index{.begin = pins.end(), .count = bytes >> 11U},
+        arena_lists{.begin = index.end(), .count = arena_bytes == 0 ? 0U : 1U},
+        arena_end(arena_lists.end() + static_cast<Ref>(arena_bytes / kArenaGranule)),
         end(static_cast<Ref>(std::min<std::size_t>(bytes / kGranule, Tag::kInUse))) {}
 
   Table<Epochs::Set> epochs;
   Table<Models::Slot> models;
   Table<PinTable::Record> pins;
   Table<Index::Bucket> index;
+  Table<FreeLists> arena_lists;
+  Ref arena_end;
   Ref end;
 };
 
-Ledger::Ledger(const Region& region) : Ledger(region.base(), Plan(region.size())) {}
+Ledger::Ledger(const Region& region, std::size_t arena_bytes)
+    : Ledger(region.base(), Plan(region.size(), arena_bytes)) {}
 
 Ledger::Ledger(Base base, const Plan& plan)
     : base_(base),
       header_(new (&base.at<Header>(0)) Header{}),
-      heap_begin_(plan.index.end()),
-      heap_end_(plan.end),
       epochs_(plan.epochs.in(base)),
       models_(plan.models.in(base)),
       pins_(header_->pins, plan.pins.in(base)),
       index_(base, plan.index.in(base)),
       recency_(base, header_->recency),
-      heap_(header_->free_lists, InlineTags(base, plan.end)) {
+      heap_(header_->free_lists, base, plan.arena_end, plan.end) {
   pthread_mutex_init(&header_->mutex, nullptr);
-  heap_.format(heap_begin_, heap_end_ - heap_begin_);
+  for (FreeLists& lists : plan.arena_lists.in(base)) {
+    arena_.emplace(lists, base, plan.arena_lists.end(), plan.arena_end);
+  }
+}
+
+std::size_t Ledger::bytes_of(Ref ref) const {
+  if (!arena_) return heap_.size_of(ref) * kGranule;
+  const Ref block = entry(ref).arena_block;
+  return block == kNone ? 0 : arena_->size_of(block) * kArenaGranule;
+}
+
+[[gnu::noinline]] Ledger::Holes Ledger::release(Ref ref) {
+  const Ref block = entry(ref).arena_block;
+  return {.in_heap = heap_.release(ref),
+          .in_arena = block == kNone ? kNone : arena().release(block)};
 }
 
 [[gnu::noinline]] Epoch Ledger::epoch_of(const Scope& scope) const {
@@ -71,10 +88,10 @@ void Ledger::list(Ref ref) {
   entries_of(added.model_slot).push(ref);
   Counters& model = counters(added.model_slot);
   ++model.entries;
-  model.used_bytes += heap_.size_of(ref) * kGranule;
+  model.used_bytes += bytes_of(ref);
 }
 
-Ref Ledger::drop(Ref ref) {
+Ledger::Holes Ledger::drop(Ref ref) {
   Entry& dropped = entry(ref);
   dropped.listed = false;
   index_.remove(ref);
@@ -82,15 +99,15 @@ Ref Ledger::drop(Ref ref) {
   entries_of(dropped.model_slot).remove(ref);
   Counters& model = counters(dropped.model_slot);
   --model.entries;
-  model.used_bytes -= heap_.size_of(ref) * kGranule;
-  return dropped.pins == 0 ? heap_.release(ref) : kNone;
+  model.used_bytes -= bytes_of(ref);
+  return dropped.pins == 0 ? release(ref) : Holes();
 }
 
-[[gnu::noinline]] Ref Ledger::evict(Ref ref) {
+[[gnu::noinline]] Ledger::Holes Ledger::evict(Ref ref) {
   const Entry& victim = entry(ref);
   Counters& model = counters(victim.model_slot);
   ++(victim.expires_ns != 0 && victim.expires_ns <= now_ns() ? model.expirations : model.evictions);
-  const Ref hole = drop(ref);
+  const Holes holes = drop(ref);
   // The next victims are the coldest memory that we have. Fetch what evicting them will touch.
   if (const Ref next = least_recent(); next != kNone) {
     index_.prefetch(entry(next).digest);
@@ -98,7 +115,7 @@ Ref Ledger::drop(Ref ref) {
     __builtin_prefetch(after_next);
     __builtin_prefetch(after_next + kGranule);
   }
-  return hole;
+  return holes;
 }
 
 }  // namespace servecore

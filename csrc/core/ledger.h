@@ -1,7 +1,7 @@
 // The cache's bookkeeping: which entries exist, where they lie, and in what order they were used.
 // It lays the region out as
 //
-//   | header | epochs | models | pins | index | heap of entries |
+//   | header | epochs | models | pins | index | arena's tags | heap of entries |
 //
 // Invariants:
 //  - Every allocated block is an Entry that is listed, pinned or both.
@@ -17,10 +17,11 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
-#include "core/allocator.h"
 #include "core/entry_list.h"
 #include "core/epochs.h"
+#include "core/heap.h"
 #include "core/index.h"
 #include "core/models.h"
 #include "core/pins.h"
@@ -46,13 +47,13 @@ class Ledger {
   };
 
   // Formats a region of zeros. Requires: a size from kMinBytes to kMaxBytes.
-  explicit Ledger(const Region& region);
+  // An arena takes an eighth of its size from the region, for its tags.
+  Ledger(const Region& region, std::size_t arena_bytes);
 
-  // These four need no lock.
+  // These need no lock.
   void lock() const { pthread_mutex_lock(&header_->mutex); }
   void unlock() const { pthread_mutex_unlock(&header_->mutex); }
-  [[nodiscard]] Ref heap_begin() const { return heap_begin_; }
-  [[nodiscard]] Ref heap_end() const { return heap_end_; }
+  [[nodiscard]] bool has_arena() const { return arena_.has_value(); }
 
   [[nodiscard]] Header& header() const { return *header_; }
   [[nodiscard]] Entry& entry(Ref ref) const { return base_.at<Entry>(ref); }
@@ -62,7 +63,11 @@ class Ledger {
   }
   [[nodiscard]] const Index& index() const { return index_; }
   [[nodiscard]] const PinTable& pins() const { return pins_; }
-  Allocator<InlineTags>& heap() { return heap_; }
+  Heap& heap() { return heap_; }
+  Heap& arena() { return *arena_; }  // NOLINT(bugprone-unchecked-optional-access): has_arena()
+  [[nodiscard]] Ref& owner_of(Ref arena_block) const {
+    return base_.at<ArenaTag>(arena_block).entry;
+  }
   Epochs& epochs() { return epochs_; }
   Models& models() { return models_; }
 
@@ -90,32 +95,42 @@ class Ledger {
     if (--entry(ref).pins > 0) return;
     --header_->pinned_blocks;
     header_->pinned_granules -= heap_.size_of(ref);
-    if (!entry(ref).listed) heap_.release(ref);
+    if (!entry(ref).listed) release(ref);
   }
 
   // Makes an entry findable, as the most recently used.
   void list(Ref ref);
 
-  // Removes a listed entry. Returns the hole that it leaves, or kNone if it is still pinned.
-  Ref drop(Ref ref);
+  // What freeing an entry leaves in each heap; kNone if it is still pinned, or had no block there.
+  struct Holes {
+    Ref in_heap = kNone;
+    Ref in_arena = kNone;
+  };
+
+  // Removes a listed entry.
+  Holes drop(Ref ref);
 
   // As drop(), and counts an eviction, or an expiration if the entry's time had run out.
-  Ref evict(Ref ref);
+  Holes evict(Ref ref);
 
  private:
   struct Plan;
   Ledger(Base base, const Plan& plan);
 
+  Holes release(Ref ref);
+
+  // Of the memory that `size` is about: the arena if there is one.
+  [[nodiscard]] std::size_t bytes_of(Ref ref) const;
+
   Base base_;
   Header* header_;
-  Ref heap_begin_;
-  Ref heap_end_;
   Epochs epochs_;
   Models models_;
   PinTable pins_;
   Index index_;
   RecencyList recency_;
-  Allocator<InlineTags> heap_;
+  Heap heap_;
+  std::optional<Heap> arena_;
 };
 
 }  // namespace servecore

@@ -21,24 +21,54 @@ struct Stretch {
 
 class Placement {
  public:
-  Placement(Ledger& ledger, std::uint32_t need)
-      : ledger_(ledger), heap_(ledger.heap()), need_(need) {}
+  Placement(Ledger& ledger, bool in_arena, std::size_t need)
+      : ledger_(ledger),
+        heap_(in_arena ? ledger.arena() : ledger.heap()),
+        in_arena_(in_arena),
+        need_(need) {}
 
   [[nodiscard]] bool possible() const {
-    // n pinned blocks cut the rest into n + 1 stretches, and one is at least the average.
+    if (need_ > heap_.granules()) return false;
     const Ledger::Header& header = ledger_.header();
-    const std::uint32_t unpinned =
-        ledger_.heap_end() - ledger_.heap_begin() - header.pinned_granules;
-    if (unpinned < need_) return false;
-    return unpinned / (header.pinned_blocks + 1) >= need_ || widest_stretch().size() >= need_;
+    if (header.pinned_blocks == 0) return true;
+    if (!in_arena_) {
+      // n pinned blocks cut the rest into n + 1 stretches, and one is at least the average.
+      const std::uint32_t unpinned = heap_.granules() - header.pinned_granules;
+      if (unpinned / (header.pinned_blocks + 1) >= need_) return true;
+    }
+    const Ref hole = heap_.largest_hole();
+    return (hole != kNone && heap_.size_of(hole) >= need_) || widest_stretch().size() >= need_;
   }
 
-  // Returns the hole that this leaves, or kNone if every entry is pinned.
+  // Requires: possible().
+  Ref allocate() {
+    const auto need = static_cast<std::uint32_t>(need_);
+    if (const Ref block = heap_.allocate(need); block != kNone) return block;
+    Ref hole = evict_least_recent();
+    if (hole == kNone || heap_.size_of(hole) < need) hole = grow(hole);
+    return heap_.take(hole, need);
+  }
+
+ private:
+  [[nodiscard]] Ref entry_at(Ref block) const {
+    return in_arena_ ? ledger_.owner_of(block) : block;
+  }
+
+  [[nodiscard]] Ref block_of(Ref entry) const {
+    return in_arena_ ? ledger_.entry(entry).arena_block : entry;
+  }
+
+  // Returns the hole that this leaves in our heap, if any.
+  Ref evict(Ref entry) {
+    const Ledger::Holes holes = ledger_.evict(entry);
+    return in_arena_ ? holes.in_arena : holes.in_heap;
+  }
+
   Ref evict_least_recent() {
     for (std::uint32_t skipped = 0; skipped <= ledger_.header().pinned_blocks; ++skipped) {
       const Ref victim = ledger_.least_recent();
       if (victim == kNone) break;
-      if (!pinned(victim)) return ledger_.evict(victim);
+      if (ledger_.entry(victim).pins == 0) return evict(victim);
       ledger_.touch(victim);  // someone is reading it, and evicting it would free nothing
     }
     return kNone;
@@ -51,23 +81,22 @@ class Placement {
     widen(heap_.largest_hole(), best);
     Ref seed = ledger_.least_recent();
     for (int tried = 0; tried < kSeeds && seed != kNone; ++tried) {
-      widen(seed, best);
+      widen(block_of(seed), best);
       seed = ledger_.entry(seed).by_recency.newer;
     }
     if (best.size() == 0) widen(widest_stretch().begin, best);
     return clear(best);
   }
 
- private:
   [[nodiscard]] bool pinned(Ref block) const {
-    return !heap_.is_free(block) && ledger_.entry(block).pins > 0;
+    return !heap_.is_free(block) && ledger_.entry(entry_at(block)).pins > 0;
   }
 
   // How long ago the block was used; zero if it cannot be had.
   [[nodiscard]] std::uint64_t staleness(Ref block) const {
     if (block == kNone || pinned(block)) return 0;
     if (heap_.is_free(block)) return UINT64_MAX;
-    return std::uint64_t{ledger_.header().tick - ledger_.entry(block).used_at} + 1;
+    return std::uint64_t{ledger_.header().tick - ledger_.entry(entry_at(block)).used_at} + 1;
   }
 
   // Extends a block towards its staler neighbour until it is large enough, and then replaces
@@ -83,50 +112,58 @@ class Placement {
         return;
       }
       const Ref left = heap_.before(stretch.begin);
-      const Ref right = stretch.end == ledger_.heap_end() ? kNone : stretch.end;
+      const Ref right = stretch.end == heap_.end() ? kNone : stretch.end;
       block = staleness(left) > staleness(right) ? left : right;
     }
   }
 
   // Evicts all that is in the stretch, and returns the hole that covers it.
   Ref clear(Stretch stretch) {
-    Ref hole = heap_.is_free(stretch.begin) ? stretch.begin : ledger_.evict(stretch.begin);
-    while (hole + heap_.size_of(hole) < stretch.end) hole = ledger_.evict(heap_.after(hole));
+    Ref hole = heap_.is_free(stretch.begin) ? stretch.begin : evict(entry_at(stretch.begin));
+    while (hole + heap_.size_of(hole) < stretch.end) hole = evict(entry_at(heap_.after(hole)));
     return hole;
   }
 
   [[nodiscard]] Stretch widest_stretch() const {
-    std::vector<Ref> walls{ledger_.heap_end()};
+    std::vector<Ref> walls{heap_.end()};
     for (const PinTable::Record& record : ledger_.pins().records()) {
-      if (record.entry != kNone) walls.push_back(record.entry);
+      if (record.entry != kNone && block_of(record.entry) != kNone)
+        walls.push_back(block_of(record.entry));
     }
     std::ranges::sort(walls);
     Stretch widest;
-    Ref begin = ledger_.heap_begin();
+    Ref begin = heap_.begin();
     for (const Ref wall : walls) {
       if (wall > begin && wall - begin > widest.size()) widest = {.begin = begin, .end = wall};
-      if (wall != ledger_.heap_end()) begin = wall + heap_.size_of(wall);
+      if (wall != heap_.end()) begin = wall + heap_.size_of(wall);
     }
     return widest;
   }
 
   Ledger& ledger_;
-  Allocator<InlineTags>& heap_;
-  std::uint32_t need_;
+  Heap& heap_;
+  bool in_arena_;
+  std::size_t need_;
 };
 
 }  // namespace
 
-Ref make_room(Ledger& ledger, std::size_t granules) {
-  if (granules > ledger.heap_end() - ledger.heap_begin()) return kNone;
-  const auto need = static_cast<std::uint32_t>(granules);
-  if (const Ref block = ledger.heap().allocate(need); block != kNone) return block;
-
-  Placement placement(ledger, need);
-  if (!placement.possible()) return kNone;
-  Ref hole = placement.evict_least_recent();
-  if (hole == kNone || ledger.heap().size_of(hole) < need) hole = placement.grow(hole);
-  return ledger.heap().take(hole, need);
+Ref make_room(Ledger& ledger, std::size_t granules, std::size_t arena_granules) {
+  Placement in_heap(ledger, false, granules);
+  if (!in_heap.possible()) return kNone;
+  Ref arena_block = kNone;
+  if (arena_granules > 0) {
+    Placement in_arena(ledger, true, arena_granules);
+    if (!in_arena.possible()) return kNone;
+    arena_block = in_arena.allocate();
+  }
+  const Ref ref = in_heap.allocate();
+  Entry& entry = ledger.entry(ref);
+  entry.pins = 0;
+  entry.listed = false;
+  entry.arena_block = arena_block;
+  if (arena_block != kNone) ledger.owner_of(arena_block) = ref;
+  return ref;
 }
 
 }  // namespace servecore

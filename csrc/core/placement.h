@@ -11,8 +11,9 @@
 
 namespace servecore {
 
-// Returns a newly allocated block of `granules`. Returns kNone, having evicted nothing, if the
-// heap is too small or pinned entries leave no room for it. Requires: the lock.
-Ref make_room(Ledger& ledger, std::size_t granules);
+// Returns a new entry, neither pinned nor listed, with a block of the arena if it asks for one.
+// Returns kNone, having evicted nothing, if either heap is too small or pinned entries leave no
+// room there. Requires: the lock, and that the caller pins the entry before releasing it.
+Ref make_room(Ledger& ledger, std::size_t granules, std::size_t arena_granules);
 
 }  // namespace servecore

@@ -71,6 +71,7 @@ class Region {
   Region& operator=(const Region&) = delete;
 
   [[nodiscard]] Base base() const { return Base(address_); }
+  [[nodiscard]] std::byte* data() const { return address_; }
   [[nodiscard]] std::size_t size() const { return size_; }
 
  private:

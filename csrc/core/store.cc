@@ -39,9 +39,10 @@ void recount_as_miss(Counters& counters, const Entry& entry, Store::Lookup looku
 
 }  // namespace
 
-Store::Store(std::size_t bytes, const Secret& secret)
-    : region_(checked_size(bytes)),
-      ledger_(region_),
+Store::Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes)
+    : capacity_(checked_size(arena_bytes == 0 ? bytes : arena_bytes)),
+      region_(checked_size(bytes)),
+      ledger_(region_, arena_bytes),
       fork_guard_(ledger_),
       digest_path_(digest_paths().front()),
       secret_(secret) {}
@@ -128,6 +129,21 @@ void Store::verify(const Key& key, Pin& pin, Lookup lookup) {
   return done;
 }
 
+Pin Store::share(const Pin& pin) {
+  Pin shared;
+  const Lock lock(ledger_);
+  if (ledger_.pins().can_lend()) attach(shared, ledger_.pins().records()[pin.slot_].entry, true);
+  return shared;
+}
+
+// A block's place and size do not change while its entry is pinned, so this takes no lock.
+ArenaBlock Store::arena_block_of(const Pin& pin) {
+  const Ref block = pin.entry_->arena_block;
+  if (block == kNone) return {};
+  return {.offset = (block - ledger_.arena().begin()) * kArenaGranule,
+          .size = ledger_.arena().size_of(block) * kArenaGranule};
+}
+
 [[gnu::flatten]] void Store::release(std::span<Pin> pins) {
   const Lock lock(ledger_);
   for (Pin& pin : pins) {
@@ -148,7 +164,8 @@ void Store::retract(const Key& key, const Pin& pin, Lookup lookup) {
   unlist(key, pin);
 }
 
-Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::size_t body_size) {
+Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::size_t body_size,
+                                  ReserveOptions options) {
   const std::size_t granules = granules_for(Entry::body_offset(key.request.size(), head_size)) +
                                granules_for(std::min(body_size, Ledger::kMaxBytes));
   Reservation reservation;
@@ -163,20 +180,20 @@ Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::si
     detach(rival);
     if (reservation.held) return reservation;
   }
-  const bool admissible = is_current(key.stamp) && !ledger_.pins().full();
-  const Ref ref = admissible ? make_room(ledger_, granules) : kNone;
+  const bool admissible =
+      is_current(key.stamp) && !ledger_.pins().full() && head_size <= UINT32_MAX;
+  const std::size_t arena_granules = (options.arena_size + kArenaGranule - 1) / kArenaGranule;
+  const Ref ref = admissible ? make_room(ledger_, granules, arena_granules) : kNone;
   if (ref == kNone) {
-    ++ledger_.counters(key.stamp.model_slot).rejected;
+    if (options.count_rejection) ++ledger_.counters(key.stamp.model_slot).rejected;
     return reservation;
   }
   Entry& entry = ledger_.entry(ref);
-  entry.pins = 0;
-  entry.listed = false;
   attach(reservation.pin, ref, false);
   lock.unlock();
 
   entry.request_size = key.request.size();
-  entry.head_size = head_size;
+  entry.head_size = static_cast<std::uint32_t>(head_size);
   entry.body_size = body_size;
   copy_bytes(key.request, entry.request().data());
   return reservation;
@@ -293,8 +310,9 @@ Counters Store::stats(std::optional<NameId> model) {
   for (const Models::Slot& slot : ledger_.models().all()) {
     if (slot.taken) total += slot.counters;
   }
-  const Ref heap_granules = ledger_.heap_end() - ledger_.heap_begin();
-  total.used_bytes = (heap_granules - ledger_.heap().free_granules()) * kGranule;
+  const Heap& heap = ledger_.has_arena() ? ledger_.arena() : ledger_.heap();
+  total.used_bytes =
+      (heap.granules() - heap.free_granules()) * (ledger_.has_arena() ? kArenaGranule : kGranule);
   return total;
 }
 

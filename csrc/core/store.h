@@ -35,6 +35,17 @@ struct Key {
 
 class Store;
 
+struct ReserveOptions {
+  std::size_t arena_size = 0;  // requires a store with an arena
+  bool count_rejection = true;
+};
+
+// In bytes from the start of the arena.
+struct ArenaBlock {
+  std::size_t offset;
+  std::size_t size;
+};
+
 // Keeps an entry's bytes in place, even once it is evicted. Must not outlive its store.
 class Pin {
  public:
@@ -94,9 +105,11 @@ class Store {
   };
 
   // Throws std::invalid_argument for a size outside the ledger's limits.
-  Store(std::size_t bytes, const Secret& secret);
+  // The arena is the caller's memory: the store only decides which entry has which part of it.
+  Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes = 0);
 
-  [[nodiscard]] std::size_t capacity() const { return region_.size(); }
+  [[nodiscard]] std::size_t capacity() const { return capacity_; }
+  [[nodiscard]] const Region& region() const { return region_; }
   [[nodiscard]] const Secret& secret() const { return secret_; }
   [[nodiscard]] const DigestPath& digest_path() const { return digest_path_; }
   [[nodiscard]] Digest digest(Bytes bytes) const {
@@ -119,6 +132,12 @@ class Store {
   // Requires: `keys` is not empty, and `pins` has as many pins, all empty.
   std::size_t find(std::span<const Key> keys, std::span<Pin> pins, Lookup lookup);
 
+  // A second, lent pin on the same entry, or an empty one if there is none to lend.
+  Pin share(const Pin& pin);
+
+  // Empty if the entry has none.
+  ArenaBlock arena_block_of(const Pin& pin);
+
   // Releases many pins under one lock.
   void release(std::span<Pin> pins);
 
@@ -126,7 +145,8 @@ class Store {
   void retract(const Key& key, const Pin& pin, Lookup lookup);
 
   // Makes room for a response. A refusal evicts nothing. Dropping the pin gives the room back.
-  Reservation reserve(const Key& key, std::size_t head_size, std::size_t body_size);
+  Reservation reserve(const Key& key, std::size_t head_size, std::size_t body_size,
+                      ReserveOptions options = {});
 
   // Lists a filled reservation. Returns whether the store now has a response for the key.
   bool publish(const Key& key, Pin pin, Lifetime lifetime);
@@ -162,6 +182,7 @@ class Store {
   void sweep(std::uint16_t model_slot);
   void sweep_all();
 
+  std::size_t capacity_;  // the arena's if there is one, and otherwise the region's
   Region region_;
   Ledger ledger_;
   ForkGuard fork_guard_;

@@ -2,6 +2,7 @@
 
 from servecore.cache import AuditWarning, Cache, CacheInfo, Key, Stats
 from servecore.errors import (
+    CudaError,
     Error,
     InferenceError,
     InvalidConfig,
@@ -20,6 +21,7 @@ __all__ = [
     "Cache",
     "CacheInfo",
     "ConfigWarning",
+    "CudaError",
     "Error",
     "InferenceError",
     "InvalidConfig",

@@ -23,3 +23,7 @@ class InvalidConfig(Error, ValueError):
 
 class InferenceError(Error, RuntimeError):
     """The model failed, or returned what its configuration does not allow."""
+
+
+class CudaError(Error, RuntimeError):
+    """CUDA cannot be used here, or one of its calls failed. The message names the call."""

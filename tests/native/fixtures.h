@@ -101,9 +101,10 @@ std::set<Ref> check_heap(const Allocator<Tags>& heap, const FreeLists& lists, co
 inline void check_ledger(Store& store) {
   Ledger& ledger = store.ledger();
   const Ledger::Header& header = ledger.header();
-  const InlineTags tags(Base(reinterpret_cast<std::byte*>(&ledger.header())), ledger.heap_end());
-  const std::set<Ref> used = check_heap(ledger.heap(), header.free_lists, tags, ledger.heap_begin(),
-                                        ledger.heap_end() - ledger.heap_begin());
+  const InlineTags tags(Base(reinterpret_cast<std::byte*>(&ledger.header())), ledger.heap().end());
+  const std::set<Ref> used =
+      check_heap(ledger.heap(), header.free_lists, tags, ledger.heap().begin(),
+                 ledger.heap().end() - ledger.heap().begin());
   std::map<Ref, std::uint32_t> pins;
   for (const PinTable::Record& record : ledger.pins().records()) {
     if (record.entry != kNone) ++pins[record.entry];

@@ -3,6 +3,7 @@
 import copyreg
 import operator
 import os
+import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -27,22 +28,38 @@ def new_secret() -> bytes:
     return os.urandom(_core.SECRET_BYTES)
 
 
+def _parse_device(device: object) -> int:
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", str(device)):
+        return int(match[1] or 0)
+    raise ValueError(f'device must be a GPU such as "cuda:0", or None for the host; got {device!r}')
+
+
 class Cache(_core.CacheBase):
     """An LRU cache of model responses, in one buffer of `size` bytes. Safe from any thread.
 
     `size` is an int of bytes, or a string such as "512MB" or "2GiB". `ttl` is the seconds for
     which an entry lasts, unless it is given its own. With `exact=True`, requests of every size are
-    stored and compared byte for byte, and not only those of up to 1 KiB.
+    stored and compared byte for byte, and not only those of up to 1 KiB. With a `device` such as
+    "cuda:0", the buffer is on that GPU, and device tensors stay there.
     """
 
-    __slots__ = ("__weakref__", "_exact", "_size", "_ttl")  # a __dict__ would slow each method call
+    # A __dict__ would slow each method call.
+    __slots__ = ("__weakref__", "_device", "_exact", "_size", "_ttl")
 
-    def __init__(self, size: int | str, *, ttl: float | None = None, exact: bool = False) -> None:
+    def __init__(
+        self,
+        size: int | str,
+        *,
+        ttl: float | None = None,
+        exact: bool = False,
+        device: object = None,
+    ) -> None:
         self._size, self._ttl, self._exact = parse_size(size), ttl, bool(exact)
+        self._device = None if device is None else _parse_device(device)
         self._open_empty()
 
     def _open_empty(self) -> None:
-        self._open(_core.Store(self._size, new_secret()), self._ttl, self._exact)
+        self._open(_core.Store(self._size, new_secret(), self._device), self._ttl, self._exact)
 
     def get_or_compute(
         self,
@@ -207,7 +224,8 @@ class Cache(_core.CacheBase):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Cache({self._size}, ttl={self._ttl}, exact={self._exact})"
+        device = "" if self._device is None else f", device='cuda:{self._device}'"
+        return f"Cache({self._size}, ttl={self._ttl}, exact={self._exact}{device})"
 
 
 _core.define_methods(Cache)

@@ -12,6 +12,8 @@ Fingerprints = Mapping[int, Hashable]  # equal fingerprints mean that a version 
 
 
 class ModelState(enum.Enum):
+    """Where one version of a model is in its life."""
+
     UNKNOWN = "UNKNOWN"
     LOADING = "LOADING"
     READY = "READY"

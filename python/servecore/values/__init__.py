@@ -1,7 +1,7 @@
 """The Python half of the codec: classes, rare dtypes and other libraries' tensors."""
 
 from servecore import _core
-from servecore.values import dtypes, frameworks, nodes
+from servecore.values import dtypes, frameworks, gpu, nodes
 from servecore.values.nodes import register_node
 
 __all__ = ["register_node"]
@@ -12,4 +12,7 @@ _core.install_hooks(
     name_dtype=dtypes.name_of,
     parse_dtype=dtypes.parse,
     find_torch=frameworks.find_torch,
+    describe_device_tensor=gpu.describe,
+    export_device_tensor=gpu.export,
+    parse_device_type=gpu.parse,
 )

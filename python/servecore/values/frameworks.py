@@ -80,9 +80,14 @@ def split_jax(array: Any) -> Children:
         raise Refused(f"JAX arrays of {array.dtype} are not supported. Use jax.random.key_data.")
     device, *others = array.devices()
     if others or device.platform != "cpu":
-        raise Refused("only JAX arrays on one CPU device can be cached. Use numpy.asarray.")
+        raise Refused("only JAX arrays on one CPU or GPU can be cached. Use numpy.asarray.")
     placed = array.committed or device != jax.devices()[0]
     return np.asarray(array), array.weak_type, device.id if placed else None
+
+
+def with_weak_type(array: Any) -> Any:
+    convert = sys.modules["jax"].lax.convert_element_type_p
+    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
 def rebuild_jax(children: Children) -> Any:
@@ -91,8 +96,7 @@ def rebuild_jax(children: Children) -> Any:
     devices = {None: None} | {device.id: device for device in jax.local_devices(backend="cpu")}
     array = jax.device_put(host, devices[device_id])
     if weak:
-        convert = jax.lax.convert_element_type_p
-        array = convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+        array = with_weak_type(array)
     if (array.dtype, array.weak_type) != (host.dtype, weak):
         raise ValueError(f"JAX is no longer set up to make arrays of {host.dtype}")
     return array

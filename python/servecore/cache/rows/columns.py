@@ -1,6 +1,7 @@
 """Containers with one element for each row, to and from the forms that the native code splits.
 
-Those forms are lists, tuples, NumPy arrays of plain data, and PyTorch tensors. Any other container
+Those forms are lists, tuples, NumPy arrays of plain data, PyTorch tensors and device tensors.
+ Any other container
 becomes one of them, with a `kind`: a small tree that says what it was.
 """
 
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from servecore.values import dtypes, frameworks
+from servecore.values import dtypes, frameworks, gpu
 from servecore.values.codec import Refused
 
 
@@ -27,7 +28,9 @@ def as_column(name: str, value: Any) -> tuple[Any, Any] | None:
             elements = value.dtype.kind if is_text else frameworks.describe_elements(value.dtype)
             rows = value.reshape(len(value), math.prod(value.shape[1:])).tolist()
             return ("strings" if is_text else "objects", elements, value.shape[1:]), rows
-        if (torch := frameworks.find_torch()) and cls is torch.Tensor:
+        if ((torch := frameworks.find_torch()) and cls is torch.Tensor) or gpu.is_device_tensor(
+            value
+        ):
             return "tensor", value
         if frameworks.is_jax_array(value):
             host, *placement = frameworks.split_jax(value)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from servecore.values import frameworks, nodes
+from servecore.values import frameworks, gpu, nodes
 
 
 def has_axis(value: Any, length: int) -> bool:
@@ -38,8 +38,10 @@ def is_close(left: Any, right: Any, rtol: float, atol: float) -> bool:
 
 def _is_tensor(value: Any) -> bool:
     torch_tensor = getattr(frameworks.find_torch(), "Tensor", ())
-    return isinstance(value, (np.ndarray, np.generic, torch_tensor)) or frameworks.is_jax_array(
-        value
+    return (
+        isinstance(value, (np.ndarray, np.generic, torch_tensor))
+        or gpu.is_device_tensor(value)
+        or frameworks.is_jax_array(value)
     )
 
 
@@ -59,5 +61,5 @@ def _as_numpy(value: Any) -> NDArray[Any]:
         if value.is_floating_point() or value.is_complex():
             value = value.to(torch.complex128 if value.is_complex() else torch.float64)
         value = value.numpy(force=True)
-    array = np.asarray(value)
+    array = gpu.to_host(value) if gpu.is_device_tensor(value) else np.asarray(value)
     return array.astype(np.float64) if array.dtype.type.__module__ == "ml_dtypes" else array

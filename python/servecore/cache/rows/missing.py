@@ -39,13 +39,13 @@ class MissingRows:
         count = len(self._computing)
         cost_ns = (time.monotonic_ns() - self._started_ns) // count
         layout, columns = flatten(output)
-        rows = _core.split_rows(layout, columns, count)
-        for key, row in zip(self._computing, rows, strict=True):
-            self._batch.place(key, row)
+        rows = _core.Rows(layout, columns, count)
         lengths = _required_lengths(columns, count, self._batch.padded_length)
-        for key, row, length in zip(self._computing, rows, lengths, strict=True):
-            self._batch.store(key, row, length is not None, self._ttl, cost_ns)
-            flight.answers[key] = row, length
+        bound = [length is not None for length in lengths]
+        self._batch.deliver(self._computing, rows, bound, self._ttl, cost_ns)
+        if flight.close():
+            for index, key in enumerate(self._computing):
+                flight.answers[key] = rows.flat(index), lengths[index]
 
     def receive(self, flight: Flight, keys: list[Key]) -> None:
         """Take what another caller's flight delivered. What it did not stays missing."""

@@ -1,0 +1,132 @@
+#include "bind/device.h"
+
+#include <pybind11/stl.h>
+
+#include "bind/digest.h"
+#include "bind/dlpack.h"
+#include "bind/gil.h"
+#include "bind/hooks.h"
+#include "cuda/device_digest.h"
+
+namespace servecore::bind {
+namespace {
+
+constexpr const char* kKernelSource =
+#include "kernels.inc"
+    ;
+
+py::list cuda_function_names() {
+  py::list names;
+  for (const char* name : cuda::function_names()) names.append(name);
+  return names;
+}
+
+// Fills all but the element type. The tensor is contiguous, as the hooks make sure.
+void view_dense(py::object dense, Tensor& out) {
+  dlpack::Tensor tensor{};
+  py::object capsule;
+  if (const dlpack::ExchangeApi* api = exchange_api_of(py::type::handle_of(dense))) {
+    if (api->view(dense.ptr(), &tensor) != 0 ||
+        api->current_stream(tensor.device_type, tensor.device_id, &out.stream.handle) != 0) {
+      raise_current();
+    }
+  } else {
+    const py::tuple exported = hooks.export_device_tensor(dense);
+    capsule = exported[0];
+    const void* held = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+    if (held == nullptr) raise_current();
+    tensor = static_cast<const dlpack::LegacyTensor*>(held)->tensor;
+    out.stream.synchronous = exported[1].is_none();
+    out.stream.handle = out.stream.synchronous ? nullptr : PyLong_AsVoidPtr(exported[1].ptr());
+  }
+  out.rank = static_cast<std::size_t>(tensor.rank);
+  if (out.rank > kMaxRank) throw Refusal("it has more than 64 axes.", PyExc_ValueError);
+  out.type.size = tensor.type.bits / 8U;
+  auto stride = static_cast<std::int64_t>(out.type.size);
+  for (std::size_t axis = out.rank; axis-- > 0;) {
+    out.extents[axis] = tensor.shape[axis];
+    out.strides[axis] = stride;
+    stride *= tensor.shape[axis];
+  }
+  out.data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
+  out.owner = capsule ? py::make_tuple(dense, capsule) : dense;
+  out.stream.device = &device_at(tensor.device_id);
+}
+
+py::object device_digest(py::handle object, const py::bytes& given_secret) {
+  const Secret secret = secret_from(given_secret);
+  Tensor tensor;
+  if (!view_device_tensor(object.ptr(), tensor) || tensor.source().size() <= kInlineBytes) {
+    throw py::value_error("expected a device tensor of over 1 KiB");
+  }
+  return as_int(without_gil([&] {
+    return cuda::digest_rows(tensor.stream, tensor.data, tensor.source().size(), 1, secret)[0];
+  }));
+}
+
+}  // namespace
+
+cuda::Device& device_at(int ordinal) {
+  const auto setup = [] { return py::module_::import("servecore.cache.cuda"); };
+  if (!cuda::is_installed()) [[unlikely]] {
+    const auto addresses =
+        setup().attr("resolve_driver")(cuda_function_names()).cast<std::vector<std::uintptr_t>>();
+    if (!cuda::is_installed()) cuda::install(addresses);
+  }
+  cuda::Device& device = cuda::Device::get(ordinal);
+  if (!device.has_kernels()) [[unlikely]] {
+    const auto [major, minor] = device.compute_capability();
+    const py::bytes cubin = setup().attr("compile_kernels")(major, minor);
+    without_gil([&] { device.load_kernels(contents(cubin)); });
+  }
+  return device;
+}
+
+bool view_device_tensor(PyObject* object, Tensor& out) {
+  const py::object described = unless_refused(hooks.describe_device_tensor(py::handle(object)));
+  if (described.is_none()) return false;
+  const py::tuple parts = described;
+  view_dense(parts[1], out);
+  out.type.kind = Kind::kDevice;
+  out.type.code = kNamedDtype;
+  out.type.named = parts[0];
+  return true;
+}
+
+[[gnu::noinline]] NewDeviceTensor new_device_tensor(const ElementType& type, Extents shape) {
+  const py::tuple extents(shape.size());
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) extents[axis] = py::int_(shape[axis]);
+  device_at(type.named.attr("device").cast<int>());  // our errors say more than the library's
+  py::object object = type.named.attr("empty")(extents);
+  Tensor view;
+  view_dense(object, view);
+  if (view.type.size != type.size) malformed("the library no longer makes this dtype");
+  return {.object = std::move(object),
+          .data = const_cast<std::byte*>(view.data),
+          .stream = view.stream};
+}
+
+void copy_to_host(const cuda::Stream& stream, Bytes device_bytes, std::byte* out) {
+  without_gil([&] {
+    cuda::Transfer transfer;
+    transfer.add(stream, out, device_bytes, cuda::kPageableHost);
+    transfer.wait();
+  });
+}
+
+void init_device(py::module_& module) {
+  module.attr("CUDA_FUNCTIONS") = cuda_function_names();
+  module.attr("CUDA_KERNELS") = kKernelSource;
+  module.def("device_digest", &device_digest);
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const cuda::Error& error) {
+      PyErr_SetString(cuda_error_type, error.what());
+    }
+  });
+  cuda_error_type =
+      py::object(py::module_::import("servecore.errors").attr("CudaError")).release().ptr();
+}
+
+}  // namespace servecore::bind

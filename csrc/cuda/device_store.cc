@@ -1,0 +1,86 @@
+#include "cuda/device_store.h"
+
+#include <string>
+
+namespace servecore::cuda {
+namespace {
+
+constexpr std::size_t kMostReaders = 1024;
+
+}  // namespace
+
+DeviceStore::DeviceStore(std::size_t bytes, const Secret& secret, Device* device)
+    : Store(device == nullptr ? bytes : host_bytes_for(bytes), secret,
+            device == nullptr ? 0 : bytes),
+      device_(device) {
+  if (device == nullptr) return;
+  const Device::Current current(*device);
+  const std::string call = "cuMemAlloc of " + std::to_string(bytes) +
+                           " bytes for the cache on cuda:" + std::to_string(device->ordinal());
+  check(driver.cuMemAlloc(&arena_, bytes), call.c_str());
+  place_ = device->ordinal();
+}
+
+DeviceStore::~DeviceStore() {
+  if (is_forked()) {
+    new std::list(std::move(readers_));  // NOLINT: the parent's, and perhaps in mid-change
+    return;
+  }
+  readers_.clear();
+  if (arena_ == nullptr && !page_locked_) return;
+  try {
+    const Device::Current current(*device_);
+    if (arena_ != nullptr) driver.cuMemFree(arena_);
+    if (page_locked_) driver.cuMemHostUnregister(region().data());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down
+  }
+}
+
+Place DeviceStore::prepare(const Device& device) {
+  if (has_arena()) return place();
+  const Device::Current current(device);
+  std::call_once(page_locking_, [&] {
+    // If the system will not lock this much, copies are staged by the driver: slower, but right.
+    std::byte* start = region().data();
+    page_locked_ = driver.cuMemHostRegister(start, region().size(), kPortableAndMapped) == kSuccess;
+    device_ = &device;
+    std::byte* mapped = nullptr;
+    if (page_locked_ && driver.cuMemHostGetDevicePointer(&mapped, start, 0) == kSuccess &&
+        mapped == start) {
+      place_.store(kMappedHost, std::memory_order_release);
+    }
+  });
+  return place();
+}
+
+std::span<std::byte> DeviceStore::arena_block(const Pin& pin) {
+  const ArenaBlock block = arena_block_of(pin);
+  return {arena_ + block.offset, block.size};
+}
+
+void DeviceStore::keep_until(Fence fence, std::vector<Pin> pins) {
+  std::list<Reader> oldest;  // waited for outside the mutex
+  const std::scoped_lock lock(mutex_);
+  readers_.push_back({.pins = std::move(pins), .fence = std::move(fence)});
+  if (readers_.size() > kMostReaders) oldest.splice(oldest.end(), readers_, readers_.begin());
+  reader_count_ = readers_.size();
+}
+
+void DeviceStore::reap(bool wait) {
+  if (!has_readers() || is_forked()) return;
+  std::list<Reader> finished;  // released outside the mutex
+  const std::scoped_lock lock(mutex_);
+  // A stream's fences pass in order, so a few that have not are enough to stop looking.
+  int unfinished = 0;
+  for (auto reader = readers_.begin(); reader != readers_.end() && unfinished < 8;) {
+    if (wait || reader->fence.passed()) {
+      finished.splice(finished.end(), readers_, reader++);
+    } else {
+      ++reader;
+      ++unfinished;
+    }
+  }
+  reader_count_ = readers_.size();
+}
+
+}  // namespace servecore::cuda

@@ -1,0 +1,49 @@
+#include <random>
+
+#include "fixtures.h"
+
+namespace {
+
+// The arena is only a range of numbers here, so any access to it would be to nothing.
+constexpr std::size_t kArenaBytes = 1024 * kKiB;
+
+bool put_in_arena(Store& store, const Request& request, std::size_t size) {
+  Store::Reservation room = store.reserve(request.key, 1, 0, {.arena_size = size});
+  if (!room.pin) return room.held;
+  room.pin.head()[0] = request.filler();
+  CHECK(store.arena_block_of(room.pin).size >= size);
+  return store.publish(request.key, std::move(room.pin), {});
+}
+
+}  // namespace
+
+TEST(arena_blocks_never_overlap_and_stay_put_while_pinned) {
+  Store store(256 * kKiB, test_secret(), kArenaBytes);
+  std::mt19937 random(6);
+  std::vector<std::pair<Pin, std::size_t>> readers(6);
+  for (int step = 0; step < 3000; ++step) {
+    Request request(store, random() % 60);
+    const Counters before = store.stats({});
+    if (!put_in_arena(store, request, random() % (256U << (random() % 14)))) {
+      CHECK(store.stats({}).entries == before.entries);
+    }
+    auto& [pin, offset] = readers[random() % readers.size()];
+    CHECK(!pin || store.arena_block_of(pin).offset == offset);
+    if ((pin = request.get(true))) offset = store.arena_block_of(pin).offset;
+    if (step % 20 != 0) continue;
+
+    std::map<std::size_t, std::size_t> blocks;
+    for (std::uint64_t number = 0; number < 60; ++number) {
+      const Pin held = Request(store, number).get();
+      const ArenaBlock block = held ? store.arena_block_of(held) : ArenaBlock{};
+      if (block.size > 0) CHECK(blocks.emplace(block.offset, block.size).second);
+    }
+    std::size_t end = 0;
+    for (const auto& [start, size] : blocks) CHECK(std::exchange(end, start + size) <= start);
+    CHECK(end <= kArenaBytes);
+  }
+  CHECK(store.stats({}).evictions > 100 && store.stats({}).rejected > 100);
+  readers.clear();
+  CHECK(put_in_arena(store, Request(store, 100), kArenaBytes));
+  CHECK(store.stats({}).used_bytes == kArenaBytes && store.capacity() == kArenaBytes);
+}
