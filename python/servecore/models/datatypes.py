@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from servecore.extras import require
+from servecore.values.gpu import dtype_name
 
 _NUMPY_NAMES = {
     "TYPE_BOOL": "bool",
@@ -29,3 +30,10 @@ def data_type_of(dtype: np.dtype[Any]) -> str | None:
     if dtype.kind in "SUT":
         return "TYPE_STRING"
     return _TRITON_NAMES.get(dtype.name) if dtype.isnative else None
+
+
+def data_type_in(tensor: Any) -> str | None:
+    """As `data_type_of`, for the elements of a NumPy array or a device tensor."""
+    if isinstance(tensor, np.ndarray | np.generic):
+        return data_type_of(tensor.dtype)
+    return _TRITON_NAMES.get(dtype_name(tensor))

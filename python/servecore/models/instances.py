@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from servecore.models.backends.base import Backend, InstanceSpec, Tensors
+from servecore.models.device_tensors import host_copies, wait_for
+from servecore.models.streams import Streams
 
 Result = TypeVar("Result")
 
@@ -31,13 +33,26 @@ class Instance:
     def infer(
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
     ) -> Tensors:
-        return self._run(self.backend.infer, inputs, outputs, parameters)
+        if not self.backend.takes_device_tensors:
+            inputs = host_copies(inputs)
+        if self._thread:
+            return self._run(Streams().run, self._infer_to_the_end, inputs, outputs, parameters)
+        return self._infer_to_the_end(inputs, outputs, parameters)
 
     def close(self) -> None:
         try:
             self._run(self.backend.close)
         finally:
             self._end_thread()
+
+    def _infer_to_the_end(
+        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
+    ) -> Tensors:
+        """The next request may be on another stream, and must not overlap this one's kernels."""
+        made = self.backend.infer(inputs, outputs, parameters)
+        if isinstance(made, Mapping):  # the signature reports anything else
+            wait_for(made.values())
+        return made
 
     def _run(self, function: Callable[..., Result], *args: Any) -> Result:
         return self._thread.submit(function, *args).result() if self._thread else function(*args)

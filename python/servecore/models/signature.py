@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 
 from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
 from servecore.models.backends.base import Config, Tensors
-from servecore.models.datatypes import data_type_of, numpy_dtype
+from servecore.models.datatypes import data_type_in, numpy_dtype
+from servecore.models.device_tensors import on_device
 from servecore.values.frameworks import find_torch
+from servecore.values.gpu import dtype_name
 
 Shape = tuple[int, ...]
+Tensor = Any  # a NumPy array or a device tensor
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +50,7 @@ class Signature:
         for name, value in given.items():
             if not isinstance(name, str) or (self.inputs and name not in self.inputs):
                 raise InvalidRequest(f"there is no input {name!r}; expected {list(self.inputs)}")
-            array = _as_array(name, value)
+            array = value if on_device(value) else _as_array(name, value)
             if declared := self.inputs.get(name):
                 if fault := self._fault(array, declared.data_type, declared.outside):
                     raise InvalidRequest(f"input {name!r} {fault}")
@@ -72,12 +75,8 @@ class Signature:
                 error = InferenceError if self.outputs else InvalidRequest
                 raise error(f"the model returned no output {name!r}, only {list(made)}")
             array = made[name]
-            if type(array) is not np.ndarray or array.dtype.fields:
-                raise InferenceError(
-                    f"output {name!r} is {type(array).__name__}, not a plain array"
-                )
-            if array.dtype.kind == "O" and not all(isinstance(x, str | bytes) for x in array.flat):
-                raise InferenceError(f"output {name!r} holds objects other than str and bytes")
+            if not on_device(array):
+                _check_plain(name, array)
             if spec := self.outputs.get(name):
                 if fault := self._fault(array, spec.data_type, spec.inside):
                     raise InferenceError(f"output {name!r} {fault}")
@@ -89,11 +88,10 @@ class Signature:
             outputs[name] = array
         return outputs
 
-    def _fault(self, array: NDArray[Any], data_type: str, dims: Shape) -> str | None:
-        if data_type_of(array.dtype) != data_type:
-            return (
-                f"has dtype {array.dtype}, but {data_type} ({numpy_dtype(data_type)}) is expected"
-            )
+    def _fault(self, array: Tensor, data_type: str, dims: Shape) -> str | None:
+        if data_type_in(array) != data_type:
+            dtype = dtype_name(array) if on_device(array) else array.dtype
+            return f"has dtype {dtype}, but {data_type} ({numpy_dtype(data_type)}) is expected"
         expected = (-1, *dims) if self.max_batch_size else dims
         if array.ndim == len(expected) and all(
             wanted in (-1, extent) for wanted, extent in zip(expected, array.shape, strict=True)
@@ -102,7 +100,7 @@ class Signature:
         batched = ", with the batch first" if self.max_batch_size else ""
         return f"has shape {list(array.shape)}, but {list(expected)} is expected{batched}"
 
-    def _reshape(self, array: NDArray[Any], source: Shape, target: Shape) -> NDArray[Any]:
+    def _reshape(self, array: Tensor, source: Shape, target: Shape) -> Tensor:
         if source == target:
             return array
         batch, dims = (
@@ -113,7 +111,7 @@ class Signature:
             (*batch, *(next(free) if extent == -1 else extent for extent in target))
         )
 
-    def _check_batch(self, name: str, array: NDArray[Any], batch: int | None) -> int:
+    def _check_batch(self, name: str, array: Tensor, batch: int | None) -> int:
         size = len(array) if array.ndim else 0
         if not 1 <= size <= self.max_batch_size:
             raise InvalidRequest(
@@ -158,6 +156,13 @@ def _fixed_runs(shape: Shape) -> list[int]:
     return [math.prod(shape[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
 
 
+def _check_plain(name: str, array: Any) -> None:
+    if type(array) is not np.ndarray or array.dtype.fields:
+        raise InferenceError(f"output {name!r} is {type(array).__name__}, not a plain array")
+    if array.dtype.kind == "O" and not all(isinstance(x, str | bytes) for x in array.flat):
+        raise InferenceError(f"output {name!r} holds objects other than str and bytes")
+
+
 def _as_array(name: str, value: Any) -> NDArray[Any]:
     torch = find_torch()
     if torch and isinstance(value, torch.Tensor) and value.device.type == "cpu":
@@ -167,7 +172,10 @@ def _as_array(name: str, value: Any) -> NDArray[Any]:
             )
         return np.asarray(value.numpy(force=True))
     if type(value) not in (np.ndarray, np.memmap) and not isinstance(value, np.generic):
-        raise InvalidRequest(f"input {name!r} must be a NumPy array, not {type(value).__name__}")
+        raise InvalidRequest(
+            f"input {name!r} must be a NumPy array or a plain CUDA tensor, "
+            f"not {type(value).__name__}"
+        )
     array = np.asarray(value)
     if array.dtype.kind not in "OSUT":
         return array

@@ -32,6 +32,7 @@ class Backend(abc.ABC):
     """
 
     filenames: ClassVar[tuple[str, ...]] = ()  # tried in order, unless the config names one
+    takes_device_tensors = False  # if not, a request's CUDA tensors arrive as NumPy arrays
 
     def __init__(self, spec: InstanceSpec) -> None:
         self.config = spec.config
@@ -45,10 +46,11 @@ class Backend(abc.ABC):
     def infer(
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
     ) -> Tensors:
-        """Return NumPy arrays that the caller may keep, and leave the inputs unchanged.
+        """Return NumPy arrays or CUDA tensors that the caller may keep; leave the inputs unchanged.
 
-        Inputs are NumPy arrays that fit the config; strings are object arrays of bytes. `outputs`
-        names what is wanted, and is empty only if the config declares none and all are wanted.
+        Inputs fit the config; strings are object arrays of bytes. CUDA tensors, in and out, are
+        ordered on their library's current stream. `outputs` names what is wanted, and is empty
+        only if the config declares none and all are wanted.
         """
 
     def close(self) -> None:  # noqa: B027

@@ -12,6 +12,7 @@ from servecore.models.backends.options import flag, read_options
 from servecore.models.backends.strings import as_bytes, as_text
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
 from servecore.models.backends.torch_programs import Program, load_program
+from servecore.models.device_tensors import is_torch, on_device, own_copy
 
 _OPTIONS = {"INFERENCE_MODE": flag, "DISABLE_OPTIMIZED_EXECUTION": flag}
 _INDEXED = re.compile(r".*__([0-9]+)")
@@ -32,6 +33,7 @@ class PyTorchBackend(Backend):
                 f"{torch.cuda.device_count()} GPUs. Install a build for CUDA, or use KIND_CPU"
             )
         self._device = "cpu" if spec.gpu is None else f"cuda:{spec.gpu}"
+        self.takes_device_tensors = spec.gpu is not None
         self._mode = torch.inference_mode if options.get("INFERENCE_MODE", True) else torch.no_grad
         self._optimize = not options.get("DISABLE_OPTIMIZED_EXECUTION", False)
         self._program = load_program(torch, spec.file, self._device)
@@ -63,18 +65,25 @@ class PyTorchBackend(Backend):
                     blame = InferenceError if self._outputs else InvalidRequest
                     returned = ", ".join(_name_outputs(result, (), declared=False))
                     raise blame(f"there is no output {name!r}: forward returned {returned}")
-            return {name: self._from_torch(name, named[name]) for name in outputs or named}
+        # Copies made in inference mode could not be written to outside it.
+        keep = any(map(on_device, inputs.values()))
+        return {name: self._from_torch(name, named[name], keep) for name in outputs or named}
 
     def close(self) -> None:
         del self._program
 
     def _to_torch(self, name: str, array: Any) -> Any:
+        if on_device(array):
+            tensor = array.detach() if is_torch(array) else self._torch.from_dlpack(array)
+            return tensor.to(self._device).contiguous()  # an export may rely on the strides
         if array.dtype.kind == "O":
             return as_text(name, array).tolist()  # TorchScript takes List[str]
         return to_torch(self._torch, array).to(self._device)
 
-    def _from_torch(self, name: str, value: Any) -> Any:
+    def _from_torch(self, name: str, value: Any, keep_on_device: bool) -> Any:
         if isinstance(value, self._torch.Tensor):
+            if keep_on_device and value.is_cuda:
+                return own_copy(value)  # it may be an input, a weight or a buffer
             return from_torch(self._torch, value)
         if isinstance(value, str) or _is_strings(value):
             return as_bytes(np.array(value, dtype=object))

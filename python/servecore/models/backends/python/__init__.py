@@ -23,6 +23,7 @@ from servecore.models.backends.python.messages import (
 )
 from servecore.models.backends.python.model_config import ModelConfig, adopt, server_config
 from servecore.models.backends.strings import as_bytes
+from servecore.models.device_tensors import on_device, own_copy
 
 __all__ = ["PythonBackend"]
 
@@ -39,6 +40,7 @@ class PythonBackend(Backend):
             raise InvalidConfig(f"the python backend needs a .py file, and {spec.file} is not one")
         if "EXECUTION_ENV_PATH" in spec.config.get("parameters", {}):
             logger.warning("%s: EXECUTION_ENV_PATH is ignored; it runs in this process", spec.name)
+        self.takes_device_tensors = _takes_device_tensors(spec.config)
         self._name = spec.instance_name
         self._model: Any = None
         self._loop: Loop | None = None
@@ -53,7 +55,10 @@ class PythonBackend(Backend):
     ) -> Tensors:
         try:
             request = InferenceRequest(
-                inputs=[Tensor(name, np.array(array, order="C")) for name, array in inputs.items()],
+                inputs=[
+                    Tensor(name, array if on_device(array) else np.array(array, order="C"))
+                    for name, array in inputs.items()
+                ],
                 requested_output_names=outputs,
                 parameters=parameters,
             )
@@ -111,6 +116,14 @@ class PythonBackend(Backend):
         del self._imports
 
 
+def _takes_device_tensors(config: Config) -> bool:
+    key = "FORCE_CPU_ONLY_INPUT_TENSORS"
+    value = config.get("parameters", {}).get(key, {"string_value": "yes"}).get("string_value", "")
+    if value not in ("yes", "no"):
+        raise InvalidConfig(f"the parameter {key!r} is {value!r}, but must be yes or no")
+    return bool(value == "no")
+
+
 def _initialize_args(spec: InstanceSpec, config: Config) -> dict[str, str]:
     kind = "CPU" if spec.gpu is None else "GPU"
     if all(group["kind"] == "KIND_MODEL" for group in config["instance_group"]):
@@ -142,9 +155,12 @@ def _read_response(responses: Any, wanted: Sequence[str]) -> Tensors:
         raise blame(error.message())
     outputs: Tensors = {}
     for tensor in response.output_tensors():
-        name, array = tensor.name(), tensor.as_numpy()
+        name, array = tensor.name(), tensor._array
         if name in outputs:
             raise InferenceError(f"execute returned output {name!r} twice")
         if not wanted or name in wanted:
-            outputs[name] = as_bytes(array) if array.dtype.kind in "OSUT" else array.copy()
+            if not tensor.is_cpu():
+                outputs[name] = own_copy(array)
+            else:
+                outputs[name] = as_bytes(array) if array.dtype.kind in "OSUT" else array.copy()
     return outputs

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Awaitable
 from typing import Any
 
+from servecore.models.streams import Streams
+
 
 class Loop:
     """Runs in a thread of its own, since the caller's thread may be running a loop already.
@@ -19,7 +21,7 @@ class Loop:
         self._thread.start()
 
     def run(self, awaitable: Awaitable[Any]) -> Any:
-        return asyncio.run_coroutine_threadsafe(_await(awaitable), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(_await(awaitable, Streams()), self._loop).result()
 
     def close(self) -> None:
         """Cancel the tasks that are left, and wait for them."""
@@ -36,5 +38,6 @@ class Loop:
                     continue  # the model exited or stopped the loop, and requests still need it
 
 
-async def _await(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
+async def _await(awaitable: Awaitable[Any], streams: Streams) -> Any:
+    with streams.current():
+        return await awaitable

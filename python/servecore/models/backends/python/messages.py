@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
-from servecore.models.datatypes import data_type_of
+from servecore.models.datatypes import data_type_in
+from servecore.models.device_tensors import on_device, to_dlpack
 
 # In the order of Triton's numbers for them, from 1.
 DATA_TYPES = (
@@ -73,27 +74,31 @@ class TritonError(_Partial):
 
 
 class Tensor(_Partial):
-    """A named array, always in host memory."""
+    """A named NumPy array or device tensor."""
 
-    def __init__(self, name: str, array: NDArray[Any] | np.generic) -> None:
+    def __init__(self, name: str, array: Any) -> None:
         if not isinstance(name, str) or not name:
             raise TritonModelException(f"a tensor's name must be a non-empty str, not {name!r}")
-        if not isinstance(array, np.ndarray | np.generic):
+        self._is_cpu = isinstance(array, np.ndarray | np.generic)
+        if not self._is_cpu and not on_device(array):
             raise TritonModelException(
                 f"tensor {name!r} needs a NumPy array, not a {type(array).__name__}"
             )
-        data_type = data_type_of(array.dtype)
+        data_type = data_type_in(array)
         if data_type is None:
             raise TritonModelException(f"tensor {name!r} has the unsupported dtype {array.dtype}")
         self._name = name
-        self._array = np.asarray(array)
+        self._array: Any = np.asarray(array) if self._is_cpu else array
         self._data_type = data_type
 
     def name(self) -> str:
         return self._name
 
     def as_numpy(self) -> NDArray[Any]:
-        return self._array
+        if not self._is_cpu:
+            raise TritonModelException(f"tensor {self._name!r} is on a GPU. Read it through DLPack")
+        array: NDArray[Any] = self._array
+        return array
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
@@ -102,12 +107,14 @@ class Tensor(_Partial):
         return DATA_TYPES.index(self._data_type) + 1
 
     def is_cpu(self) -> bool:
-        return True
+        return self._is_cpu
 
     def to_dlpack(self) -> Any:
         return self.__dlpack__()
 
     def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
+        if not self._is_cpu:
+            return to_dlpack(self._array, stream, **options)
         if self._data_type == "TYPE_STRING":
             raise TritonModelException(f"tensor {self._name!r} holds strings, and DLPack cannot")
         if self._data_type == "TYPE_BF16":  # NumPy cannot export it
@@ -116,13 +123,15 @@ class Tensor(_Partial):
         return np.require(self._array, requirements=["C", "W"]).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        return _DLPACK_CPU if self._is_cpu else self._array.__dlpack_device__()
 
     @staticmethod
     def from_dlpack(name: str, source: Any) -> "Tensor":
         """Take a capsule, or anything with `__dlpack__`."""
         if isinstance(source, Tensor):
-            return Tensor(name, source.as_numpy())
+            return Tensor(name, source._array)
+        if on_device(source):
+            return Tensor(name, source)
         if not hasattr(source, "__dlpack__") and type(source).__name__ != "PyCapsule":
             raise TritonModelException(
                 f"tensor {name!r} needs a DLPack capsule or tensor, not a {type(source).__name__}"
@@ -133,9 +142,11 @@ class Tensor(_Partial):
             # NumPy takes neither bfloat16 nor GPU memory, and PyTorch takes both.
             if (torch := sys.modules.get("torch")) is None:
                 raise TritonModelException(
-                    f"NumPy cannot read tensor {name!r}: {error}. Copy it to the CPU first"
+                    f"NumPy cannot read tensor {name!r}: {error}. Import PyTorch, or pass a CuPy "
+                    "or JAX array itself and not its capsule"
                 ) from error
-            array = from_torch(torch, torch.from_dlpack(source))
+            tensor = torch.from_dlpack(source)
+            array = tensor if on_device(tensor) else from_torch(torch, tensor)
         return Tensor(name, array)
 
 

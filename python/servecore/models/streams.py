@@ -1,0 +1,65 @@
+"""Takes a caller's current CUDA streams to the thread that runs its request.
+
+A current stream belongs to a thread. On another stream, a model could read an input that is still
+being written, and its outputs' memory could be reused while the caller's kernels still read it.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_PER_THREAD_STREAM = 2  # this handle means another stream in each thread
+
+
+class Streams:
+    """The side streams of PyTorch and CuPy that are current where this is made. JAX has none."""
+
+    def __init__(self) -> None:
+        self._scopes: list[Callable[[], Any]] = []
+        if (torch := _imported("torch")) and torch.cuda.is_initialized():
+            for device in range(torch.cuda.device_count()):
+                if (stream := torch.cuda.current_stream(device)).cuda_stream:
+                    self._scopes.append(partial(torch.cuda.stream, stream))
+        if cupy := _imported("cupy"):
+            for device in range(_device_count(cupy)):
+                if (stream := cupy.cuda.get_current_stream(device)).ptr == _PER_THREAD_STREAM:
+                    with cupy.cuda.Device(device):
+                        stream.synchronize()
+                elif stream.ptr:
+                    self._scopes.append(partial(_on_cupy_stream, cupy, device, stream))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for scope in self._scopes:
+                stack.enter_context(scope())
+            yield
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        if not self._scopes:
+            return function(*args)
+        with self.current():
+            return function(*args)
+
+
+def _imported(name: str) -> Any:
+    """Return a library once it is whole: a model that is loading may be half way through it."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
+
+
+def _device_count(cupy: Any) -> int:
+    try:
+        return int(cupy.cuda.runtime.getDeviceCount())
+    except RuntimeError:  # it is imported, but there is no driver
+        return 0
+
+
+@contextlib.contextmanager
+def _on_cupy_stream(cupy: Any, device: int, stream: Any) -> Iterator[None]:
+    with cupy.cuda.Device(device), stream:
+        yield
