@@ -2,10 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt
-CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cc tests/native/*.h tests/native/*.cc)
+CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cc csrc/*/*.cu tests/native/*.h tests/native/*.cc \
+    tests/cuda/*.cc tests/cuda/driver/native/*.h tests/cuda/driver/native/*.cc)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-native bench lint format install clean
+.PHONY: demo test test-native bench gpu lint format install clean
 .PRECIOUS: .venv/%.group
 
 demo: install .venv/demo.group
@@ -20,6 +21,18 @@ test-native: build/address/build.ninja build/thread/build.ninja
 
 bench: install .venv/bench.group
 	$(BIN)/python -m bench $(ARGS)
+
+# With OFFLINE=1 nothing is downloaded: $(PYTHON) must have all that docs/gpu.md lists.
+ifdef OFFLINE
+GPU_PYTHON := PYTHONPATH="$(CURDIR)/build/offline$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON)
+gpu: build/offline/installed
+else
+GPU_PYTHON := $(BIN)/python
+gpu: install .venv/gpu.group
+endif
+gpu:
+	$(GPU_PYTHON) -m pytest tests/gpu
+	$(GPU_PYTHON) -m bench gpu
 
 lint: .venv/lint.group .venv/bench.group build/address/build.ninja
 	$(BIN)/ruff check
@@ -50,6 +63,12 @@ clean:
 .venv/installed: $(NATIVE_SOURCES) .venv/build.group
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . \
 	    -C build-dir=build/extension -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
+	touch $@
+
+build/offline/installed: $(NATIVE_SOURCES) $(shell find python -name '*.py')
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+	    --target $(@D) . -C build-dir=build/offline-extension \
+	    $(if $(XXHASH_INCLUDE_DIR),-C cmake.define.XXHASH_INCLUDE_DIR="$(abspath $(XXHASH_INCLUDE_DIR))")
 	touch $@
 
 build/%/build.ninja: .venv/build.group

@@ -23,17 +23,18 @@ QUESTIONS = (
     "real_model",
     "repository",
 )
+ON_REQUEST = ("gpu",)  # needs hardware that most machines lack
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(QUESTIONS)} (default: all)"
-    )
+    known = (*QUESTIONS, *ON_REQUEST)
+    choices = f"any of {', '.join(known)} (default: all but {', '.join(ON_REQUEST)})"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=choices)
     parser.add_argument("--plot", type=Path, metavar="PNG", help="also draw hit latency by size")
     args = parser.parse_args()
-    if unknown := [name for name in args.names if name not in QUESTIONS]:
-        parser.error(f"no question named {unknown[0]}; choose from {', '.join(QUESTIONS)}")
+    if unknown := [name for name in args.names if name not in known]:
+        parser.error(f"no question named {unknown[0]}; choose from {', '.join(known)}")
     if args.plot and not args.plot.parent.is_dir():
         parser.error(f"cannot write {args.plot}: {args.plot.parent} is not a directory")
 
@@ -43,7 +44,8 @@ def main() -> None:
             print(f"measuring {name}", file=sys.stderr)
             rows.extend(importlib.import_module(f"bench.{name}").measure())
     finally:  # A question that fails does not cost the answers before it.
-        print(render(rows))
+        if rows:
+            print(render(rows))
     if args.plot:
         print(f"drawing {args.plot}", file=sys.stderr)
         importlib.import_module("bench.plot").draw(args.plot)

@@ -1,0 +1,45 @@
+"""The kernel computes XXH3-128 of each leaf, as the xxhash package does."""
+
+import numpy as np
+import pytest
+
+from servecore import _core
+
+xxhash = pytest.importorskip("xxhash")
+
+LEAF = 16384
+
+# The default secret from XXH3's specification: the xxhash package cannot be given another.
+DEFAULT_SECRET = bytes.fromhex(
+    "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671f"
+    "cb79e64eccc0e578825ad07dccff7221b8084674f743248ee03590e6813a264c"
+    "3c2852bb91c300cb88d0658b1b532ea371644897a20df94e3819ef46a9deacd8"
+    "a8fa763fe39c343ff9dcbbc7c70b4f1d8a51e04bcdb45931c89f7ec9d9787364"
+    "eac5ac8334d3ebc3c581a0fffa1363eb170ddd51b7f0da49d316552629d4689e"
+    "2b16be587d47a1fc8ff8b8d17ad031ce45cb3a8f95160428afd7fbcabb4b407e"
+)
+
+# Both sides of a stripe, a block, a leaf, a block of threads, and then many leaves.
+SIZES = [1025, *(n + d for n in (1088, 2048, LEAF, 2 * LEAF, 9 * LEAF) for d in (-1, 0, 1)), 5**10]
+
+
+def expected_digest(data):
+    starts = [index * LEAF for index in range(max(1, len(data) // LEAF))]
+    leaves = [data[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
+    digests = (xxhash.xxh3_128_intdigest(leaf).to_bytes(16, "little") for leaf in leaves)
+    return xxhash.xxh3_128_intdigest(b"".join(digests))
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4, 8])
+def test_digest_is_xxh3_of_the_leaves_digests_at_any_alignment(library, offset):
+    for size in SIZES:
+        host = np.random.default_rng(size).integers(0, 256, offset + size, np.uint8)
+        digest = _core.device_digest(library.upload(host)[offset:], DEFAULT_SECRET)
+        assert digest == expected_digest(host[offset:].tobytes()), size
+
+
+def test_digest_under_another_secret_agrees_with_the_host(pytorch):
+    rng, path = np.random.default_rng(0), _core.digest_paths()[0]
+    secret, host = rng.bytes(192), rng.integers(0, 256, LEAF + 77, np.uint8)
+    leaf = _core.digest(host.tobytes(), secret, path).to_bytes(16, "little")
+    assert _core.device_digest(pytorch.upload(host), secret) == _core.digest(leaf, secret, path)

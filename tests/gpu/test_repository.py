@@ -1,0 +1,106 @@
+"""CUDA tensors through `Repository.infer`."""
+
+import asyncio
+import contextlib
+import os
+
+import pytest
+
+import servecore as sc
+
+CONFIG = """
+max_batch_size: 8
+input { name: "x" data_type: TYPE_FP32 dims: 1200 reshape { shape: [30, 40] } }
+output { name: "y" data_type: TYPE_FP32 dims: 1200 reshape { shape: [30, 40] } }
+instance_group { kind: KIND_GPU gpus: 0 }
+"""
+CACHED = "response_cache { enable: true }"
+ON_DEVICE = 'parameters { key: "FORCE_CPU_ONLY_INPUT_TENSORS" value { string_value: "no" } }'
+
+MODEL_PY = """
+import torch, triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    {kind} execute(self, requests):
+        x = requests[0].inputs()[0]
+        y = torch.from_dlpack(x) * 2
+        assert x.is_cpu() == y.is_cpu
+        return [pb.InferenceResponse([pb.Tensor.from_dlpack("y", y)])]
+"""
+
+
+@pytest.fixture
+def serve(tmp_path, pytorch):
+    """Serve `y = 2 * x` from an export, or from a model.py whose `execute` is of this kind."""
+    torch, version = pytorch.torch, tmp_path / "m" / "1"
+    version.mkdir(parents=True)
+
+    class Double(torch.nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    def serve(kind, config="", **options):
+        (version.parent / "config.pbtxt").write_text(CONFIG + config)
+        if kind == "export":
+            exported = torch.export.export(Double(), (torch.ones(2, 30, 40),))
+            torch.export.save(exported, version / "model.pt2")
+        else:
+            (version / "model.py").write_text(MODEL_PY.format(kind=kind))
+        return stack.enter_context(sc.Repository(tmp_path, **options))
+
+    with contextlib.ExitStack() as stack:
+        yield serve
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("export", ""), ("def", ON_DEVICE)], ids=["pytorch", "python"]
+)
+def test_outputs_are_where_the_inputs_were_and_are_cached(
+    serve, cache, library, pytorch, noise, assert_same, kind, config
+):
+    repo, x = serve(kind, CACHED + config, cache=cache), noise(2, 1200)
+    for cached in (False, True):
+        outputs = repo.infer("m", {"x": library.upload(x)})
+        assert (outputs.cached, outputs["y"].is_cuda) == (cached, True)
+        assert_same(pytorch.download(outputs["y"]), x * 2)
+        assert_same(repo.infer("m", {"x": x})["y"], x * 2)
+
+
+def test_a_python_model_gets_host_copies_by_default(serve, library, noise, assert_same):
+    x = noise(2, 1200)
+    assert_same(serve("def").infer("m", {"x": library.upload(x)})["y"], x * 2)
+
+
+def test_a_wrong_tensor_is_refused(serve, library, noise):
+    repo = serve("def")
+    with pytest.raises(sc.InvalidRequest, match="'x' has dtype bfloat16, but TYPE_FP32"):
+        repo.infer("m", {"x": library.upload(noise(2, 1200, dtype="bfloat16"))})
+    with pytest.raises(sc.InvalidRequest, match=r"'x' has shape \[2, 7\]"):
+        repo.infer("m", {"x": library.upload(noise(2, 7))})
+
+
+@pytest.mark.parametrize("way", ["same thread", "ainfer", "host policy"])
+@pytest.mark.parametrize(
+    ("kind", "config"), [("export", ""), ("async def", ON_DEVICE)], ids=["pytorch", "python"]
+)
+def test_a_model_on_any_thread_sees_an_input_that_is_still_queued(
+    serve, streamed, pytorch, noise, assert_same, kind, config, way
+):
+    policies = {"gpu_0": {"cpu_cores": min(os.sched_getaffinity(0))}}
+    repo = serve(kind, config, host_policies=policies if way == "host policy" else {})
+    new = noise(2, 1200)
+    x, source, side = streamed.upload(noise(2, 1200)), streamed.upload(new), streamed.stream()
+
+    def infer():
+        if way == "ainfer":
+            return asyncio.run(repo.ainfer("m", {"x": x}))["y"]
+        return repo.infer("m", {"x": x})["y"]
+
+    streamed.wait()
+    with streamed.on(side):
+        infer()  # loading kernels may wait for the whole device, and so hide a race
+        streamed.delay()
+        x[:] = source
+        assert streamed.is_busy(side)
+        y = infer()
+    assert_same(pytorch.download(y), new * 2)
