@@ -21,8 +21,9 @@ std::uint64_t ttl_from(PyObject* seconds, std::uint64_t fallback) {
 }
 
 template <class Operation>
-auto Access::timed(Sampler& sampler, const Stamp& stamp, std::uint64_t Counters::* counter,
-                   Operation operation) {
+[[gnu::always_inline]] inline auto Access::timed(Sampler& sampler, const Stamp& stamp,
+                                                 std::uint64_t Counters::* counter,
+                                                 Operation operation) {
   const std::uint64_t weight = sampler.weight();
   const std::uint64_t start = weight == 0 ? 0 : now_ns();
   auto result = operation();
@@ -36,7 +37,7 @@ py::object Access::get(const Key& key, Store::Lookup lookup) {
                [&] { return fetch(key, lookup); });
 }
 
-py::object Access::fetch(const Key& key, Store::Lookup lookup) {
+[[gnu::always_inline]] inline py::object Access::fetch(const Key& key, Store::Lookup lookup) {
   Pin own_pin = work_on(key.request.size(), [&] { return store_->find(key, lookup); });
   if (!own_pin) return {};
   const py::object lease = own_pin.lent() ? new_lease(std::move(own_pin), owner_) : py::object();

@@ -16,12 +16,12 @@ py::object decode_text(Bytes bytes) {
 
 // Responses repeat a few names. Reusing their strs saves an allocation and a hash for each.
 // Requires: at least one byte.
-py::object recent_name(Bytes bytes) {
+[[gnu::always_inline]] inline py::object recent_name(Bytes bytes) {
   static std::array<PyObject*, 256> recent{};
   const auto ends =
       static_cast<std::size_t>(bytes.front()) + (31 * static_cast<std::size_t>(bytes.back()));
   PyObject*& known = recent[((ends * 7) + bytes.size()) % recent.size()];
-  if (known != nullptr && as_text(bytes) == as_text(ascii_of(known))) return keep(known);
+  if (known != nullptr && same_bytes(bytes, ascii_of(known))) return keep(known);
   py::object name = decode_text(bytes);
   if (PyUnicode_IS_COMPACT_ASCII(name.ptr())) Py_XSETREF(known, name.inc_ref().ptr());
   return name;
@@ -98,12 +98,6 @@ void Decoder::expect_end() const {
   if (!head_.rest().empty() || body_.rest().size() > padding) malformed("bytes are left over");
 }
 
-Bytes Decoder::buffer(std::size_t size) {
-  const std::size_t end = body_size_ - body_.rest().size();
-  body_.take(align_up(end) - end);
-  return body_.take(size);
-}
-
 // Each child takes a byte at least, which bounds what a lying count can make us allocate.
 Py_ssize_t Decoder::count() {
   const std::uint64_t count = head_.take_count();
@@ -136,14 +130,7 @@ py::object Decoder::value(std::size_t depth) {
     }
     case Kind::kList: return sequence(PyList_New, depth);
     case Kind::kTuple: return sequence(PyTuple_New, depth);
-    case Kind::kDict: {
-      py::object dict = own(PyDict_New());
-      for (Py_ssize_t left = count(); left > 0; --left) {
-        const py::object key = name(depth + 1);
-        check(PyDict_SetItem(dict.ptr(), key.ptr(), value(depth + 1).ptr()));
-      }
-      return dict;
-    }
+    case Kind::kDict: return mapping(depth);
     case Kind::kNode: return node(depth);
     case Kind::kArray:
     case Kind::kScalar:
@@ -164,7 +151,40 @@ py::object Decoder::value(std::size_t depth) {
   return recent_name(bytes);
 }
 
-py::object Decoder::sequence(PyObject* (*make)(Py_ssize_t), std::size_t depth) {
+// The commonest value needs no Tensor to describe it. Returns null, having read nothing, for
+// others.
+[[gnu::always_inline]] inline py::object Decoder::try_plain_array() {
+  constexpr std::size_t kFewAxes = 4;
+  Reader in = head_;
+  if (in.rest().size() < 3) return {};
+  const auto [kind, code, rank] = in.take_plain<std::array<std::uint8_t, 3>>();
+  if (Kind{kind} != Kind::kArray || !has_code(code) || rank > kFewAxes) return {};
+  PyArray_Descr* dtype = coded_dtype(code);
+  std::array<std::int64_t, kFewAxes> extents;
+  auto size = static_cast<std::size_t>(PyDataType_ELSIZE(dtype));
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    extents[axis] = static_cast<std::int64_t>(in.take_count());
+    if (__builtin_mul_overflow(size, extents[axis], &size)) malformed("a tensor is too large");
+  }
+  head_ = in;
+  const Bytes bytes = buffer(size);
+  if (lender_) return borrow_array(dtype, {extents.data(), rank}, bytes.data(), lender_);
+  py::object array = new_array(dtype, {extents.data(), rank}, nullptr);
+  copy(Source(bytes), data_of(array));
+  return array;
+}
+
+[[gnu::always_inline]] inline py::object Decoder::mapping(std::size_t depth) {
+  py::object dict = own(PyDict_New());
+  for (Py_ssize_t left = count(); left > 0; --left) {
+    const py::object key = name(depth + 1);
+    const py::object array = try_plain_array();
+    check(PyDict_SetItem(dict.ptr(), key.ptr(), array ? array.ptr() : value(depth + 1).ptr()));
+  }
+  return dict;
+}
+
+[[gnu::noinline]] py::object Decoder::sequence(PyObject* (*make)(Py_ssize_t), std::size_t depth) {
   const Py_ssize_t size = count();
   py::object items = own(make(size));
   if (size == 0) return items;
@@ -192,7 +212,7 @@ py::object Decoder::sequence(PyObject* (*make)(Py_ssize_t), std::size_t depth) {
   Tensor described;
   const Bytes bytes = buffer(read_tensor_head(head_, kind, described));
   if (lender_ && kind == Kind::kArray) {
-    return borrow_array(described.type, described.shape(), bytes.data(), lender_);
+    return borrow_array(dtype_of(described.type), described.shape(), bytes.data(), lender_);
   }
   NewTensor made = new_tensor(described.type, described.shape());
   copy(Source(bytes), made.data);

@@ -41,7 +41,11 @@ class Decoder {
   // These read an encoding part by part.
   Reader& head() { return head_; }
   py::object value(std::size_t depth = 0);
-  Bytes buffer(std::size_t size);
+  [[gnu::always_inline]] Bytes buffer(std::size_t size) {
+    const std::size_t end = body_size_ - body_.rest().size();
+    body_.take(align_up(end) - end);
+    return body_.take(size);
+  }
   void expect_end() const;
 
   // Adds the copy of the next device buffer to the transfer.
@@ -53,6 +57,8 @@ class Decoder {
   Bytes data();
   py::object name(std::size_t depth);
   py::object sequence(PyObject* (*make)(Py_ssize_t), std::size_t depth);
+  py::object mapping(std::size_t depth);
+  py::object try_plain_array();
   py::object node(std::size_t depth);
   py::object tensor(Kind kind);
   py::object device_tensor();

@@ -118,7 +118,7 @@ void Encoder::value(PyObject* object, std::size_t depth) {
 }
 
 // The commonest leaf needs no description: its bytes are already in order.
-bool Encoder::try_plain_array(PyObject* object) {
+[[gnu::always_inline]] inline bool Encoder::try_plain_array(PyObject* object) {
   auto* array = reinterpret_cast<PyArrayObject*>(object);
   if (!PyArray_IS_C_CONTIGUOUS(array) || !has_code(PyArray_DESCR(array))) return false;
   const Extents shape(PyArray_DIMS(array), static_cast<std::size_t>(PyArray_NDIM(array)));
@@ -180,7 +180,12 @@ bool Encoder::try_plain_array(PyObject* object) {
     }
     data_bytes_ = data_before;
     named = true;
-    value(child, depth + 1);
+    if (PyArray_CheckExact(child) && depth < kMaxDepth && values_ < kMaxValues &&
+        try_plain_array(child)) {
+      ++values_;
+    } else {
+      value(child, depth + 1);
+    }
   } catch (Refusal& refusal) {
     refusal.path.push_back({dict, named ? subscript(name) : ".keys()"});
     throw;
@@ -207,9 +212,14 @@ bool Encoder::try_plain_array(PyObject* object) {
 }
 
 void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
-  if (!PyDict_CheckExact(object) || PyDict_GET_SIZE(object) < 2 || !has_text_names(object)) {
-    return value(object, 0);
-  }
+  if (!PyDict_CheckExact(object)) return value(object, 0);
+  if (PyDict_GET_SIZE(object) < 2 || !has_text_names(object)) return mapping(object, 0);
+  sorted_mapping(object);
+} catch (const Refusal& refusal) {
+  raise_refusal(refusal, root);
+}
+
+[[gnu::noinline]] void Encoder::sorted_mapping(PyObject* object) {
   std::vector<std::pair<py::object, py::object>> items;
   items.reserve(static_cast<std::size_t>(PyDict_GET_SIZE(object)));
   for (const auto [name, child] : py::reinterpret_borrow<py::dict>(object)) {
@@ -220,8 +230,6 @@ void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
   });
   head_.put_counted(Kind::kDict, items.size());
   for (const auto& [name, child] : items) item(object, name.ptr(), child.ptr(), 0);
-} catch (const Refusal& refusal) {
-  raise_refusal(refusal, root);
 }
 
 void RequestEncoder::buffer(const Source& source, py::handle /*owner*/) {

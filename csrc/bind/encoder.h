@@ -77,6 +77,7 @@ class Encoder {
   bool try_tensor(PyObject* object);
   void sequence(Kind kind, PyObject* items, std::size_t depth);
   void mapping(PyObject* dict, std::size_t depth);
+  void sorted_mapping(PyObject* dict);
   void item(PyObject* dict, PyObject* name, PyObject* child, std::size_t depth);
   void node(PyObject* object, std::size_t depth);
 };

@@ -22,7 +22,8 @@ NameId function_id(const Store& store, Bytes identity);
 class KeyPrefix {
  public:
   // Writes the names and their current epoch, and returns the stamp for that epoch.
-  Stamp write(Writer& out, Store& store, PyObject* model, PyObject* version, Bytes identity = {}) {
+  [[gnu::always_inline]] Stamp write(Writer& out, Store& store, PyObject* model, PyObject* version,
+                                     Bytes identity = {}) {
     if (model != model_.ptr() || version != version_.ptr()) [[unlikely]] {
       rename(store, model, version, identity);
     } else if (!store.is_latest(stamp_)) [[unlikely]] {

@@ -91,7 +91,7 @@ void RowOutput::start(Bytes skeleton, std::size_t data_size) {
 
 void RowOutput::place(std::size_t row, const Encoded& encoded) {
   // The commonest output is one tensor, whose rows all have one head and are their whole body.
-  if (as_text(encoded.head) == plain_head_ && !plain_head_.empty() &&
+  if (same_bytes(encoded.head, as_bytes(plain_head_)) && !plain_head_.empty() &&
       encoded.body.size() == targets_[0].row_size) {
     return copy(Source(encoded.body), targets_[0].data + (row * encoded.body.size()));
   }

@@ -41,26 +41,6 @@ bool view_scalar(PyObject* scalar, Tensor& out) {
   return dtype->typeobj == Py_TYPE(scalar) && view_array(std::move(array), Kind::kScalar, out);
 }
 
-// Asked of NumPy once, and never released.
-PyArray_Descr* coded_dtype(std::uint8_t code) {
-  static std::array<PyArray_Descr*, NPY_HALF + 1> dtypes{};
-  if (dtypes[code] == nullptr) dtypes[code] = PyArray_DescrFromType(code);
-  return dtypes[code];
-}
-
-PyArray_Descr* dtype_of(const ElementType& type) {
-  if (type.code != kNamedDtype) return coded_dtype(type.code);
-  return reinterpret_cast<PyArray_Descr*>(type.named.ptr());
-}
-
-// Allocates, unless `data` is given; then the array is read-only.
-py::object new_array(const ElementType& type, Extents shape, const std::byte* data) {
-  PyArray_Descr* dtype = dtype_of(type);
-  Py_INCREF(dtype);
-  return own(PyArray_NewFromDescr(&PyArray_Type, dtype, static_cast<int>(shape.size()),
-                                  shape.data(), nullptr, const_cast<std::byte*>(data), 0, nullptr));
-}
-
 [[gnu::noinline]] py::object parse_dtype(Bytes name) {
   return hooks.parse_dtype(py::bytes(as_text(name)));
 }
@@ -98,18 +78,9 @@ const dlpack::ExchangeApi* exchange_api_of(py::handle type) {
 
 NewTensor new_tensor(const ElementType& type, Extents shape) {
   if (type.kind == Kind::kTorch) return new_torch(type, shape);
-  py::object array = new_array(type, shape, nullptr);
-  void* data = PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr()));
-  return {.object = std::move(array), .data = static_cast<std::byte*>(data)};
-}
-
-py::object borrow_array(const ElementType& type, Extents shape, const std::byte* data,
-                        py::handle owner) {
-  // The owner exports no buffer, so NumPy will refuse to make the array writeable.
-  py::object array = new_array(type, shape, data);
-  check(
-      PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), owner.inc_ref().ptr()));
-  return array;
+  py::object array = new_array(dtype_of(type), shape, nullptr);
+  std::byte* data = data_of(array);
+  return {.object = std::move(array), .data = data};
 }
 
 std::size_t read_tensor_head(Reader& reader, Kind kind, Tensor& out) {

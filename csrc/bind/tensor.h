@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 
+#include "bind/array.h"
 #include "bind/cursor.h"
 #include "bind/dlpack.h"
 #include "bind/format.h"
@@ -16,8 +17,6 @@
 namespace servecore::bind {
 
 inline constexpr std::size_t kMaxRank = 64;
-
-using Extents = std::span<const std::int64_t>;
 
 struct ElementType {
   Kind kind = Kind::kArray;  // or kScalar, kTorch or kDevice
@@ -47,14 +46,10 @@ struct Tensor {
   }
 };
 
-// NumPy's own type numbers for these are part of its ABI, so they serve as our codes.
-inline bool has_code(int type_number) {
-  return type_number <= NPY_CLONGDOUBLE || type_number == NPY_HALF;
-}
-
-inline bool has_code(PyArray_Descr* dtype) {
-  return has_code(dtype->type_num) && PyArray_ISNBO(dtype->byteorder) &&
-         PyDataType_METADATA(dtype) == nullptr;
+// Requires: a NumPy type that read_tensor_head read.
+inline PyArray_Descr* dtype_of(const ElementType& type) {
+  if (type.code != kNamedDtype) return coded_dtype(type.code);
+  return reinterpret_cast<PyArray_Descr*>(type.named.ptr());
 }
 
 struct NewTensor {
@@ -71,10 +66,6 @@ bool view_tensor(PyObject* object, Tensor& out);
 
 // Uninitialised and row-major. Requires: a shape that passed read_tensor_head.
 NewTensor new_tensor(const ElementType& type, Extents shape);
-
-// A read-only NumPy array over memory that `owner` keeps alive.
-py::object borrow_array(const ElementType& type, Extents shape, const std::byte* data,
-                        py::handle owner);
 
 [[gnu::always_inline]] inline void write_tensor_head(Writer& writer, const ElementType& type,
                                                      Extents shape) {

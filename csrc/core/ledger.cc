@@ -112,8 +112,7 @@ Ledger::Holes Ledger::drop(Ref ref) {
   if (const Ref next = least_recent(); next != kNone) {
     index_.prefetch(entry(next).digest);
     const auto* after_next = &base_.at<std::byte>(entry(next).by_recency.newer);
-    __builtin_prefetch(after_next);
-    __builtin_prefetch(after_next + kGranule);
+    for (std::size_t line = 0; line < 4; ++line) __builtin_prefetch(after_next + (line * kGranule));
   }
   return holes;
 }

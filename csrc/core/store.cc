@@ -23,11 +23,7 @@ std::size_t checked_size(std::size_t bytes) {
   return bytes;
 }
 
-bool same_request(Entry& entry, const Key& key) {
-  const Bytes stored = entry.request();
-  return stored.size() == key.request.size() &&
-         (stored.empty() || std::memcmp(stored.data(), key.request.data(), stored.size()) == 0);
-}
+bool same_request(Entry& entry, const Key& key) { return same_bytes(entry.request(), key.request); }
 
 void recount_as_miss(Counters& counters, const Entry& entry, Store::Lookup lookup) {
   if (lookup.count_hit) {

@@ -59,22 +59,35 @@ std::span<std::byte> DeviceStore::arena_block(const Pin& pin) {
 }
 
 void DeviceStore::keep_until(Fence fence, std::vector<Pin> pins) {
-  std::list<Reader> oldest;  // waited for outside the mutex
-  const std::scoped_lock lock(mutex_);
-  readers_.push_back({.pins = std::move(pins), .fence = std::move(fence)});
-  if (readers_.size() > kMostReaders) oldest.splice(oldest.end(), readers_, readers_.begin());
-  reader_count_ = readers_.size();
+  const auto reader = std::make_shared<Reader>(std::move(pins), std::move(fence));
+  std::shared_ptr<Reader> oldest;
+  {
+    const std::scoped_lock lock(mutex_);
+    readers_.push_back(reader);
+    reader_count_ = readers_.size();
+    if (readers_.size() > kMostReaders) oldest = readers_.front();
+  }
+  if (!oldest) return;
+  oldest->fence.wait();
+  reap();
 }
 
 void DeviceStore::reap(bool wait) {
   if (!has_readers() || is_forked()) return;
-  std::list<Reader> finished;  // released outside the mutex
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  if (wait) {
+    // They stay listed meanwhile, so that another put that needs their room waits for them too.
+    const std::vector<std::shared_ptr<Reader>> pending(readers_.begin(), readers_.end());
+    lock.unlock();
+    for (const auto& reader : pending) reader->fence.wait();
+    lock.lock();
+  }
   // A stream's fences pass in order, so a few that have not are enough to stop looking.
   int unfinished = 0;
   for (auto reader = readers_.begin(); reader != readers_.end() && unfinished < 8;) {
-    if (wait || reader->fence.passed()) {
-      finished.splice(finished.end(), readers_, reader++);
+    if ((*reader)->fence.passed()) {
+      (*reader)->pins.clear();
+      reader = readers_.erase(reader);
     } else {
       ++reader;
       ++unfinished;

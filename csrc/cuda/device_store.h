@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -42,6 +43,8 @@ class DeviceStore : public Store {
 
  private:
   struct Reader {
+    Reader(std::vector<Pin> held, Fence until) : pins(std::move(held)), fence(std::move(until)) {}
+
     std::vector<Pin> pins;
     Fence fence;  // destroyed first, which waits
   };
@@ -53,7 +56,7 @@ class DeviceStore : public Store {
   bool page_locked_ = false;
 
   std::mutex mutex_;
-  std::list<Reader> readers_;  // oldest first
+  std::list<std::shared_ptr<Reader>> readers_;  // oldest first
   std::atomic<std::size_t> reader_count_ = 0;
 };
 

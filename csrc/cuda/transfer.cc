@@ -24,11 +24,15 @@ void try_on(const Device& device, Work work) noexcept {
 }  // namespace
 
 Fence::~Fence() {
+  wait();
   for (const auto& [device, event] : events_) {
-    try_on(*device, [event = event] {
-      driver.cuEventSynchronize(event);
-      driver.cuEventDestroy(event);
-    });
+    try_on(*device, [event = event] { driver.cuEventDestroy(event); });
+  }
+}
+
+void Fence::wait() const {
+  for (const auto& [device, event] : events_) {
+    try_on(*device, [event = event] { driver.cuEventSynchronize(event); });
   }
 }
 

@@ -26,6 +26,7 @@ class Fence {
 
   // True also after a fault, since nothing more will then run.
   [[nodiscard]] bool passed() const;
+  void wait() const;
 
  private:
   friend class Transfer;
