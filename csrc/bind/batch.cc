@@ -79,10 +79,12 @@ class Batch {
 
     const Store::Lifetime lifetime{.ttl_ns = ttl_from(ttl.ptr(), access_.cache().ttl_ns),
                                    .cost_ns = cost_ns};
+    // Each group with device tensors costs a wait for the stream.
+    const std::size_t at_once = sources.empty() ? kGroupRows : 1024;
     for (std::size_t row = 0; row < keys.size();) {
       std::deque<ResponseEncoder> encoders;
       std::vector<Insertion> insertions;
-      for (; row < keys.size() && insertions.size() < kGroupRows; ++row) {
+      for (; row < keys.size() && insertions.size() < at_once; ++row) {
         const Key& key = key_from(keys[row], access_.cache().origin).key;
         rows.encode(row, encoders.emplace_back());
         insertions.push_back({.key = need_padded_length.at(row) ? at_padded_length(key) : key,

@@ -21,7 +21,19 @@ py::list cuda_function_names() {
   return names;
 }
 
-// Fills all but the element type. The tensor is contiguous, as the hooks make sure.
+// A library's failure to allocate says nothing about the entry, so it must not pass for bad input.
+class LibraryFailure : public py::builtin_exception {
+ public:
+  explicit LibraryFailure(const py::error_already_set& error)
+      : builtin_exception("a tensor library failed"), error_(error) {}
+
+  void set_error() const override { error_.restore(); }
+
+ private:
+  mutable py::error_already_set error_;
+};
+
+// Fills all but the element type. The hooks make tensors contiguous, but JAX may choose a layout.
 void view_dense(py::object dense, Tensor& out) {
   dlpack::Tensor tensor{};
   py::object capsule;
@@ -47,6 +59,12 @@ void view_dense(py::object dense, Tensor& out) {
     out.extents[axis] = tensor.shape[axis];
     out.strides[axis] = stride;
     stride *= tensor.shape[axis];
+  }
+  for (std::size_t axis = 0; axis < out.rank && stride > 0 && tensor.strides != nullptr; ++axis) {
+    if (tensor.shape[axis] > 1 &&
+        tensor.strides[axis] * static_cast<std::int64_t>(out.type.size) != out.strides[axis]) {
+      throw py::type_error("cannot cache a device tensor whose layout is not row-major");
+    }
   }
   out.data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
   out.owner = capsule ? py::make_tuple(dense, capsule) : dense;
@@ -93,7 +111,7 @@ bool view_device_tensor(PyObject* object, Tensor& out) {
   return true;
 }
 
-[[gnu::noinline]] NewDeviceTensor new_device_tensor(const ElementType& type, Extents shape) {
+[[gnu::noinline]] NewDeviceTensor new_device_tensor(const ElementType& type, Extents shape) try {
   const py::tuple extents(shape.size());
   for (std::size_t axis = 0; axis < shape.size(); ++axis) extents[axis] = py::int_(shape[axis]);
   device_at(type.named.attr("device").cast<int>());  // our errors say more than the library's
@@ -104,6 +122,8 @@ bool view_device_tensor(PyObject* object, Tensor& out) {
   return {.object = std::move(object),
           .data = const_cast<std::byte*>(view.data),
           .stream = view.stream};
+} catch (const py::error_already_set& error) {
+  throw LibraryFailure(error);
 }
 
 void copy_to_host(const cuda::Stream& stream, Bytes device_bytes, std::byte* out) {

@@ -16,10 +16,17 @@
 namespace servecore::bind {
 namespace {
 
-std::unique_ptr<cuda::DeviceStore> new_store(std::size_t size, const py::bytes& secret,
-                                             std::optional<int> device) try {
-  return std::make_unique<cuda::DeviceStore>(size, secret_from(secret),
-                                             device ? &device_at(*device) : nullptr);
+// Unmapping takes a while, and may first have to wait for copies.
+struct DeleteWithoutGil {
+  void operator()(cuda::DeviceStore* store) const {
+    without_gil([store] { delete store; });
+  }
+};
+using OwnedStore = std::unique_ptr<cuda::DeviceStore, DeleteWithoutGil>;
+
+OwnedStore new_store(std::size_t size, const py::bytes& secret, std::optional<int> device) try {
+  return OwnedStore(
+      new cuda::DeviceStore(size, secret_from(secret), device ? &device_at(*device) : nullptr));
 } catch (const std::system_error& error) {
   PyErr_SetString(PyExc_MemoryError, error.what());
   throw py::error_already_set();
@@ -62,7 +69,7 @@ void init_store(py::module_& module) {
   module.attr("MIN_SIZE") = Ledger::kMinBytes;
   module.attr("MAX_SIZE") = Ledger::kMaxBytes;
   module.attr("SECRET_BYTES") = kSecretBytes;
-  py::class_<cuda::DeviceStore>(module, "Store")
+  py::class_<cuda::DeviceStore, OwnedStore>(module, "Store")
       .def(py::init(&new_store))
       .def("invalidate", &invalidate)
       .def("invalidate_function", &invalidate_function)

@@ -22,9 +22,11 @@ void refuse_fork() {
 Device::Current::Current(const Device& device) {
   refuse_fork();
   CUDA_CHECK(cuCtxPushCurrent, device.context_);
+  relaxed_ = driver.cuThreadExchangeStreamCaptureMode(&capture_mode_) == kSuccess;
 }
 
 Device::Current::~Current() {
+  if (relaxed_) driver.cuThreadExchangeStreamCaptureMode(&capture_mode_);
   Handle popped = nullptr;
   driver.cuCtxPopCurrent(&popped);
 }

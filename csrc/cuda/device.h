@@ -27,13 +27,18 @@ class Device {
  public:
   enum class Kernel : std::uint8_t { kHashLeaves, kCopyPieces };
 
-  // Makes the device's context current on this thread for as long as it lives.
+  // Makes the device's context current on this thread for as long as it lives. Our calls meanwhile
+  // do not disturb a graph that is being captured on some other stream.
   class Current {
    public:
     explicit Current(const Device& device);
     ~Current();
     Current(const Current&) = delete;
     Current& operator=(const Current&) = delete;
+
+   private:
+    int capture_mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED, and then the mode to restore
+    bool relaxed_ = false;
   };
 
   // Lives as long as the process. Requires: an installed driver.

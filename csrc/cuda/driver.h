@@ -25,6 +25,7 @@ inline constexpr Result kNotReady = 600;
   F(cuDevicePrimaryCtxRetain, Handle*, int)                                                       \
   F(cuCtxPushCurrent, Handle)                                                                     \
   F(cuCtxPopCurrent, Handle*)                                                                     \
+  F(cuThreadExchangeStreamCaptureMode, int*)                                                      \
   F(cuModuleLoadData, Handle*, const void*)                                                       \
   F(cuModuleGetFunction, Handle*, Handle, const char*)                                            \
   F(cuLaunchKernel, Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \

@@ -1,6 +1,5 @@
 """What serving does to a CUDA tensor of PyTorch, CuPy or JAX, on the current stream."""
 
-import contextlib
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -28,14 +27,14 @@ def own_copy(tensor: Any) -> Any:
     """Return a tensor that nothing else can write to."""
     if is_jax_array(tensor):
         return tensor
-    with _its_device(tensor):
+    with gpu.its_device(tensor):
         return tensor.detach().clone() if is_torch(tensor) else tensor.copy()
 
 
 def to_dlpack(tensor: Any, stream: int | None, **options: Any) -> Any:
     if stream is None:  # the consumer may read it on any stream
         wait_for([tensor])
-    with _its_device(tensor):
+    with gpu.its_device(tensor):
         return (tensor.detach() if is_torch(tensor) else tensor).__dlpack__(
             stream=stream, **options
         )
@@ -49,13 +48,5 @@ def wait_for(values: Iterable[Any]) -> None:
         elif is_torch(tensor):
             sys.modules["torch"].cuda.current_stream(tensor.device).synchronize()
         else:
-            with _its_device(tensor):
+            with gpu.its_device(tensor):
                 sys.modules["cupy"].cuda.get_current_stream().synchronize()
-
-
-def _its_device(tensor: Any) -> Any:
-    if is_jax_array(tensor):
-        return contextlib.nullcontext()
-    if is_torch(tensor):
-        return sys.modules["torch"].cuda.device(tensor.device)
-    return sys.modules["cupy"].cuda.Device(tensor.device.id)

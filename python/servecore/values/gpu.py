@@ -4,6 +4,7 @@ The extension takes a tensor's address and stream through DLPack, and does the c
 says what a tensor is, makes it contiguous, and allocates its like with the library's allocator.
 """
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -80,6 +81,16 @@ def to_host(tensor: Any) -> NDArray[Any]:
         dtype = getattr(require("ml_dtypes", extra="models"), name)
         return np.asarray(bits.numpy(force=True).view(dtype))
     return np.asarray(tensor.numpy(force=True))
+
+
+def its_device(tensor: Any) -> Any:
+    """Return a context in which work on the tensor runs where it is."""
+    library = _library_of(tensor)
+    if library == "torch":
+        return sys.modules["torch"].cuda.device(tensor.device)
+    if library == "cupy":
+        return sys.modules["cupy"].cuda.Device(tensor.device.id)
+    return contextlib.nullcontext()
 
 
 def describe(value: Any) -> tuple[bytes, Any] | str | None:

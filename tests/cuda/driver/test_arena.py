@@ -38,7 +38,7 @@ def test_arena_is_one_allocation_of_its_size_on_its_device(name, number):
 def test_used_bytes_are_the_arenas_in_granules(arena):
     put(arena, 0, on_device(noise(513)))
     put(arena, 1, [noise(10 * KIB), on_device(noise(10 * KIB), 1)])
-    assert (arena.stats().used_bytes, len(arena)) == (1024, 2)
+    assert (arena.stats().used_bytes, len(arena)) == (1024 + 10 * KIB, 2)
     arena.evict(2)
     assert arena.stats().used_bytes == 0
 

@@ -1,14 +1,12 @@
 """Device tensors are hashed where they are, and their device is part of the key."""
 
-import runpy
-from pathlib import Path
-
 import cupy
 import fake_driver
 import numpy as np
 import pytest
 import xxhash
 from samples import KIB, get, noise, on_device, put
+from xxh3_secret import DEFAULT_SECRET
 
 from servecore import _core
 
@@ -80,7 +78,6 @@ def test_key_sees_a_tensor_whose_kernel_is_still_queued(either, size):
 
 
 def test_digest_is_xxh3_of_the_leaves_digests():
-    host_tests = runpy.run_path(str(Path(__file__).parents[2] / "cache/test_digest.py"))
     for size in [
         KIB + 1,
         LEAF - 1,
@@ -94,7 +91,7 @@ def test_digest_is_xxh3_of_the_leaves_digests():
         host = noise(size + 1)
         leaves = np.split(host[1:], range(LEAF, size - LEAF + 1, LEAF))
         digests = b"".join(xxhash.xxh3_128_digest(leaf)[::-1] for leaf in leaves)
-        found = _core.device_digest(cupy.asarray(host)[1:], host_tests["DEFAULT_SECRET"])
+        found = _core.device_digest(cupy.asarray(host)[1:], DEFAULT_SECRET)
         assert found == xxhash.xxh3_128_intdigest(digests), size
 
 

@@ -65,4 +65,5 @@ def take(value: Any, rows: list[int]) -> Any:
     """Return these rows, in the same type of container."""
     if type(value) in (list, tuple):
         return type(value)([value[row] for row in rows])
-    return value[np.array(rows)]
+    with gpu.its_device(value):
+        return value[np.array(rows)]
