@@ -15,6 +15,7 @@ QUESTIONS = (
     "hits",
     "torch_hits",
     "threads",
+    "shared",
     "scale",
     "large_put",
     "hit_rate",

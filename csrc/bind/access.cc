@@ -28,7 +28,7 @@ template <class Operation>
   const std::uint64_t start = weight == 0 ? 0 : now_ns();
   auto result = operation();
   if (weight != 0) [[unlikely]]
-    store_->add_time(stamp, counter, (now_ns() - start) * weight);
+    store_->count(stamp, counter, (now_ns() - start) * weight);
   return result;
 }
 
@@ -73,9 +73,23 @@ bool Access::insert(const Insertion& insertion, Store::Lifetime lifetime) {
   });
 }
 
+// Hands the remote tier the responses that are new here.
+[[gnu::noinline]] void Access::offer(py::object remote, std::span<const Insertion> insertions,
+                                     Store::Lifetime lifetime) {
+  for (const auto& [key, response] : insertions) {
+    if (store_->find(key, kUncounted)) continue;
+    const py::object place = remote.attr("place_for")(
+        new_key(key, cache_->origin), response->head_size() + response->body_size(true));
+    if (place.is_none()) continue;
+    remote.attr("write")(place, response->flat(), lifetime.ttl_ns, lifetime.cost_ns);
+  }
+}
+
 // Returns how many of the responses are now held. Requires: at least one, and all of one model.
 std::size_t Access::put(std::span<const Insertion> insertions, Store::Lifetime lifetime) {
   return timed(cache_->inserts, insertions.front().key.stamp, &Counters::insert_ns, [&] {
+    if (cache_->remote) [[unlikely]]
+      offer(cache_->remote, insertions, lifetime);
     const auto on_device = [](const Insertion& one) {
       return !one.response->device_buffers().empty();
     };

@@ -38,6 +38,7 @@ class Sampler {
 // Guarded by the GIL.
 struct CacheState {
   py::object store_owner;  // null until opened, and once closed
+  py::object remote;       // a servecore.cache.remote.tier.Tier, or null
   cuda::DeviceStore* store = nullptr;
   std::uint64_t origin = 0;
   std::uint64_t ttl_ns = 0;
@@ -73,6 +74,7 @@ class Access {
  private:
   py::object fetch(const Key& key, Store::Lookup lookup);
   py::object read_with_device(const Pin& pin, py::handle lease);
+  void offer(py::object remote, std::span<const Insertion> insertions, Store::Lifetime lifetime);
   bool insert(const Insertion& insertion, Store::Lifetime lifetime);
 
   template <class Operation>

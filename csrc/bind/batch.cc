@@ -52,11 +52,19 @@ class Batch {
     return placed;
   }
 
-  // Takes a row that another caller computed.
-  void place(py::handle key, const py::bytes& row) {
+  // Takes a row that another caller computed. Returns false if it is unreadable here.
+  bool place(py::handle key, const py::buffer& row) {
+    const HeldBuffer held(row);
     DeviceReads reads(access_.store());
-    place_encoded(key, reads.open(contents(row)));
+    const bool placed = readable([&] { place_encoded(key, reads.open(held.bytes())); });
     reads.wait();
+    return placed;
+  }
+
+  // The other key that a row may be stored under. Requires: a mask.
+  [[nodiscard]] py::object padded_key(py::handle key) const {
+    const std::uint64_t origin = access_.cache().origin;
+    return new_key(at_padded_length(key_from(key, origin).key), origin);
   }
 
   // Takes the rows computed for these keys. Stores none unless all fit the output.
@@ -127,7 +135,7 @@ class Batch {
       next += looked_up;
     }
     reads.finish();
-    access_.store().add_time(stamp, &Counters::lookup_ns, now_ns() - start_ns);
+    access_.store().count(stamp, &Counters::lookup_ns, now_ns() - start_ns);
   }
 
   // The keys point into `frames`.
@@ -153,9 +161,10 @@ class Batch {
 
   // A row whose output depends on the padded length is stored under this key instead.
   [[nodiscard]] Key at_padded_length(Key key) const {
-    const std::array words{key.digest.low, key.digest.high,
-                           static_cast<std::uint64_t>(padded_length_.value())};
-    key.digest = access_.store().digest(std::as_bytes(std::span(words)));
+    const auto [low, high] = with_epoch(key.digest, key.stamp.epoch);
+    const std::array words{low, high, static_cast<std::uint64_t>(padded_length_.value())};
+    const Digest digest = access_.store().digest(std::as_bytes(std::span(words)));
+    key.digest = with_epoch(digest, key.stamp.epoch);
     return key;
   }
 
@@ -232,6 +241,7 @@ void init_batch(py::module_& module) {
       .def_property_readonly("missing", &Batch::missing)
       .def("peek", &Batch::peek)
       .def("place", &Batch::place)
+      .def("padded_key", &Batch::padded_key)
       .def("deliver", &Batch::deliver)
       .def("output", &Batch::output);
 }

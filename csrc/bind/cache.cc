@@ -29,22 +29,31 @@ void dealloc_cache(PyObject* self) {
 
 PyObject* cache_open(PyObject* self, PyObject* args) {
   return guarded([&] {
-    const auto [owner, ttl, exact] =
-        py::handle(args).cast<std::tuple<py::object, py::object, bool>>();
+    const auto [owner, ttl, exact, remote] =
+        py::handle(args).cast<std::tuple<py::object, py::object, bool, py::object>>();
     CacheState& cache = state_of(self);
     if (cache.store != nullptr) throw py::value_error("a cache cannot be opened twice");
     cache.ttl_ns = ttl_from(ttl.ptr(), 0);
     cache.exact = exact;
     cache.store = owner.cast<cuda::DeviceStore*>();
-    cache.origin = cache.store->digest({}).low;
+    cache.origin = cache.store->origin();
+    if (!remote.is_none()) cache.remote = remote;
     cache.store_owner = owner;
     return py::none();
   });
 }
 
 PyObject* cache_close(PyObject* self, PyObject* /*unused*/) {
-  state_of(self).store_owner = {};
-  Py_RETURN_NONE;
+  return guarded([&] {
+    state_of(self).store_owner = {};
+    if (const py::object remote = std::move(state_of(self).remote)) remote.attr("close")();
+    return py::none();
+  });
+}
+
+PyObject* cache_remote(PyObject* self, void* /*closure*/) {
+  const py::object& remote = state_of(self).remote;
+  return Py_NewRef(remote ? remote.ptr() : Py_None);
 }
 
 PyObject* cache_closed(PyObject* self, void* /*closure*/) {
@@ -77,6 +86,13 @@ PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
   });
 }
 
+// Returns null on a miss.
+[[gnu::noinline]] py::object ask_remote(py::object remote, PyObject* key) {
+  py::object response = remote.attr("get")(py::handle(key));
+  return response.ptr() == key ? py::object() : response;
+}
+
+template <bool kAsksRemote>
 PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return guarded([&] {
     static const Signature<3> signature("get", {"key", "default", "copy"}, 1, 2);
@@ -88,6 +104,9 @@ PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
     KeyObject& key = key_from(given_key, access.cache().origin);
     py::object response = access.get(key.key, {.lend = lend != 0});
     if (response) return response;
+    if (kAsksRemote && access.cache().remote) {
+      if (py::object found = ask_remote(access.cache().remote, given_key)) return found;
+    }
     key.missed_ns = now_ns();
     return keep(fallback == nullptr ? Py_None : fallback);
   });
@@ -118,7 +137,13 @@ PyObject* cache_delete(PyObject* self, PyObject* const* args, Py_ssize_t count,
     static const Signature<1> signature("delete", {"key"}, 1, 1);
     const auto [key] = signature.parse(args, count, keywords);
     const Access access(state_of(self));
-    return py::bool_(access.store().erase(key_from(key, access.cache().origin).key));
+    const Key& doomed = key_from(key, access.cache().origin).key;
+    // The server's copy goes first, or a lookup could bring it back.
+    const py::object remote = access.cache().remote;
+    const bool was_remote = remote && remote.attr("delete")(py::handle(key)).cast<bool>();
+    const auto erase = [&] { return access.store().erase(doomed); };
+    const bool was_here = access.store().gate().is_shared() ? without_gil(erase) : erase();
+    return py::bool_(was_here || was_remote);
   });
 }
 
@@ -152,7 +177,8 @@ Remove a key's entry, and return whether there was one.)";
 constexpr const char* kCloseDoc = R"(close($self, /)
 --
 
-Give the memory back, once no borrowed array needs it. Any further use raises ValueError.)";
+Send what is queued for a remote tier, and give the memory back once no borrowed array needs it.
+Any further use raises ValueError.)";
 
 }  // namespace
 
@@ -165,17 +191,19 @@ CacheState& cache_from(py::handle object) {
 
 void init_cache(py::module_& module) {
   constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
-  static std::array<PyMethodDef, 8> methods{{
+  static std::array<PyMethodDef, 9> methods{{
       {"key", as_method(cache_key), kFast, kKeyDoc},
-      {"get", as_method(cache_get), kFast, kGetDoc},
+      {"get", as_method(cache_get<true>), kFast, kGetDoc},
+      {"_get_local", as_method(cache_get<false>), kFast, nullptr},
       {"put", as_method(cache_put), kFast, kPutDoc},
       {"delete", as_method(cache_delete), kFast, kDeleteDoc},
       {"close", cache_close, METH_NOARGS, kCloseDoc},
       {"_peek", cache_peek, METH_O, nullptr},
       {"_open", cache_open, METH_VARARGS, nullptr},
   }};
-  static std::array<PyGetSetDef, 3> properties{{
+  static std::array<PyGetSetDef, 4> properties{{
       {"closed", cache_closed, nullptr, "Whether close() was called.", nullptr},
+      {"_remote", cache_remote, nullptr, nullptr, nullptr},
       {"_store", cache_store, nullptr, nullptr, nullptr},
   }};
   std::array slots{slot(Py_tp_new, new_cache), slot(Py_tp_dealloc, dealloc_cache),

@@ -79,6 +79,16 @@ PyObject* site_counts(PyObject* self, PyObject* /*unused*/) {
   });
 }
 
+PyObject* site_count_as_hits(PyObject* self, PyObject* given) {
+  return guarded([&] {
+    CallSite& site = call_site_from(self);
+    const auto misses = std::min(py::handle(given).cast<std::uint64_t>(), site.misses);
+    site.misses -= misses;
+    site.hits += misses;
+    return py::none();
+  });
+}
+
 PyObject* site_reset_counts(PyObject* self, PyObject* /*unused*/) {
   return guarded([&] {
     CallSite& site = call_site_from(self);
@@ -229,9 +239,10 @@ CallSite& call_site_from(py::handle object) {
 }
 
 void init_call_site(py::module_& module) {
-  static std::array<PyMethodDef, 4> methods{{
+  static std::array<PyMethodDef, 5> methods{{
       {"look_up", as_method(site_look_up), METH_FASTCALL, nullptr},
       {"counts", site_counts, METH_NOARGS, nullptr},
+      {"count_as_hits", site_count_as_hits, METH_O, nullptr},
       {"reset_counts", site_reset_counts, METH_NOARGS, nullptr},
   }};
   std::array slots{slot(Py_tp_new, PyType_GenericNew),  slot(Py_tp_init, init_site),

@@ -28,9 +28,10 @@ void init_codec(py::module_& module) {
     return encoder.flat();
   });
 
-  module.def("decode", [](const py::bytes& flat) {
+  module.def("decode", [](const py::buffer& flat) {
+    const HeldBuffer held(flat);
     DeviceSource device;
-    Encoded encoded = Encoded::from_flat(contents(flat));
+    Encoded encoded = Encoded::from_flat(held.bytes());
     encoded.device = &device;
     py::object tree = Decoder(encoded).whole();
     if (!device.transfer.empty()) without_gil([&] { device.transfer.wait(); });

@@ -101,7 +101,8 @@ class RequestEncoder final : public Encoder {
   // The key for what is in the head from `start` on. It points into the head.
   [[nodiscard, gnu::always_inline]] Key key(const Stamp& stamp, std::size_t start = 0) const {
     const Bytes frame = head_.bytes().subspan(start);
-    return {.digest = work_on(frame.size(), [this, frame] { return store_->digest(frame); }),
+    const Digest digest = work_on(frame.size(), [this, frame] { return store_->digest(frame); });
+    return {.digest = with_epoch(digest, stamp.epoch),
             .request = exact_ || data_bytes_ <= kInlineBytes ? frame : Bytes(),
             .stamp = stamp};
   }

@@ -21,4 +21,5 @@ PYBIND11_MODULE(_core, module) {
   init_cache(module);
   init_call_site(module);
   init_batch(module);
+  init_remote(module);
 }

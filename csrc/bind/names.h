@@ -21,7 +21,7 @@ NameId function_id(const Store& store, Bytes identity);
 // one function identity.
 class KeyPrefix {
  public:
-  // Writes the names and their current epoch, and returns the stamp for that epoch.
+  // Writes the names, and returns the stamp for their current epoch.
   [[gnu::always_inline]] Stamp write(Writer& out, Store& store, PyObject* model, PyObject* version,
                                      Bytes identity = {}) {
     if (model != model_.ptr() || version != version_.ptr()) [[unlikely]] {
@@ -30,7 +30,6 @@ class KeyPrefix {
       stamp_ = store.stamp(stamp_.scope);
     }
     out.put(as_bytes(encoded_));
-    out.put_plain(stamp_.epoch);
     return stamp_;
   }
 

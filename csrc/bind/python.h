@@ -14,6 +14,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/gate.h"
 #include "core/region.h"
 #include "cuda/driver.h"
 
@@ -49,6 +50,24 @@ inline Bytes contents(py::handle bytes) {
           static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
 }
 
+// The contiguous bytes of any object that has a buffer.
+class HeldBuffer {
+ public:
+  explicit HeldBuffer(py::handle object) {
+    check(PyObject_GetBuffer(object.ptr(), &view_, PyBUF_SIMPLE));
+  }
+  ~HeldBuffer() { PyBuffer_Release(&view_); }
+  HeldBuffer(const HeldBuffer&) = delete;
+  HeldBuffer& operator=(const HeldBuffer&) = delete;
+
+  [[nodiscard]] Bytes bytes() const {
+    return {static_cast<const std::byte*>(view_.buf), static_cast<std::size_t>(view_.len)};
+  }
+
+ private:
+  Py_buffer view_;
+};
+
 // Requires: PyUnicode_IS_COMPACT_ASCII(text).
 inline Bytes ascii_of(PyObject* text) {
   return {reinterpret_cast<const std::byte*>(reinterpret_cast<PyASCIIObject*>(text) + 1),
@@ -68,6 +87,8 @@ PyObject* guarded(Body&& body) {
     error.restore();
   } catch (const py::builtin_exception& error) {
     error.set_error();
+  } catch (const Stalled& error) {
+    PyErr_SetString(PyExc_TimeoutError, error.what());
   } catch (const cuda::Error& error) {
     PyErr_SetString(cuda_error_type, error.what());
   } catch (const std::bad_alloc&) {

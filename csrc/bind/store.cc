@@ -24,29 +24,22 @@ struct DeleteWithoutGil {
 };
 using OwnedStore = std::unique_ptr<cuda::DeviceStore, DeleteWithoutGil>;
 
-OwnedStore new_store(std::size_t size, const py::bytes& secret, std::optional<int> device) try {
-  return OwnedStore(
-      new cuda::DeviceStore(size, secret_from(secret), device ? &device_at(*device) : nullptr));
+OwnedStore new_store(std::size_t size, const py::bytes& secret, std::optional<int> device, int fd,
+                     bool is_new) try {
+  return OwnedStore(new cuda::DeviceStore(size, secret_from(secret),
+                                          device ? &device_at(*device) : nullptr,
+                                          {.fd = fd, .is_new = is_new}));
 } catch (const std::system_error& error) {
   PyErr_SetString(PyExc_MemoryError, error.what());
   throw py::error_already_set();
 }
 
-void invalidate(cuda::DeviceStore& store, py::handle model, py::handle version) {
-  const NameId id = model_id(store, model);
-  const NameId name = version.is_none() ? id : version_id(store, model, version);
-  without_gil([&] { store.invalidate(name, id); });
-}
-
-void invalidate_function(cuda::DeviceStore& store, const py::bytes& identity, py::handle model) {
-  const NameId name = function_id(store, contents(identity));
-  const auto id = model.is_none() ? std::nullopt : std::optional(model_id(store, model));
-  without_gil([&] { store.invalidate(name, id); });
+NameId name_id(const cuda::DeviceStore& store, py::handle model, py::handle version) {
+  return version.is_none() ? model_id(store, model) : version_id(store, model, version);
 }
 
 std::size_t evict(cuda::DeviceStore& store, std::size_t count) {
-  return work_on(std::min(count, kLongWorkBytes) * kInlineBytes,
-                 [&] { return store.evict(count); });
+  return without_gil([&] { return store.evict(count); });
 }
 
 py::dict counters(cuda::DeviceStore& store, py::handle model) {
@@ -66,15 +59,41 @@ py::dict counters(cuda::DeviceStore& store, py::handle model) {
 }  // namespace
 
 void init_store(py::module_& module) {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const Stalled& error) {
+      PyErr_SetString(PyExc_TimeoutError, error.what());
+    }
+  });
+  module.attr("LAYOUT_VERSION") = Ledger::kLayoutVersion;
+  module.attr("TRAILER_BYTES") = Segment::kTrailerBytes;
   module.attr("MIN_SIZE") = Ledger::kMinBytes;
   module.attr("MAX_SIZE") = Ledger::kMaxBytes;
   module.attr("SECRET_BYTES") = kSecretBytes;
   py::class_<cuda::DeviceStore, OwnedStore>(module, "Store")
       .def(py::init(&new_store))
-      .def("invalidate", &invalidate)
-      .def("invalidate_function", &invalidate_function)
-      .def("clear", [](cuda::DeviceStore& store) { without_gil([&] { store.clear(); }); })
+      .def("name_id", &name_id)
+      .def("function_id",
+           [](const cuda::DeviceStore& store, const py::bytes& identity) {
+             return function_id(store, contents(identity));
+           })
+      .def("invalidate",
+           [](cuda::DeviceStore& store, std::optional<NameId> name) {
+             without_gil([&] { store.invalidate(name); });
+           })
+      .def("sweep", [](cuda::DeviceStore& store,
+                       std::optional<NameId> model) { without_gil([&] { store.sweep(model); }); })
+      .def("latest_epoch", [](const cuda::DeviceStore& store) { return store.latest_epoch(); })
+      .def("fileno", [](const cuda::DeviceStore& store) { return store.region().fd(); })
       .def("evict", &evict)
+      .def("claim",
+           [](cuda::DeviceStore& store, std::uint64_t id) { return store.gate().claim(id); })
+      .def("unclaim", [](cuda::DeviceStore& store, std::uint64_t id) { store.gate().unclaim(id); })
+      .def("is_claimed_elsewhere",
+           [](cuda::DeviceStore& store, std::uint64_t id) {
+             return store.gate().is_claimed_elsewhere(id);
+           })
       .def("counters", &counters);
 }
 

@@ -71,11 +71,15 @@ class Allocator {
  public:
   Allocator(FreeLists& lists, Tags tags) : lists_(&lists), tags_(tags) {}
 
-  // Makes `block` the whole heap. Requires: empty lists.
-  void format(Ref block, std::uint32_t size) {
+  // These lay out a heap from its start, on empty lists. A kept block has its size already.
+  void format(Ref block, std::uint32_t size, Ref previous = kNone) {
     tags_[block].size = size;
-    tags_[block].before = kNone;
+    tags_[block].before = previous;
     link(block);
+  }
+  void keep(Ref block, Ref previous) {
+    tags_[block].before = previous;
+    tags_[block].previous_free = Tag::kInUse;
   }
 
   // Returns a block of exactly `size`, or kNone. To stay O(1) it looks at one block of the size's

@@ -1,14 +1,18 @@
 #include "core/fork.h"
 
+#include <pthread.h>
+
 #include <mutex>
 #include <vector>
+
+#include "core/gate.h"
 
 namespace servecore {
 namespace {
 
 struct Guarded {
   std::mutex mutex;
-  std::vector<Ledger*> ledgers;
+  std::vector<Gate*> gates;
 };
 
 // Never destroyed: a store may outlive static destructors.
@@ -17,40 +21,30 @@ Guarded& guarded() {
   return *instance;
 }
 
-void lock_all() {
+void before_fork() {
   guarded().mutex.lock();
-  for (const Ledger* ledger : guarded().ledgers) ledger->lock();
+  for (Gate* gate : guarded().gates) gate->before_fork();
 }
 
-void unlock_all() {
-  for (const Ledger* ledger : guarded().ledgers) ledger->unlock();
+template <void (Gate::*kHandler)()>
+void after_fork() {
+  for (Gate* gate : guarded().gates) (gate->*kHandler)();
   guarded().mutex.unlock();
-}
-
-void enter_child() {
-  for (Ledger* ledger : guarded().ledgers) {
-    const auto records = ledger->pins().records();
-    for (std::uint32_t slot = 0; slot < records.size(); ++slot) {
-      const PinTable::Record& record = records[slot];
-      const bool inherited = record.holder == PinTable::kLent || record.holder == this_thread();
-      if (record.entry != kNone && !inherited) ledger->unpin(slot);
-    }
-  }
-  unlock_all();
 }
 
 }  // namespace
 
-ForkGuard::ForkGuard(Ledger& ledger) : ledger_(&ledger) {
+void guard_forks(Gate& gate) {
   Guarded& all = guarded();
-  [[maybe_unused]] static const int installed = pthread_atfork(lock_all, unlock_all, enter_child);
+  [[maybe_unused]] static const int installed = pthread_atfork(
+      before_fork, after_fork<&Gate::after_fork_in_parent>, after_fork<&Gate::after_fork_in_child>);
   const std::scoped_lock lock(all.mutex);
-  all.ledgers.push_back(ledger_);
+  all.gates.push_back(&gate);
 }
 
-ForkGuard::~ForkGuard() {
+void stop_guarding_forks(Gate& gate) {
   const std::scoped_lock lock(guarded().mutex);
-  std::erase(guarded().ledgers, ledger_);
+  std::erase(guarded().gates, &gate);
 }
 
 }  // namespace servecore

@@ -5,6 +5,9 @@
 // of the arena, and the first granule of a block holds its tag and names its entry.
 #pragma once
 
+#include <span>
+#include <utility>
+
 #include "core/allocator.h"
 #include "core/region.h"
 
@@ -19,10 +22,21 @@ struct ArenaTag {
 
 class Heap : public Allocator<InlineTags> {
  public:
-  // Requires: empty lists.
   Heap(FreeLists& lists, Base base, Ref begin, Ref end)
-      : Allocator(lists, InlineTags(base, end)), begin_(begin), end_(end) {
-    if (begin < end) format(begin, end - begin);
+      : Allocator(lists, InlineTags(base, end)), lists_(&lists), begin_(begin), end_(end) {}
+
+  // Frees everything but these blocks, which are distinct and in order. It reads only their sizes,
+  // and writes none of those, so it can be run again if it is cut short.
+  void reset(std::span<const Ref> kept = {}) {
+    *lists_ = {};
+    Ref previous = kNone;
+    Ref next = begin_;
+    for (const Ref block : kept) {
+      if (next < block) format(next, block - next, std::exchange(previous, next));
+      keep(block, std::exchange(previous, block));
+      next = block + size_of(block);
+    }
+    if (next < end_) format(next, end_ - next, previous);
   }
 
   // These need no lock.
@@ -31,6 +45,7 @@ class Heap : public Allocator<InlineTags> {
   [[nodiscard]] std::uint32_t granules() const { return end_ - begin_; }
 
  private:
+  FreeLists* lists_;
   Ref begin_;
   Ref end_;
 };

@@ -7,6 +7,7 @@
 // chained through the entries. Nothing here locks.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -27,6 +28,8 @@ class Index {
   };
 
   Index(Base base, std::span<Bucket> buckets) : base_(base), buckets_(buckets) {}
+
+  void clear() { std::ranges::fill(buckets_, Bucket{}); }
 
   // Safe without the lock.
   void prefetch(const Digest& digest) const { __builtin_prefetch(&bucket_of(digest)); }

@@ -1,8 +1,9 @@
 #include "core/ledger.h"
 
 #include <algorithm>
-#include <new>
+#include <random>
 #include <span>
+#include <vector>
 
 #include "core/clock.h"
 
@@ -45,19 +46,32 @@ struct Ledger::Plan {
   Ref end;
 };
 
-Ledger::Ledger(const Region& region, std::size_t arena_bytes)
-    : Ledger(region.base(), Plan(region.size(), arena_bytes)) {}
+Ledger::Ledger(const Region& region, std::size_t arena_bytes, bool format)
+    : Ledger(region.base(), Plan(region.size(), arena_bytes)) {
+  if (!format) return;
+  std::random_device random;
+  header_->origin = std::uniform_int_distribution<std::uint64_t>()(random);
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  if (region.fd() >= 0) {
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  }
+  pthread_mutex_init(&header_->mutex, &attributes);
+  pthread_mutexattr_destroy(&attributes);
+  heap_.reset();
+  if (arena_) arena_->reset();
+}
 
 Ledger::Ledger(Base base, const Plan& plan)
     : base_(base),
-      header_(new (&base.at<Header>(0)) Header{}),
+      header_(&base.at<Header>(0)),
       epochs_(plan.epochs.in(base)),
       models_(plan.models.in(base)),
       pins_(header_->pins, plan.pins.in(base)),
       index_(base, plan.index.in(base)),
       recency_(base, header_->recency),
       heap_(header_->free_lists, base, plan.arena_end, plan.end) {
-  pthread_mutex_init(&header_->mutex, nullptr);
   for (FreeLists& lists : plan.arena_lists.in(base)) {
     arena_.emplace(lists, base, plan.arena_lists.end(), plan.arena_end);
   }
@@ -77,6 +91,41 @@ std::size_t Ledger::bytes_of(Ref ref) const {
 
 [[gnu::noinline]] Epoch Ledger::epoch_of(const Scope& scope) const {
   return std::max(header_->cleared_at, epochs_.of(scope));
+}
+
+void Ledger::advance_epoch(std::optional<NameId> name) {
+  header_->changing_epochs = true;
+  const Epoch epoch = ++header_->latest_epoch;
+  if (name) {
+    epochs_.advance(*name, epoch);
+  } else {
+    header_->cleared_at = epoch;
+  }
+  header_->changing_epochs = false;
+}
+
+void Ledger::rebuild() {
+  if (header_->changing_epochs) advance_epoch(std::nullopt);
+  index_.clear();
+  header_->recency = {};
+  for (Models::Slot& model : models_.all()) {
+    model.entries = {};
+    model.counters.entries = model.counters.used_bytes = 0;
+  }
+
+  pins_.rebuild();
+  std::vector<Ref> pinned;
+  for (const PinTable::Record& record : pins_.records()) {
+    if (record.holder != 0) pinned.push_back(record.entry);
+  }
+  for (const Ref ref : pinned) entry(ref).pins = 0;
+  for (const Ref ref : pinned) ++entry(ref).pins;
+  std::ranges::sort(pinned);
+  pinned.erase(std::ranges::unique(pinned).begin(), pinned.end());
+  heap_.reset(pinned);
+  for (const Ref ref : pinned) entry(ref).listed = false;
+  header_->pinned_blocks = static_cast<std::uint32_t>(pinned.size());
+  header_->pinned_granules = heap_.granules() - heap_.free_granules();
 }
 
 void Ledger::list(Ref ref) {

@@ -34,10 +34,15 @@ class Ledger {
   static constexpr std::size_t kMinBytes = std::size_t{16} << 10U;
   static constexpr std::size_t kMaxBytes = std::size_t{256} << 30U;  // what a Ref can reach
 
+  // Of everything in the region, the codec's format included. Raise it with any change to those.
+  static constexpr int kLayoutVersion = 1;
+
   struct Header {
     pthread_mutex_t mutex;
+    std::uint64_t origin;             // never changes
     std::atomic<Epoch> latest_epoch;  // written under the lock; may be read without it
     Epoch cleared_at;
+    std::atomic<bool> changing_epochs;
     ListEnds recency;
     std::uint32_t tick;  // counts uses of entries
     std::uint32_t pinned_blocks;
@@ -46,13 +51,11 @@ class Ledger {
     FreeLists free_lists;
   };
 
-  // Formats a region of zeros. Requires: a size from kMinBytes to kMaxBytes.
+  // With `format`, the region must be all zeros; without, it must hold a ledger of the same size.
   // An arena takes an eighth of its size from the region, for its tags.
-  Ledger(const Region& region, std::size_t arena_bytes);
+  Ledger(const Region& region, std::size_t arena_bytes, bool format);
 
-  // These need no lock.
-  void lock() const { pthread_mutex_lock(&header_->mutex); }
-  void unlock() const { pthread_mutex_unlock(&header_->mutex); }
+  // Needs no lock.
   [[nodiscard]] bool has_arena() const { return arena_.has_value(); }
 
   [[nodiscard]] Header& header() const { return *header_; }
@@ -68,7 +71,6 @@ class Ledger {
   [[nodiscard]] Ref& owner_of(Ref arena_block) const {
     return base_.at<ArenaTag>(arena_block).entry;
   }
-  Epochs& epochs() { return epochs_; }
   Models& models() { return models_; }
 
   [[nodiscard]] Epoch epoch_of(const Scope& scope) const;
@@ -97,6 +99,27 @@ class Ledger {
     header_->pinned_granules -= heap_.size_of(ref);
     if (!entry(ref).listed) release(ref);
   }
+
+  // Returns whether any pin's holder matched.
+  template <class Matches>
+  bool unpin_if(Matches matches) {
+    bool any = false;
+    const auto records = pins_.records();
+    for (std::uint32_t slot = 0; slot < records.size(); ++slot) {
+      if (records[slot].holder == 0 || !matches(records[slot].holder)) continue;
+      unpin(slot);
+      any = true;
+    }
+    return any;
+  }
+
+  // Gives a name, or with none every name, a new epoch.
+  void advance_epoch(std::optional<NameId> name);
+
+  // Restores the invariants after a process died at any point while it held the lock, this
+  // function included. It trusts only the pin table, so every entry is dropped, but none that is
+  // pinned moves. Requires: no arena.
+  void rebuild();
 
   // Makes an entry findable, as the most recently used.
   void list(Ref ref);

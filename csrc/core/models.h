@@ -2,6 +2,7 @@
 // fit share slot zero. A slot is never given up. Nothing here locks.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -44,6 +45,16 @@ class Models {
     ListEnds entries;
     NameId name;
     bool taken;
+    // Counted without the lock, when it could not be had.
+    std::atomic<std::uint64_t> stalled_misses;
+    std::atomic<std::uint64_t> stalled_puts;
+
+    [[nodiscard]] Counters total() const {
+      Counters sum = counters;
+      sum.misses += stalled_misses;
+      sum.rejected += stalled_puts;
+      return sum;
+    }
   };
 
   explicit Models(std::span<Slot> slots) : slots_(slots) {}

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "core/region.h"
 
@@ -12,14 +14,16 @@ namespace servecore {
 
 class PinTable {
  public:
-  // The thread that is copying to or from the entry, or kLent for a view that any thread may drop.
+  // A thread or a member, as an even number, with kLent added for a view that may be kept for ever.
   using Holder = std::uint64_t;
-  static constexpr Holder kLent = 0;
+  static constexpr Holder kLent = 1;
 
+  // The holder is written last and cleared first. So whatever instruction a process is killed at,
+  // a record with a holder names an allocated block, whose size is in its tag.
   struct Record {
     Ref entry;  // kNone if the record is unused
     std::uint32_t next_unused;
-    Holder holder;
+    Holder holder;  // zero if the record is unused
   };
 
   // All zeros is an empty table.
@@ -34,8 +38,8 @@ class PinTable {
   [[nodiscard]] bool full() const { return state_->used == records_.size(); }
 
   // Views may be kept for ever, so they must leave records for copies to use.
-  [[nodiscard]] bool can_lend() const {
-    return state_->used + std::max<std::size_t>(64, records_.size() / 8) < records_.size();
+  [[nodiscard]] bool can_lend(std::size_t count = 1) const {
+    return state_->used + count + std::max<std::size_t>(64, records_.size() / 8) <= records_.size();
   }
 
   // Requires: !full().
@@ -47,6 +51,7 @@ class PinTable {
       state_->first_unused = records_[slot].next_unused;
     }
     records_[slot].entry = entry;
+    std::atomic_signal_fence(std::memory_order_seq_cst);
     records_[slot].holder = holder;
     return slot;
   }
@@ -54,11 +59,26 @@ class PinTable {
   // Returns the entry that the record pinned.
   Ref remove(std::uint32_t slot) {
     const Ref entry = records_[slot].entry;
+    records_[slot].holder = 0;
+    std::atomic_signal_fence(std::memory_order_seq_cst);
     records_[slot].entry = kNone;
     records_[slot].next_unused = state_->first_unused;
     state_->first_unused = slot;
     --state_->used;
     return entry;
+  }
+
+  // Derives all else from the holders, after a process died while changing the table.
+  void rebuild() {
+    state_->used = 0;
+    for (std::uint32_t slot = state_->ever_used; slot-- > 0;) {
+      if (records_[slot].holder != 0) {
+        ++state_->used;
+      } else {
+        records_[slot].entry = kNone;
+        records_[slot].next_unused = std::exchange(state_->first_unused, slot);
+      }
+    }
   }
 
   // Indexed by slot; includes unused records.

@@ -1,6 +1,8 @@
 #include "core/region.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <string>
@@ -9,8 +11,9 @@
 namespace servecore {
 namespace {
 
-std::byte* map_private(std::size_t bytes) {
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+std::byte* map(std::size_t bytes, int fd) {
+  const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
   if (address == MAP_FAILED) {
     const int cause = errno;
     throw std::system_error(cause, std::generic_category(),
@@ -23,8 +26,20 @@ std::byte* map_private(std::size_t bytes) {
 
 }  // namespace
 
-Region::Region(std::size_t bytes) : address_(map_private(bytes)), size_(bytes) {}
+Region::Region(std::size_t bytes) : Region(bytes, -1) {}
 
-Region::~Region() { munmap(address_, size_); }
+Region::Region(std::size_t bytes, int fd) : address_(map(bytes, fd)), size_(bytes) {
+  if (fd < 0) return;
+  fd_ = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+  if (fd_ >= 0) return;
+  const int cause = errno;
+  munmap(address_, size_);
+  throw std::system_error(cause, std::generic_category(), "cannot keep the shared cache open");
+}
+
+Region::~Region() {
+  munmap(address_, size_);
+  if (fd_ >= 0) close(fd_);
+}
 
 }  // namespace servecore

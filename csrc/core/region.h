@@ -80,17 +80,21 @@ class Region {
  public:
   // Throws std::system_error if the kernel refuses the mapping.
   explicit Region(std::size_t bytes);
+  // The start of a file, shared with whoever else maps it. Keeps a descriptor of its own.
+  Region(std::size_t bytes, int fd);
   ~Region();
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
 
   [[nodiscard]] Base base() const { return Base(address_); }
   [[nodiscard]] std::byte* data() const { return address_; }
+  [[nodiscard]] int fd() const { return fd_; }  // -1 if the region is private
   [[nodiscard]] std::size_t size() const { return size_; }
 
  private:
   std::byte* address_;
   std::size_t size_;
+  int fd_ = -1;
 };
 
 }  // namespace servecore

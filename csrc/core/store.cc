@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <mutex>
 #include <stdexcept>
 
 #include "core/clock.h"
@@ -10,8 +9,6 @@
 
 namespace servecore {
 namespace {
-
-using Lock = std::lock_guard<Ledger>;
 
 // How many entries a long operation handles before it lets others have the lock.
 constexpr std::size_t kStepsPerLock = 256;
@@ -35,24 +32,47 @@ void recount_as_miss(Counters& counters, const Entry& entry, Store::Lookup looku
 
 }  // namespace
 
-Store::Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes)
+Store::Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes, Segment segment)
     : capacity_(checked_size(arena_bytes == 0 ? bytes : arena_bytes)),
-      region_(checked_size(bytes)),
-      ledger_(region_, arena_bytes),
-      fork_guard_(ledger_),
+      region_(checked_size(bytes) - (segment.fd < 0 ? 0 : Segment::kTrailerBytes), segment.fd),
+      ledger_(region_, arena_bytes, segment.is_new),
+      gate_(ledger_, region_.fd()),
       digest_path_(digest_paths().front()),
       secret_(secret) {}
 
 Stamp Store::stamp(const Scope& scope) {
-  const Lock lock(ledger_);
+  const Lock lock(gate_);
+  if (!lock) {
+    // An epoch that is never current and never repeated, so the key is dead and equals no other.
+    static std::atomic<Epoch> next_dead = Epoch{1} << 63U;
+    const Epoch dead = next_dead++;
+    const std::uint16_t slot = ledger_.models().find(scope.model).value_or(Models::kSharedSlot);
+    return {.scope = scope, .model_slot = slot, .epoch = dead, .checked_at = dead};
+  }
   return {.scope = scope,
           .model_slot = ledger_.models().claim(scope.model),
           .epoch = ledger_.epoch_of(scope),
           .checked_at = ledger_.header().latest_epoch};
 }
 
+[[gnu::noinline]] void Store::count_stalled_miss(const Key& key, Lookup lookup) {
+  if (lookup.count_miss) ++ledger_.models()[key.stamp.model_slot].stalled_misses;
+}
+
+// Returns false, which is what the put returns.
+bool Store::count_stalled_put(const Key& key) {
+  ++ledger_.models()[key.stamp.model_slot].stalled_puts;
+  return false;
+}
+
 bool Store::is_current(const Stamp& stamp) const {
   return is_latest(stamp) || ledger_.epoch_of(stamp.scope) == stamp.epoch;
+}
+
+bool Store::is_alive(const Stamp& stamp) {
+  if (is_latest(stamp)) return true;
+  const Lock lock(gate_);
+  return lock && is_current(stamp);
 }
 
 Ref Store::find_live(const Key& key) {
@@ -67,20 +87,20 @@ Ref Store::find_live(const Key& key) {
 
 void Store::attach(Pin& pin, Ref ref, bool lend) {
   pin.lent_ = lend && ledger_.pins().can_lend();
-  pin.slot_ = ledger_.pin(ref, pin.lent_ ? PinTable::kLent : this_thread());
+  pin.ticket_ = gate_.pin(ref, pin.lent_);
   pin.entry_ = &ledger_.entry(ref);
   pin.store_ = this;
 }
 
 void Store::detach(Pin& pin) {
-  ledger_.unpin(pin.slot_);
+  gate_.unpin(pin.ticket_);
   pin.store_ = nullptr;
 }
 
 void Store::look_up(const Key& key, Pin& pin, Lookup lookup) {
   Counters& counters = ledger_.counters(key.stamp.model_slot);
   const Ref ref = find_live(key);
-  if (ref == kNone || ledger_.pins().full()) {
+  if (ref == kNone || (ledger_.pins().full() && !gate_.bury_dead())) {
     if (lookup.count_miss) ++counters.misses;
     return;
   }
@@ -95,16 +115,18 @@ void Store::look_up(const Key& key, Pin& pin, Lookup lookup) {
 // Empties the pin if its entry answers another request with the same digest.
 void Store::verify(const Key& key, Pin& pin, Lookup lookup) {
   if (!pin || same_request(*pin.entry_, key)) return;
-  const Lock lock(ledger_);
-  recount_as_miss(ledger_.counters(key.stamp.model_slot), *pin.entry_, lookup);
-  detach(pin);
+  const Pin foreign = std::move(pin);
+  if (const Lock lock(gate_); lock) {
+    recount_as_miss(ledger_.counters(key.stamp.model_slot), *foreign.entry_, lookup);
+  }
 }
 
 [[gnu::flatten]] Pin Store::find(const Key& key, Lookup lookup) {
   Pin pin;
-  {
-    const Lock lock(ledger_);
+  if (const Lock lock(gate_); lock) {
     look_up(key, pin, lookup);
+  } else {
+    count_stalled_miss(key, lookup);
   }
   verify(key, pin, lookup);
   return pin;
@@ -113,13 +135,14 @@ void Store::verify(const Key& key, Pin& pin, Lookup lookup) {
 [[gnu::flatten]] std::size_t Store::find(std::span<const Key> keys, std::span<Pin> pins,
                                          Lookup lookup) {
   std::size_t done = 0;
-  {
-    const Lock lock(ledger_);
+  if (const Lock lock(gate_); lock) {
     for (const Key& key : keys) ledger_.index().prefetch_entry(key.digest);
     while (done == 0 || (done < keys.size() && !ledger_.pins().full())) {
       look_up(keys[done], pins[done], lookup);
       ++done;
     }
+  } else {
+    for (; done < keys.size(); ++done) count_stalled_miss(keys[done], lookup);
   }
   for (std::size_t i = 0; i < done; ++i) verify(keys[i], pins[i], lookup);
   return done;
@@ -127,8 +150,8 @@ void Store::verify(const Key& key, Pin& pin, Lookup lookup) {
 
 Pin Store::share(const Pin& pin) {
   Pin shared;
-  const Lock lock(ledger_);
-  if (ledger_.pins().can_lend()) attach(shared, ledger_.pins().records()[pin.slot_].entry, true);
+  const Lock lock(gate_);
+  if (lock && ledger_.pins().can_lend()) attach(shared, pin.ticket_.entry, true);
   return shared;
 }
 
@@ -141,9 +164,15 @@ ArenaBlock Store::arena_block_of(const Pin& pin) {
 }
 
 [[gnu::flatten]] void Store::release(std::span<Pin> pins) {
-  const Lock lock(ledger_);
+  const Lock lock(gate_);
   for (Pin& pin : pins) {
-    if (pin) detach(pin);
+    if (!pin) continue;
+    if (lock) {
+      detach(pin);
+    } else {
+      gate_.unpin_later(pin.ticket_);
+      pin.store_ = nullptr;
+    }
   }
 }
 
@@ -153,11 +182,22 @@ void Store::unlist(const Key& key, const Pin& pin) {
 }
 
 void Store::retract(const Key& key, const Pin& pin, Lookup lookup) {
-  const Lock lock(ledger_);
+  const Lock lock(gate_);
+  if (!lock) return;
   Counters& counters = ledger_.counters(key.stamp.model_slot);
   recount_as_miss(counters, *pin.entry_, lookup);
   ++counters.errors;
   unlist(key, pin);
+}
+
+// Dead members' pins are looked for now and then, and always before refusing. Requires: the lock.
+Ref Store::allocate(std::size_t granules, std::size_t arena_granules) {
+  if (gate_.is_shared() && ++reservations_ % kStepsPerLock == 0) gate_.bury_dead();
+  do {
+    const Ref ref = ledger_.pins().full() ? kNone : make_room(ledger_, granules, arena_granules);
+    if (ref != kNone) return ref;
+  } while (gate_.bury_dead());
+  return kNone;
 }
 
 Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::size_t body_size,
@@ -165,21 +205,23 @@ Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::si
   const std::size_t granules = granules_for(Entry::body_offset(key.request.size(), head_size)) +
                                granules_for(std::min(body_size, Ledger::kMaxBytes));
   Reservation reservation;
-  std::unique_lock lock(ledger_);
-  if (const Ref held = find_live(key); held != kNone && !ledger_.pins().full()) {
-    Pin rival;
+  Pin rival;  // released after the lock
+  Lock lock(gate_);
+  if (const Ref held = lock ? find_live(key) : kNone; held != kNone && !ledger_.pins().full()) {
     ledger_.touch(held);
     attach(rival, held, false);
     lock.unlock();
     reservation.held = same_request(*rival.entry_, key);
-    lock.lock();
-    detach(rival);
     if (reservation.held) return reservation;
+    if (lock.lock()) detach(rival);
   }
-  const bool admissible =
-      is_current(key.stamp) && !ledger_.pins().full() && head_size <= UINT32_MAX;
+  if (!lock) {
+    if (options.count_rejection) count_stalled_put(key);
+    return reservation;
+  }
+  const bool admissible = is_current(key.stamp) && head_size <= UINT32_MAX;
   const std::size_t arena_granules = (options.arena_size + kArenaGranule - 1) / kArenaGranule;
-  const Ref ref = admissible ? make_room(ledger_, granules, arena_granules) : kNone;
+  const Ref ref = admissible ? allocate(granules, arena_granules) : kNone;
   if (ref == kNone) {
     if (options.count_rejection) ++ledger_.counters(key.stamp.model_slot).rejected;
     return reservation;
@@ -197,7 +239,8 @@ Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::si
 
 bool Store::publish(const Key& key, Pin pin, Lifetime lifetime) {
   const std::uint64_t expires_ns = lifetime.ttl_ns == 0 ? 0 : now_ns() + lifetime.ttl_ns;
-  std::unique_lock lock(ledger_);
+  Lock lock(gate_);
+  if (!lock) return count_stalled_put(key);
   // A rival got here first. It stays if it answers the same request, and goes if it only shares
   // the digest.
   for (Ref held = find_live(key); held != kNone && !ledger_.pins().full(); held = find_live(key)) {
@@ -205,7 +248,7 @@ bool Store::publish(const Key& key, Pin pin, Lifetime lifetime) {
     attach(rival, held, false);
     lock.unlock();
     if (same_request(*rival.entry_, key)) return true;
-    lock.lock();
+    if (!lock.lock()) return count_stalled_put(key);
     unlist(key, rival);
     detach(rival);
   }
@@ -219,7 +262,7 @@ bool Store::publish(const Key& key, Pin pin, Lifetime lifetime) {
     entry.model_slot = key.stamp.model_slot;
     entry.expires_ns = expires_ns;
     entry.cost_ns = static_cast<float>(lifetime.cost_ns);
-    ledger_.list(ledger_.pins().records()[pin.slot_].entry);
+    ledger_.list(pin.ticket_.entry);
   }
   ++(admissible ? counters.inserts : counters.rejected);
   detach(pin);
@@ -228,7 +271,7 @@ bool Store::publish(const Key& key, Pin pin, Lifetime lifetime) {
 
 bool Store::erase(const Key& key) {
   // Compared under the lock, because a deletion must not fail for want of a pin.
-  const Lock lock(ledger_);
+  const RequiredLock lock(gate_);
   const Ref ref = find_live(key);
   if (ref == kNone || !same_request(ledger_.entry(ref), key)) return false;
   ledger_.drop(ref);
@@ -238,7 +281,7 @@ bool Store::erase(const Key& key) {
 std::size_t Store::evict(std::size_t count) {
   std::size_t evicted = 0;
   while (evicted < count) {
-    const Lock lock(ledger_);
+    const RequiredLock lock(gate_);
     for (std::size_t step = 0; step < kStepsPerLock && evicted < count; ++step, ++evicted) {
       if (ledger_.least_recent() == kNone) return evicted;
       ledger_.evict(ledger_.least_recent());
@@ -247,32 +290,32 @@ std::size_t Store::evict(std::size_t count) {
   return evicted;
 }
 
-void Store::invalidate(NameId name, std::optional<NameId> model) {
-  std::optional<std::uint16_t> slot;
-  {
-    const Lock lock(ledger_);
-    ledger_.epochs().advance(name, ++ledger_.header().latest_epoch);
-    if (model) slot = ledger_.models().find(*model);
-  }
-  if (slot) sweep(*slot);
-  if (!model) sweep_all();
+void Store::invalidate(std::optional<NameId> name) {
+  const RequiredLock lock(gate_);
+  ledger_.advance_epoch(name);
 }
 
-void Store::clear() {
-  {
-    const Lock lock(ledger_);
-    ledger_.header().cleared_at = ++ledger_.header().latest_epoch;
+void Store::sweep(std::optional<NameId> model) {
+  if (!model) {
+    for (std::size_t slot = 0; slot < ledger_.models().all().size(); ++slot) {
+      sweep_slot(static_cast<std::uint16_t>(slot));
+    }
+    return;
   }
-  sweep_all();
+  Lock lock(gate_);
+  const auto slot = lock ? ledger_.models().find(*model) : std::nullopt;
+  lock.unlock();
+  if (slot) sweep_slot(*slot);
 }
 
 // Drops a model's stale entries. Those that stay move to the new end of its list, so no cursor has
 // to survive while the lock is released, and sweeps may overlap.
-void Store::sweep(std::uint16_t model_slot) {
+void Store::sweep_slot(std::uint16_t model_slot) {
   ModelList entries = ledger_.entries_of(model_slot);
   std::uint64_t left = UINT64_MAX;
   while (left > 0) {
-    const Lock lock(ledger_);
+    const Lock lock(gate_);
+    if (!lock) return;  // what is left cannot be found, and will be evicted
     left = std::min(left, ledger_.counters(model_slot).entries);
     for (std::size_t step = 0; step < kStepsPerLock && left > 0; ++step, --left) {
       const Ref ref = entries.oldest();
@@ -285,26 +328,30 @@ void Store::sweep(std::uint16_t model_slot) {
   }
 }
 
-void Store::sweep_all() {
-  for (std::size_t slot = 0; slot < ledger_.models().all().size(); ++slot) {
-    sweep(static_cast<std::uint16_t>(slot));
-  }
+void Store::count_as_hits(const Stamp& stamp, std::uint64_t misses, std::uint64_t cost_ns) {
+  const Lock lock(gate_);
+  if (!lock) return;
+  Counters& counters = ledger_.counters(stamp.model_slot);
+  counters.misses -= misses;
+  counters.hits += misses;
+  counters.saved_ns += misses * cost_ns;
 }
 
-void Store::add_time(const Stamp& stamp, std::uint64_t Counters::* counter, std::uint64_t ns) {
-  const Lock lock(ledger_);
-  ledger_.counters(stamp.model_slot).*counter += ns;
+void Store::count(const Stamp& stamp, std::uint64_t Counters::* counter, std::uint64_t amount) {
+  const Lock lock(gate_);
+  if (lock) ledger_.counters(stamp.model_slot).*counter += amount;
 }
 
 Counters Store::stats(std::optional<NameId> model) {
-  const Lock lock(ledger_);
+  const Lock lock(gate_);  // without it, the counters are read as they stand
+  if (lock) gate_.bury_dead();
   if (model) {
     const auto slot = ledger_.models().find(*model);
-    return slot ? ledger_.counters(*slot) : Counters{};
+    return slot ? ledger_.models()[*slot].total() : Counters{};
   }
   Counters total{};
   for (const Models::Slot& slot : ledger_.models().all()) {
-    if (slot.taken) total += slot.counters;
+    total += slot.total();
   }
   const Heap& heap = ledger_.has_arena() ? ledger_.arena() : ledger_.heap();
   total.used_bytes =

@@ -5,6 +5,9 @@
 //
 // A key carries the epoch of its scope. Once any name in the scope is invalidated, that key can
 // neither find nor store anything, so a slow miss cannot land after a model swap.
+//
+// If a shared store's lock cannot be had, a lookup is a counted miss and a put is rejected, while
+// the operations that remove entries throw Stalled.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +16,7 @@
 #include <utility>
 
 #include "core/digest.h"
-#include "core/fork.h"
+#include "core/gate.h"
 #include "core/ledger.h"
 #include "core/region.h"
 
@@ -27,6 +30,12 @@ struct Stamp {
   Epoch checked_at;  // the store's latest epoch at that moment
 };
 
+// Turns a request's digest, which is the same on every host, into one that no other epoch shares.
+// Applied again, it turns it back.
+constexpr Digest with_epoch(Digest digest, Epoch epoch) {
+  return {.low = digest.low ^ (epoch * 0x9E3779B97F4A7C15U), .high = digest.high};
+}
+
 struct Key {
   Digest digest;  // must cover the stamp's scope and epoch
   Bytes request;  // stored, and compared byte for byte; may be empty
@@ -34,6 +43,14 @@ struct Key {
 };
 
 class Store;
+
+// A file of the store's size that other processes map too. Its last kTrailerBytes are the caller's.
+struct Segment {
+  static constexpr std::size_t kTrailerBytes = 256;
+
+  int fd = -1;         // none: the store is private
+  bool is_new = true;  // it is all zeros
+};
 
 struct ReserveOptions {
   std::size_t arena_size = 0;  // requires a store with an arena
@@ -53,7 +70,7 @@ class Pin {
   Pin(Pin&& other) noexcept
       : store_(std::exchange(other.store_, nullptr)),
         entry_(other.entry_),
-        slot_(other.slot_),
+        ticket_(other.ticket_),
         lent_(other.lent_) {}
   Pin& operator=(Pin&& other) noexcept {
     Pin(std::move(other)).swap(*this);
@@ -76,13 +93,13 @@ class Pin {
   void swap(Pin& other) noexcept {
     std::swap(store_, other.store_);
     std::swap(entry_, other.entry_);
-    std::swap(slot_, other.slot_);
+    std::swap(ticket_, other.ticket_);
     std::swap(lent_, other.lent_);
   }
 
   Store* store_ = nullptr;
   Entry* entry_ = nullptr;
-  std::uint32_t slot_ = 0;
+  Ticket ticket_;
   bool lent_ = false;
 };
 
@@ -106,7 +123,7 @@ class Store {
 
   // Throws std::invalid_argument for a size outside the ledger's limits.
   // The arena is the caller's memory: the store only decides which entry has which part of it.
-  Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes = 0);
+  Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes = 0, Segment segment = {});
 
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
   [[nodiscard]] const Region& region() const { return region_; }
@@ -116,12 +133,23 @@ class Store {
     return digest_path_.whole(bytes.data(), bytes.size(), secret_.data());
   }
 
+  // Random, and the same in every process that shares the store.
+  [[nodiscard]] std::uint64_t origin() const { return ledger_.header().origin; }
+
   Stamp stamp(const Scope& scope);
+
+  // Rises with every invalidation. Takes no lock.
+  [[nodiscard]] Epoch latest_epoch() const {
+    return ledger_.header().latest_epoch.load(std::memory_order_acquire);
+  }
 
   // True if nothing at all was invalidated since the stamp was made. Takes no lock.
   [[nodiscard]] bool is_latest(const Stamp& stamp) const {
-    return stamp.checked_at == ledger_.header().latest_epoch.load(std::memory_order_acquire);
+    return stamp.checked_at == latest_epoch();
   }
+
+  // True if nothing in the stamp's scope was invalidated since.
+  bool is_alive(const Stamp& stamp);
 
   void prefetch(const Digest& digest) const { ledger_.index().prefetch(digest); }
 
@@ -154,15 +182,22 @@ class Store {
   bool erase(const Key& key);
   std::size_t evict(std::size_t count);
 
-  // These take effect at once, and then remove the stale entries a few at a time, so that other
-  // threads are not kept waiting. Naming the model, if all are of one, saves visiting the others.
-  void invalidate(NameId name, std::optional<NameId> model);
-  void clear();
+  // Makes stale, at once, the keys and entries under a name, or with none all of them.
+  void invalidate(std::optional<NameId> name);
 
-  void add_time(const Stamp& stamp, std::uint64_t Counters::* counter, std::uint64_t ns);
+  // Removes stale entries a few at a time, so that other threads are not kept waiting. Naming the
+  // model, if all are of one, saves visiting the others.
+  void sweep(std::optional<NameId> model);
+
+  // Turns counted misses into hits, for an answer that was then found elsewhere.
+  void count_as_hits(const Stamp& stamp, std::uint64_t misses, std::uint64_t cost_ns);
+
+  void count(const Stamp& stamp, std::uint64_t Counters::* counter, std::uint64_t amount);
 
   // The total's used_bytes includes entries that only pins keep.
   Counters stats(std::optional<NameId> model);
+
+  Gate& gate() { return gate_; }
 
   // For tests, which must hold the lock or be alone.
   Ledger& ledger() { return ledger_; }
@@ -176,16 +211,19 @@ class Store {
   void attach(Pin& pin, Ref ref, bool lend);
   void detach(Pin& pin);
   void look_up(const Key& key, Pin& pin, Lookup lookup);
+  Ref allocate(std::size_t granules, std::size_t arena_granules);
 
+  void count_stalled_miss(const Key& key, Lookup lookup);
+  bool count_stalled_put(const Key& key);
   void verify(const Key& key, Pin& pin, Lookup lookup);
   void unlist(const Key& key, const Pin& pin);
-  void sweep(std::uint16_t model_slot);
-  void sweep_all();
+  void sweep_slot(std::uint16_t model_slot);
 
   std::size_t capacity_;  // the arena's if there is one, and otherwise the region's
   Region region_;
   Ledger ledger_;
-  ForkGuard fork_guard_;
+  Gate gate_;
+  std::uint32_t reservations_ = 0;  // guarded by the lock
   DigestPath digest_path_;
   alignas(kGranule) Secret secret_;
 };

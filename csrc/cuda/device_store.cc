@@ -9,9 +9,9 @@ constexpr std::size_t kMostReaders = 1024;
 
 }  // namespace
 
-DeviceStore::DeviceStore(std::size_t bytes, const Secret& secret, Device* device)
+DeviceStore::DeviceStore(std::size_t bytes, const Secret& secret, Device* device, Segment segment)
     : Store(device == nullptr ? bytes : host_bytes_for(bytes), secret,
-            device == nullptr ? 0 : bytes),
+            device == nullptr ? 0 : bytes, segment),
       device_(device) {
   if (device == nullptr) return;
   const Device::Current current(*device);

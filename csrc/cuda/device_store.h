@@ -16,7 +16,7 @@ namespace servecore::cuda {
 class DeviceStore : public Store {
  public:
   // With a device, `bytes` is the arena's size, and the region is host_bytes_for(bytes).
-  DeviceStore(std::size_t bytes, const Secret& secret, Device* device);
+  DeviceStore(std::size_t bytes, const Secret& secret, Device* device, Segment segment);
   ~DeviceStore();
 
   // Half is for the arena's tags, and the rest for entries.

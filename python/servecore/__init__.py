@@ -1,6 +1,6 @@
 """The core of an inference server, as a library."""
 
-from servecore.cache import AuditWarning, Cache, CacheInfo, Key, Stats
+from servecore.cache import AuditWarning, Cache, CacheInfo, Key, Redis, RemoteStats, Stats
 from servecore.errors import (
     CudaError,
     Error,
@@ -31,6 +31,8 @@ __all__ = [
     "ModelNotFound",
     "ModelState",
     "ModelUnavailable",
+    "Redis",
+    "RemoteStats",
     "Repository",
     "Stats",
     "publish",

@@ -47,14 +47,16 @@ TEST(random_operations_keep_the_invariants_and_the_pinned_bytes) {
       const std::uint64_t entries = store.stats({}).entries;
       CHECK(store.evict(3) == std::min<std::uint64_t>(entries, 3));
     } else {
-      store.invalidate(Request::model_of(number), Request::model_of(number));
+      store.invalidate(Request::model_of(number));
+      store.sweep(Request::model_of(number));
       CHECK(store.stats(Request::model_of(number)).entries == 0 && !request.put(1));
     }
     if (step % 100 == 0) check_ledger(store);
   }
   const Counters counters = store.stats({});
   CHECK(counters.evictions > 100 && counters.rejected > 100 && counters.hits > 100);
-  store.clear();
+  store.invalidate(std::nullopt);
+  store.sweep(std::nullopt);
   views.clear();
   CHECK(store.stats({}).used_bytes == 0);
 }
@@ -81,7 +83,8 @@ TEST(a_reservation_made_before_an_invalidation_is_not_published) {
   Store store(64 * kKiB, test_secret());
   const Request request(store, 1);
   Store::Reservation room = store.reserve(request.key, 1, 100);
-  store.invalidate(request.key.stamp.scope.version, request.key.stamp.scope.model);
+  store.invalidate(request.key.stamp.scope.version);
+  store.sweep(request.key.stamp.scope.model);
   CHECK(room.pin && !store.publish(request.key, std::move(room.pin), {}));
   CHECK(store.stats({}).used_bytes == 0 && store.stats({}).rejected == 1);
 }

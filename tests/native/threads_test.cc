@@ -23,9 +23,11 @@ void use_at_random(Store& store, std::mt19937& random, Pin& view) {
   } else if (action < 198) {
     store.evict(2);
   } else if (action < 199) {
-    store.invalidate(Request::model_of(number), Request::model_of(number));
+    store.invalidate(Request::model_of(number));
+    store.sweep(Request::model_of(number));
   } else {
-    store.clear();
+    store.invalidate(std::nullopt);
+    store.sweep(std::nullopt);
   }
 }
 
@@ -57,7 +59,8 @@ TEST(a_forked_child_keeps_views_and_drops_other_threads_pins) {
 
   const pid_t child = fork();
   if (child == 0) {
-    store.clear();
+    store.invalidate(std::nullopt);
+    store.sweep(std::nullopt);
     CHECK(Request(store, 3).put(200 * kKiB) && Request::is_filled_with(view, request.filler()));
     check_ledger(store);
     _exit(0);

@@ -2,7 +2,8 @@
 
 from servecore._core import Key
 from servecore.cache.cache import Cache
+from servecore.cache.remote.settings import Redis
 from servecore.cache.rows.audit import AuditWarning
-from servecore.cache.stats import CacheInfo, Stats
+from servecore.cache.stats import CacheInfo, RemoteStats, Stats
 
-__all__ = ["AuditWarning", "Cache", "CacheInfo", "Key", "Stats"]
+__all__ = ["AuditWarning", "Cache", "CacheInfo", "Key", "Redis", "RemoteStats", "Stats"]

@@ -12,14 +12,18 @@ from typing import Any, Self, TypeVar, overload
 import servecore.values  # noqa: F401  (installs the codec's hooks)
 from servecore import _core
 from servecore._core import Key
+from servecore.cache import segment
+from servecore.cache.claims import Claims
 from servecore.cache.memoize import wrap_whole
 from servecore.cache.once import async_compute_once, compute_once
+from servecore.cache.remote.sealing import check_secret, hash_secret
+from servecore.cache.remote.settings import Redis, fleet_of
 from servecore.cache.rows.audit import Audit
 from servecore.cache.rows.memoize import RowOptions, wrap_rows
 from servecore.cache.signature import Model, Version, describe
 from servecore.cache.site import Decorator, Memoized, Site, decorate
 from servecore.cache.size import parse_size
-from servecore.cache.stats import Stats, stats_from
+from servecore.cache.stats import RemoteStats, Stats, stats_from
 
 Result = TypeVar("Result")
 
@@ -41,10 +45,25 @@ class Cache(_core.CacheBase):
     which an entry lasts, unless it is given its own. With `exact=True`, requests of every size are
     stored and compared byte for byte, and not only those of up to 1 KiB. With a `device` such as
     "cuda:0", the buffer is on that GPU, and device tensors stay there.
+
+    `shared` names a cache that all of this user's processes on the host can open. A process waits
+    up to `flight_timeout` seconds for another that is computing the same response.
+
+    `remote` puts Redis or Valkey behind the cache, for all the hosts that have the same `secret`.
     """
 
     # A __dict__ would slow each method call.
-    __slots__ = ("__weakref__", "_device", "_exact", "_size", "_ttl")
+    __slots__ = (
+        "__weakref__",
+        "_device",
+        "_exact",
+        "_flight_timeout",
+        "_redis",
+        "_secret",
+        "_shared",
+        "_size",
+        "_ttl",
+    )
 
     def __init__(
         self,
@@ -52,14 +71,65 @@ class Cache(_core.CacheBase):
         *,
         ttl: float | None = None,
         exact: bool = False,
+        shared: str | None = None,
         device: object = None,
+        remote: Redis | None = None,
+        secret: bytes | str | None = None,
+        flight_timeout: float = 30,
     ) -> None:
         self._size, self._ttl, self._exact = parse_size(size), ttl, bool(exact)
         self._device = None if device is None else _parse_device(device)
-        self._open_empty()
+        self._shared, self._flight_timeout = shared, flight_timeout
+        self._redis, self._secret = remote, None if secret is None else check_secret(secret)
+        if device is not None and (shared is not None or remote is not None):
+            raise ValueError(
+                "device= cannot be combined with shared= or remote=: GPU memory is not shared"
+            )
+        if not isinstance(remote, Redis | None):
+            raise TypeError(f"remote must be a servecore.Redis, not {type(remote).__name__}")
+        if remote is not None and secret is None:
+            raise ValueError(
+                "remote= needs secret=, 16 or more random bytes that are the same on every host, "
+                "since they all derive their keys from it"
+            )
+        if not flight_timeout >= 0:
+            raise ValueError(f"flight_timeout must be 0 seconds or more, not {flight_timeout}")
+        _core.check_ttl(ttl)
+        self._open_store()
 
-    def _open_empty(self) -> None:
-        self._open(_core.Store(self._size, new_secret(), self._device), self._ttl, self._exact)
+    def _open_store(self) -> None:
+        redis, secret = self._redis, self._secret
+        make_secret, fleet, board_offset = new_secret, None, None
+        if redis and secret:
+            make_secret, fleet = partial(hash_secret, secret), fleet_of(redis, secret)
+        if self._shared is None:
+            store = _core.Store(self._size, make_secret(), self._device, -1, True)
+        else:
+            ttl = None if self._ttl is None else float(self._ttl)
+            settings = segment.Settings(self._size, ttl, self._exact, fleet)
+            store = segment.open_store(self._shared, settings, make_secret)
+            board_offset = settings.board_offset
+        tier = None
+        if redis and secret:
+            from servecore.cache.remote.tier import Tier  # it imports redis-py
+
+            tier = Tier(self, store, redis, secret, ttl=self._ttl, board_offset=board_offset)
+        self._open(store, self._ttl, self._exact, tier)
+
+    def _invalidate(self, name: int | None, model: str | None) -> None:
+        """Invalidate one name or all. With a `model`, only its entries are affected."""
+        store = self._store
+        (self._remote or store).invalidate(name)
+        store.sweep(None if model is None else store.name_id(model, None))
+
+    def _claims(self) -> Claims | None:
+        """Return the means to share computations with other processes, if there are any."""
+        return None if self._shared is None else Claims(self._store, self._flight_timeout)
+
+    @staticmethod
+    def unlink(name: str) -> bool:
+        """Remove a shared cache, and return whether it existed. Attached processes keep theirs."""
+        return segment.unlink(name)
 
     def get_or_compute(
         self,
@@ -73,7 +143,7 @@ class Cache(_core.CacheBase):
 
         Callers that miss the same key at once share one call, and each gets its own copy.
         """
-        response: Result = self.get(key, key, copy=copy)
+        response: Result = self._get_local(key, key, copy=copy)
         if response is key:
             _core.check_ttl(ttl)
             response = compute_once(self, key, compute, ttl)
@@ -88,7 +158,7 @@ class Cache(_core.CacheBase):
         copy: bool = True,
     ) -> Result:
         """As `get_or_compute`, without blocking the event loop. `compute` may be async."""
-        response: Result = self.get(key, key, copy=copy)
+        response: Result = self._get_local(key, key, copy=copy)
         if response is key:
             _core.check_ttl(ttl)
             response = await async_compute_once(self, key, compute, ttl)
@@ -102,15 +172,23 @@ class Cache(_core.CacheBase):
 
     def invalidate(self, model: str, version: str | int | None = None) -> None:
         """Remove a model's answers, or one version's. Keys made before this are dead as well."""
-        self._store.invalidate(model, version)
+        self._invalidate(self._store.name_id(model, version), model)
 
     def clear(self) -> None:
         """Invalidate every model. The counters carry on."""
-        self._store.clear()
+        self._invalidate(None, None)
+
+    def flush(self, timeout: float = 30) -> bool:
+        """Wait for the remote tier's queue. Return whether all since the last flush has arrived."""
+        return self._remote is None or self._remote.flush(timeout)
 
     def stats(self, model: str | None = None) -> Stats:
         """Return the counters of the whole cache, or of one model."""
         return stats_from(self._store.counters(model))
+
+    def remote_stats(self) -> RemoteStats | None:
+        """Return this process's counts for the remote tier, if there is one."""
+        return None if self._remote is None else self._remote.stats()
 
     @overload
     def memoize(self, function: Callable[..., Result], /) -> Memoized[Result]: ...
@@ -195,6 +273,11 @@ class Cache(_core.CacheBase):
 
     def _check_options(self, model: Model | None, version: Version | None, ttl: object) -> None:
         """Raise at decoration what would otherwise be raised at the first call."""
+        if (self._shared is not None or self._redis) and (model is None or version is None):
+            raise ValueError(
+                "memoizing on a shared or remote cache needs model= and version=, because a "
+                "function's name does not identify its weights, and the cache outlives this process"
+            )
         _core.check_ttl(ttl)
         _core.check_names(
             "" if model is None or callable(model) else model,
@@ -202,14 +285,14 @@ class Cache(_core.CacheBase):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle has the same settings, and is empty."""
+        """A copy or a pickle has the same settings. It is empty, unless it is shared or remote."""
         return copyreg.__newobj__, (type(self),), object.__getstate__(self)  # type: ignore[attr-defined]
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         attributes, slots = state
         for name, value in ((attributes or {}) | slots).items():
             setattr(self, name, value)
-        self._open_empty()
+        self._open_store()
 
     def __len__(self) -> int:
         return self._store.counters(None)["entries"]
@@ -225,7 +308,9 @@ class Cache(_core.CacheBase):
 
     def __repr__(self) -> str:
         device = "" if self._device is None else f", device='cuda:{self._device}'"
-        return f"Cache({self._size}, ttl={self._ttl}, exact={self._exact}{device})"
+        shared = "" if self._shared is None else f", shared={self._shared!r}"
+        remote = "" if self._redis is None else f", remote={self._redis!r}"
+        return f"Cache({self._size}, ttl={self._ttl}, exact={self._exact}{shared}{device}{remote})"
 
 
 _core.define_methods(Cache)

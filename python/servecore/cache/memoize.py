@@ -18,12 +18,14 @@ def wrap_whole(site: Site, function: Callable[..., Any], *, ttl: float | None) -
         found = look_up(args, kwargs)
         if type(found) is not Key:
             return found
-        return compute_once(site.cache, found, partial(function, *args, **kwargs), ttl)
+        return compute_once(site.cache, found, partial(function, *args, **kwargs), ttl, site)
 
     async def async_memoized(*args: Any, **kwargs: Any) -> Any:
         found = look_up(args, kwargs)
         if type(found) is not Key:
             return found
-        return await async_compute_once(site.cache, found, partial(function, *args, **kwargs), ttl)
+        return await async_compute_once(
+            site.cache, found, partial(function, *args, **kwargs), ttl, site
+        )
 
     return async_memoized if is_async(function) else memoized

@@ -6,23 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 from servecore import _core
-from servecore._core import CacheBase, Key
+from servecore._core import CacheBase, CallSite, Key
+from servecore.cache.claims import NO_CLAIMS
 from servecore.cache.flight import Flight
 
 # In this module, as in the native lookups, the key itself stands for "no response".
 
 
-def compute_once(cache: CacheBase, key: Key, compute: Callable[[], Any], ttl: float | None) -> Any:
+def compute_once(
+    cache: CacheBase,
+    key: Key,
+    compute: Callable[[], Any],
+    ttl: float | None,
+    site: CallSite | None = None,
+) -> Any:
     alone = False
     while True:
         own = Flight()
         try:
             with own:
                 if not (others := own.claim((key,), alone=alone)):
-                    # Another flight may have landed between our miss and our claim.
-                    if (response := cache._peek(key)) is key:
-                        response = _store(cache, key, compute(), ttl)
-                    return _share(own, key, response)
+                    return _share(own, key, _lead(cache, key, compute, ttl, site))
         finally:
             own.land()
         (other,) = others
@@ -32,7 +36,11 @@ def compute_once(cache: CacheBase, key: Key, compute: Callable[[], Any], ttl: fl
 
 
 async def async_compute_once(
-    cache: CacheBase, key: Key, compute: Callable[[], Any], ttl: float | None
+    cache: CacheBase,
+    key: Key,
+    compute: Callable[[], Any],
+    ttl: float | None,
+    site: CallSite | None = None,
 ) -> Any:
     alone = False
     while True:
@@ -40,17 +48,43 @@ async def async_compute_once(
         try:
             with own:
                 if not (others := own.claim((key,), alone=alone)):
-                    if (response := cache._peek(key)) is key:
-                        made = compute()
-                        made = await made if inspect.isawaitable(made) else made
-                        response = _store(cache, key, made, ttl)
-                    return _share(own, key, response)
+                    return _share(own, key, await _async_lead(cache, key, compute, ttl, site))
         finally:
             own.land()
         (other,) = others
         alone = not await other.async_wait()
         if (response := _answer_from(other, key)) is not key:
             return response
+
+
+def _lead(
+    cache: CacheBase, key: Key, compute: Callable[[], Any], ttl: float | None, site: CallSite | None
+) -> object:
+    claims = cache._claims()
+    with claims.taking([key]) if claims else NO_CLAIMS as busy:
+        if claims and busy:
+            claims.wait(busy)
+        # Another flight may have landed between our miss and our claim.
+        if (response := cache._peek(key)) is not key:
+            return response
+        if (remote := cache._remote) and (response := remote.get(key, site)) is not key:
+            return response
+        return _store(cache, key, compute(), ttl)
+
+
+async def _async_lead(
+    cache: CacheBase, key: Key, compute: Callable[[], Any], ttl: float | None, site: CallSite | None
+) -> object:
+    claims = cache._claims()
+    with claims.taking([key]) if claims else NO_CLAIMS as busy:
+        if claims and busy:
+            await claims.async_wait(busy)
+        if (response := cache._peek(key)) is not key:
+            return response
+        if (remote := cache._remote) and (response := await remote.async_get(key, site)) is not key:
+            return response
+        made = compute()
+        return _store(cache, key, await made if inspect.isawaitable(made) else made, ttl)
 
 
 def _store(cache: CacheBase, key: Key, response: object, ttl: float | None) -> object:

@@ -55,7 +55,7 @@ class Site(_core.CallSite):
     def cache_clear(self) -> None:
         """Remove this function's answers, for every instance, and reset `cache_info`."""
         model = None if callable(self.spec.model) else self.spec.model
-        self.cache._store.invalidate_function(self.spec.identity, model)
+        self.cache._invalidate(self.cache._store.function_id(self.spec.identity), model)
         self.reset_counts()
         self.audits = self.mismatches = 0
 

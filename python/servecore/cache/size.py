@@ -9,7 +9,7 @@ from servecore._core import MAX_SIZE, MIN_SIZE
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.ASCII | re.I)
 
 
-def parse_size(size: object) -> int:
+def parse_size(size: object, option: str = "size") -> int:
     if isinstance(size, numbers.Integral) and not isinstance(size, bool):
         count = int(size)
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size)):
@@ -20,7 +20,7 @@ def parse_size(size: object) -> int:
         count = 0
     if not MIN_SIZE <= count <= MAX_SIZE:
         raise ValueError(
-            "size must be from 16KiB to 256GiB, as an int of bytes or a string such as "
+            f"{option} must be from 16KiB to 256GiB, as an int of bytes or a string such as "
             f'"512MB", "2GiB" or "1.5 gb"; got {size!r}'
         )
     return count

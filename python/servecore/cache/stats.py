@@ -36,6 +36,19 @@ def stats_from(counters: dict[str, int]) -> Stats:
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class RemoteStats:
+    """One process's use of a remote tier."""
+
+    connected: bool
+    hits: int
+    misses: int
+    errors: int  # lookups that failed or found a bad value; they are among the misses
+    writes: int
+    dropped_writes: int
+    queued_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class CacheInfo:
     """One memoized function's counts in this process. `memoize_rows` counts rows."""
 

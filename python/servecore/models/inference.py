@@ -65,7 +65,7 @@ def look_up(slot: Slot, inputs: Inputs, options: Options) -> "Outputs | Miss":
     # key is older than that invalidation and will store nothing after it.
     if slot.retired or model.cache is None or _CONTEXT in inputs:
         return Miss(slot, inputs, options, None, 0)
-    found = cache.get(key)
+    found = cache._get_local(key)
     if found is None:
         return Miss(slot, inputs, options, (cache, key), perf_counter_ns() - start)
     outputs = Outputs(found)

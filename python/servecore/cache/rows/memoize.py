@@ -6,6 +6,7 @@ from typing import Any
 
 from servecore import _core
 from servecore._core import Key
+from servecore.cache.claims import NO_CLAIMS
 from servecore.cache.flight import Flight
 from servecore.cache.rows.arguments import Args, Kwargs, RowArguments
 from servecore.cache.rows.audit import Audit
@@ -93,8 +94,18 @@ class _Call:
         try:
             with flight:
                 others = flight.claim(keys, alone=alone)
-                if rows := missing.start(flight):
-                    missing.deliver(flight, self._run(rows))
+                if remote := self.site.cache._remote:
+                    wanted = missing.stored_as(flight.keys)
+                    missing.adopt(remote, self.site, wanted, remote.fetch(list(wanted)))
+                # Our claims end before we wait for other processes', so no two wait for each other.
+                claims = self.site.cache._claims()
+                with claims.taking(flight.keys) if claims else NO_CLAIMS as busy:
+                    if rows := missing.start(flight.keys, without=busy):
+                        missing.deliver(flight, self._run(rows))
+                if claims and busy:
+                    claims.wait(busy)
+                    if rows := missing.start(busy):
+                        missing.deliver(flight, self._run(rows))
                 return others
         finally:
             flight.land()
@@ -106,8 +117,17 @@ class _Call:
         try:
             with flight:
                 others = flight.claim(keys, alone=alone)
-                if rows := missing.start(flight):
-                    missing.deliver(flight, await self._run(rows))
+                if remote := self.site.cache._remote:
+                    wanted = missing.stored_as(flight.keys)
+                    missing.adopt(remote, self.site, wanted, await remote.async_fetch(list(wanted)))
+                claims = self.site.cache._claims()
+                with claims.taking(flight.keys) if claims else NO_CLAIMS as busy:
+                    if rows := missing.start(flight.keys, without=busy):
+                        missing.deliver(flight, await self._run(rows))
+                if claims and busy:
+                    await claims.async_wait(busy)
+                    if rows := missing.start(busy):
+                        missing.deliver(flight, await self._run(rows))
                 return others
         finally:
             flight.land()

@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from servecore import _core
 from servecore._core import Key
 from servecore.cache.flight import Flight
+from servecore.cache.remote.sealing import Value
 from servecore.cache.rows.compare import has_axis
 from servecore.cache.rows.layout import Columns, flatten
+
+if TYPE_CHECKING:
+    from servecore.cache.remote.tier import Tier
 
 
 class MissingRows:
@@ -27,10 +31,30 @@ class MissingRows:
         missed = {row for rows in self._rows.values() for row in rows}
         return [row for row in range(self._batch.rows) if row not in missed]
 
-    def start(self, flight: Flight) -> list[int]:
-        """Return a row for each of the flight's keys that must be computed."""
+    def stored_as(self, keys: Collection[Key]) -> dict[Key, Key]:
+        """Map the keys under which these rows may be stored to the rows' own."""
+        stored = {key: key for key in keys}
+        if self._batch.padded_length is not None:
+            stored |= {self._batch.padded_key(key): key for key in keys}
+        return stored
+
+    def adopt(
+        self, remote: "Tier", site: _core.CallSite, wanted: dict[Key, Key], found: dict[Key, Value]
+    ) -> None:
+        """Place the rows that a remote tier had."""
+        for stored, value in found.items():
+            if places := len(self._rows.get(wanted[stored], ())):
+                if self._batch.place(wanted[stored], value.encoding):
+                    remote.keep(stored, value, site, places)
+                else:
+                    remote.count_unreadable(stored)
+
+    def start(self, keys: Collection[Key], *, without: Collection[Key] = ()) -> list[int]:
+        """Return a row for each of these keys that must be computed."""
         # Another flight may have landed between our miss and our claim.
-        self._computing = [key for key in flight.keys if not self._batch.peek(key)]
+        skipped = set(without)
+        wanted = [key for key in keys if key in self._rows and key not in skipped]
+        self._computing = [key for key in wanted if not self._batch.peek(key)]
         self._started_ns = time.monotonic_ns()
         return [self._rows[key][0] for key in self._computing]
 
