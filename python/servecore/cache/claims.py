@@ -22,7 +22,8 @@ class Claims:
     @contextlib.contextmanager
     def taking(self, keys: Iterable[Key]) -> Iterator[list[Key]]:
         """Claim what is free until the block ends, and yield the keys that others have."""
-        taken, busy = [], []
+        taken: list[Key] = []
+        busy: list[Key] = []
         try:
             for key in keys:
                 if len(taken) < _MOST_CLAIMS:

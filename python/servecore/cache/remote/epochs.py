@@ -54,7 +54,11 @@ class Epochs:
     def _exchange(self, state: State) -> bool:
         """Return whether it is worth going on."""
         read: Command = (b"HGETALL", self._name)
-        results = self._servers.transact([read, *self._writes(state), read])
+        if state.pending:
+            results = self._servers.transact([read, *self._writes(state), read])
+        else:  # a full server refuses even a transaction that only reads
+            (reply,) = self._servers.run([read])
+            results = reply if isinstance(reply, Exception) else [reply]
         if isinstance(results, Exception):
             # A full server still deletes, which tells the other hosts to forget everything.
             is_full = isinstance(results, redis.OutOfMemoryError)
@@ -68,8 +72,6 @@ class Epochs:
         return self._last_seen is not None or self._create()
 
     def _writes(self, state: State) -> list[Command]:
-        if not state.pending:
-            return []
         names = [ALL] if ALL in state.pending else state.pending
         fields = [part for name in names for part in (b"%d" % name, _token())]
         write = (b"HSET", self._name, *fields, _CHANGED, _token())
