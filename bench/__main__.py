@@ -16,6 +16,7 @@ QUESTIONS = (
     "torch_hits",
     "threads",
     "shared",
+    "remote",
     "scale",
     "large_put",
     "hit_rate",
