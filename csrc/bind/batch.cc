@@ -126,6 +126,8 @@ class Batch {
       for (std::size_t i = 0; i < group.size; ++i) note_missing(group.keys[i], group.rows[i]);
       next += looked_up;
     }
+    // The function may change the current stream, and nothing later waits for a list's hits.
+    if (!missing_.empty() && output_.has_list()) reads.wait();
     reads.finish();
     access_.store().add_time(stamp, &Counters::lookup_ns, now_ns() - start_ns);
   }

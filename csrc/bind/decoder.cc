@@ -74,6 +74,7 @@ void Decoder::copy_device_buffer(std::size_t size, const cuda::Stream& stream, s
   if (device_->in_place.empty()) return;  // the part has no bytes
   const DeviceBuffer& made = device_->in_place.front();
   device_->in_place = device_->in_place.subspan(1);
+  if (made.stream != stream) device_->transfer.follow(made.stream);
   device_->transfer.add(stream, to, made.bytes.first(size), made.stream.device->ordinal());
 }
 

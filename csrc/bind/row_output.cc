@@ -125,6 +125,8 @@ void RowOutput::place(std::size_t row, const Encoded& encoded) {
   decoder.expect_end();
 }
 
+bool RowOutput::has_list() const { return std::ranges::any_of(targets_, &Target::is_list); }
+
 py::object RowOutput::build() const {
   py::list columns;
   for (const Target& target : targets_) columns.append(target.object);

@@ -42,6 +42,8 @@ class RowOutput {
   // The first row decides the output's form. Throws ValueError for a row of another form.
   void place(std::size_t row, const Encoded& encoded);
 
+  [[nodiscard]] bool has_list() const;
+
   // Requires: every row was placed.
   [[nodiscard]] py::object build() const;
 

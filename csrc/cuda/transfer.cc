@@ -52,6 +52,10 @@ void Transfer::add(const Stream& stream, std::byte* to, Bytes from, Place place)
   lane->kernel_can_reach &= place == kMappedHost || place == stream.device->ordinal();
 }
 
+void Transfer::follow(const Stream& source) {
+  if (std::ranges::find(followed_, source) == followed_.end()) followed_.push_back(source);
+}
+
 void Transfer::issue(Lane& lane) {
   const std::vector<Piece> pieces = std::exchange(lane.pieces, {});
   const bool by_kernel =
@@ -79,6 +83,11 @@ void Transfer::issue(Lane& lane) {
 }
 
 void Transfer::launch() {
+  for (const Stream& source : std::exchange(followed_, {})) {
+    const Device::Current current(*source.device);
+    source.refuse_capture();
+    CUDA_CHECK(cuStreamSynchronize, source.handle);
+  }
   for (Lane& lane : lanes_) {
     if (lane.pieces.empty()) continue;
     const Device::Current current(*lane.stream.device);

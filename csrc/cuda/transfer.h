@@ -49,7 +49,10 @@ class Transfer {
   // `place` is where the end that is not the stream's tensor lies.
   void add(const Stream& stream, std::byte* to, Bytes from, Place place);
 
-  // Issues what was added, and waits only for synchronous streams.
+  // The copies that are issued next read what this other stream may still be writing.
+  void follow(const Stream& source);
+
+  // Issues what was added, and waits only for synchronous streams and those that it follows.
   void launch();
 
   // These launch too, and leave the transfer empty.
@@ -74,6 +77,7 @@ class Transfer {
   void abandon();
 
   std::vector<Lane> lanes_;
+  std::vector<Stream> followed_;
   std::vector<Scratch> scratch_;
 };
 

@@ -1,5 +1,7 @@
 """A batch's rows are hashed in one launch, and gathered in one."""
 
+import contextlib
+
 import cupy
 import fake_driver
 import numpy as np
@@ -166,3 +168,19 @@ def test_audit_compares_device_rows(either):
     drifting([0])
     with pytest.warns(sc.AuditWarning):
         assert_holds(drifting([0]), batch([2]))
+
+
+@pytest.mark.parametrize("as_list", [False, True], ids=["tensor", "list"])
+def test_function_may_change_the_current_stream(either, as_list):
+    with contextlib.ExitStack() as streams:
+
+        @either.memoize_rows("numbers")
+        def make(numbers):
+            streams.enter_context(Stream())
+            rows = cupy.asarray(batch(numbers))
+            return [rows[index] for index in range(len(rows))] if as_list else rows
+
+        for numbers in [1, 2], [2, 3, 1, 4]:
+            output = make(numbers)
+            for index, expected in enumerate(batch(numbers)):
+                assert_holds(output[index], expected)
