@@ -12,7 +12,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.errors import Error, InvalidRequest
-from servecore.extras import require
+from servecore.extras import imported, require
 
 MANIFEST_NAME = "servecore-manifest.json"
 FORMAT = 1
@@ -137,7 +136,7 @@ def to_arrays(tensors: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
 
 
 def _to_array(tensor: Any) -> NDArray[Any]:
-    if (torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor):
+    if (torch := imported("torch")) and isinstance(tensor, torch.Tensor):
         name = str(tensor.dtype).removeprefix("torch.")
         if name == "bfloat16" or name.startswith("float8_"):  # NumPy has none of its own.
             bits = tensor.detach().resolve_neg().view(getattr(torch, f"int{8 * tensor.itemsize}"))

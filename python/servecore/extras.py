@@ -1,6 +1,7 @@
 """Imports of optional dependencies."""
 
 import importlib
+import sys
 from typing import Any
 
 
@@ -11,3 +12,9 @@ def require(module: str, *, extra: str) -> Any:
     except ModuleNotFoundError as error:
         message = f'this needs {module}. Install it with: pip install "servecore[{extra}]"'
         raise ModuleNotFoundError(message, name=error.name) from error
+
+
+def imported(name: str) -> Any:
+    """Return a library if it is imported and whole: another thread may be half way through it."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module

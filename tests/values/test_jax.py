@@ -1,8 +1,13 @@
 """JAX arrays on the CPU."""
 
+import types
+
 import numpy as np
 import pytest
 
+from servecore.values import gpu
+
+jax = pytest.importorskip("jax")
 jnp = pytest.importorskip("jax.numpy")
 
 
@@ -31,3 +36,37 @@ def test_array_does_not_alias_the_cache(small_cache, put_all):
     found = small_cache.get(key, copy=False)
     put_all(small_cache, range(1, 100), np.zeros(4096, np.float32))
     assert np.asarray(found).sum() == 4096
+
+
+@pytest.mark.parametrize("value", [2.0, np.float32([1, 2])], ids=["weak", "strong"])
+def test_hit_inside_jit_is_not_a_tracer(cache, put_all, assert_same, value):
+    [key], found = put_all(cache, [0], jnp.asarray(value)), []
+    jax.jit(lambda: found.append(cache.get(key)))()
+    assert_same(found[0], jnp.asarray(value))
+
+
+@pytest.mark.parametrize("flags", ["", ":weak", ":placed"])
+def test_device_array_made_inside_jit_is_not_a_tracer(monkeypatch, flags):
+    cpu, made = jax.devices("cpu")[0], []
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [cpu])
+    kind = gpu.parse(f"jax:{cpu.local_hardware_id}:float32{flags}".encode())
+    jax.jit(lambda: made.append(kind.empty((2,))))()
+    assert not isinstance(made[0], jax.core.Tracer)
+
+
+@pytest.fixture
+def offloaded():
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    return jax.device_put(np.ones(2, np.float32), sharding)
+
+
+def test_array_in_another_kind_of_memory_is_refused(cache, offloaded):
+    with pytest.raises(TypeError, match="memory kind pinned_host"):
+        cache.key(offloaded, model="m")
+
+
+def test_array_offloaded_from_a_gpu_is_not_a_device_tensor(monkeypatch, offloaded):
+    resident, memory = jnp.ones(2), jax.devices()[0].default_memory()
+    device = types.SimpleNamespace(platform="gpu", default_memory=lambda: memory)
+    monkeypatch.setattr(type(offloaded), "devices", lambda array: [device])
+    assert (gpu.is_device_tensor(resident), gpu.is_device_tensor(offloaded)) == (True, False)

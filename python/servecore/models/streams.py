@@ -5,10 +5,11 @@ being written, and its outputs' memory could be reused while the caller's kernel
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
+
+from servecore.extras import imported
 
 Result = TypeVar("Result")
 
@@ -20,11 +21,11 @@ class Streams:
 
     def __init__(self) -> None:
         self._scopes: list[Callable[[], Any]] = []
-        if (torch := _imported("torch")) and torch.cuda.is_initialized():
+        if (torch := imported("torch")) and torch.cuda.is_initialized():
             for device in range(torch.cuda.device_count()):
                 if (stream := torch.cuda.current_stream(device)).cuda_stream:
                     self._scopes.append(partial(torch.cuda.stream, stream))
-        if cupy := _imported("cupy"):
+        if cupy := imported("cupy"):
             for device in range(_device_count(cupy)):
                 if (stream := cupy.cuda.get_current_stream(device)).ptr == _PER_THREAD_STREAM:
                     with cupy.cuda.Device(device):
@@ -44,12 +45,6 @@ class Streams:
             return function(*args)
         with self.current():
             return function(*args)
-
-
-def _imported(name: str) -> Any:
-    """Return a library once it is whole: a model that is loading may be half way through it."""
-    module = sys.modules.get(name)
-    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
 def _device_count(cupy: Any) -> int:

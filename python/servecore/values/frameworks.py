@@ -7,15 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from servecore.extras import imported
 from servecore.values.codec import Children, Codec, Refused
 
 
 def find_torch() -> ModuleType | None:
-    return sys.modules.get("torch")
+    torch: ModuleType | None = imported("torch")
+    return torch
 
 
 def is_jax_array(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+    return isinstance(value, getattr(imported("jax"), "Array", ()))
+
+
+def in_default_memory(array: Any) -> bool:
+    """Whether a JAX array on one device is in that device's own memory, and not offloaded."""
+    (device,) = array.devices()
+    return array.sharding.memory_kind in (None, device.default_memory().kind)
 
 
 def name_for(value: object) -> bytes | None:
@@ -79,6 +87,11 @@ def split_jax(array: Any) -> Children:
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         raise Refused(f"JAX arrays of {array.dtype} are not supported. Use jax.random.key_data.")
     device, *others = array.devices()
+    if not others and not in_default_memory(array):
+        raise Refused(
+            f"JAX arrays of memory kind {array.sharding.memory_kind} are not supported. "
+            "Use numpy.asarray, or jax.device_put to the device's own memory."
+        )
     if others or device.platform != "cpu":
         raise Refused("only JAX arrays on one CPU or GPU can be cached. Use numpy.asarray.")
     placed = array.committed or device != jax.devices()[0]
@@ -94,9 +107,10 @@ def rebuild_jax(children: Children) -> Any:
     host, weak, device_id = children
     jax = sys.modules["jax"]
     devices = {None: None} | {device.id: device for device in jax.local_devices(backend="cpu")}
-    array = jax.device_put(host, devices[device_id])
-    if weak:
-        array = with_weak_type(array)
+    with jax.ensure_compile_time_eval():  # inside jit, these would give tracers
+        array = jax.device_put(host, devices[device_id])
+        if weak:
+            array = with_weak_type(array)
     if (array.dtype, array.weak_type) != (host.dtype, weak):
         raise ValueError(f"JAX is no longer set up to make arrays of {host.dtype}")
     return array

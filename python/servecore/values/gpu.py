@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from servecore.extras import require
-from servecore.values.frameworks import find_torch, is_jax_array, with_weak_type
+from servecore.extras import imported, require
+from servecore.values.frameworks import find_torch, in_default_memory, is_jax_array, with_weak_type
 
 _NAME = re.compile(r"(torch|cupy|jax):(\d{1,4}):([a-z0-9_]{1,32})(:weak)?(:placed)?")
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|complex(32|64|128)|float8_\w+")
@@ -47,7 +47,7 @@ class DeviceType:
         (device,) = [
             d for d in module.local_devices(backend="gpu") if d.local_hardware_id == self.device
         ]
-        with module.default_device(device):
+        with module.ensure_compile_time_eval(), module.default_device(device):  # never a tracer
             zeros = module.numpy.zeros(shape, self.dtype, device=device if self.placed else None)
             array = module.numpy.copy(zeros)
             return (with_weak_type(array) if self.weak else array).block_until_ready()
@@ -56,10 +56,11 @@ class DeviceType:
 def _library_of(value: Any) -> str | None:
     if (torch := find_torch()) and type(value) is torch.Tensor:
         return "torch" if value.is_cuda else None
-    if type(value) is getattr(sys.modules.get("cupy"), "ndarray", None):
+    if type(value) is getattr(imported("cupy"), "ndarray", None):
         return "cupy"
     if is_jax_array(value) and not isinstance(value, sys.modules["jax"].core.Tracer):
-        return "jax" if [device.platform for device in value.devices()] == ["gpu"] else None
+        on_one_gpu = [device.platform for device in value.devices()] == ["gpu"]
+        return "jax" if on_one_gpu and in_default_memory(value) else None
     return None
 
 
