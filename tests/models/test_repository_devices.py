@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import servecore as sc
+from servecore.models.backends.python.messages import Tensor, TritonModelException
 from servecore.models.backends.pytorch import PyTorchBackend
 
 RESHAPED = """
@@ -42,6 +43,7 @@ class DeviceArray:
     def __init__(self, memory):
         self.memory, self.dtype = memory, memory.dtype
         self.shape, self.ndim = memory.shape, memory.ndim
+        self.flags, self.strides = memory.flags, memory.strides
 
     def __len__(self):
         return len(self.memory)
@@ -56,6 +58,7 @@ class DeviceArray:
         return self.memory.copy()
 
     def __dlpack__(self, stream=None, **options):
+        assert min(self.strides) >= 0, "PyTorch would abort"
         self.consumer = stream
         return self.memory.__dlpack__(**options)
 
@@ -209,3 +212,50 @@ def test_the_pytorch_backend_uses_device_memory_in_place(folder, x):
     for name, after in (("pytorch", before), ("as_if", before + 1)):
         assert repo.infer(name, {"x": x})["OUTPUT__0"].tolist() == (2 * before + 2).tolist()
         assert x.memory.tolist() == after.tolist()
+    backwards = DeviceArray(before[:, ::-1])
+    y = repo.infer("as_if", {"x": backwards})["OUTPUT__0"]
+    assert y.tolist() == (2 * before[:, ::-1] + 2).tolist()
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_python_model_exports_no_negative_strides(open_python, probe, x, rows):
+    backwards = x.memory[:rows][::-1]
+    open_python(FORCE_CPU.format("no")).infer("m", {"x": DeviceArray(backwards)})
+    assert np.from_dlpack(probe.x).tolist() == backwards.tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_version": (1, 0)}], ids=["legacy", "versioned"])
+def test_a_capsule_with_negative_strides_never_reaches_pytorch(monkeypatch, x, options):
+    pytest.importorskip("torch")
+
+    def refuse(source):
+        raise BufferError("it is on a GPU")
+
+    monkeypatch.setattr(np, "from_dlpack", refuse)
+    transposed = Tensor.from_dlpack("y", x.memory.T.__dlpack__(**options))
+    assert transposed.as_numpy().tolist() == x.memory.T.tolist()
+    with pytest.raises(TritonModelException, match="'y' has negative strides"):
+        Tensor.from_dlpack("y", x.memory[::-1].__dlpack__(**options))
+
+
+@pytest.fixture
+def torch_as_if_on_gpu(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream(0))
+    return torch
+
+
+def test_a_parameter_is_served_as_its_tensor(serve_spied, spy, torch_as_if_on_gpu):
+    torch = torch_as_if_on_gpu
+    parameter = torch.nn.Parameter(torch.ones(2))
+    spy.takes_device_tensors, spy.respond = True, lambda inputs: {"y": parameter}
+    y = serve_spied().infer("m", {"x": parameter})["y"]
+    for tensor in spy.requests[0].inputs["x"], y:
+        assert (type(tensor), tensor.data_ptr()) == (torch.Tensor, parameter.data_ptr())
+    assert not Tensor.from_dlpack("y", parameter).is_cpu()
+
+
+def test_a_sparse_device_tensor_is_named(serve_spied, torch_as_if_on_gpu):
+    with pytest.raises(sc.InvalidRequest, match="input 'x' is sparse"):
+        serve_spied().infer("m", {"x": torch_as_if_on_gpu.ones(2).to_sparse()})

@@ -198,3 +198,31 @@ def test_answer_that_is_not_a_dict_is_the_models_fault(serve_spied, spy, ask):
     spy.respond = lambda inputs: None
     with pytest.raises(sc.InferenceError):
         ask(serve_spied())
+
+
+@pytest.mark.parametrize(
+    ("signature", "order"), [(IMAGES, "pl"), ("", "lp")], ids=["config", "none"]
+)
+def test_model_cannot_see_the_order_of_a_requests_inputs(serve_spied, spy, signature, order):
+    spy.respond = lambda inputs: {"y": np.zeros((1, 2), np.float32)}
+    repo, inputs = serve_spied(signature=signature), pixels(1, 3, 1) | {"labels": np.array([[7]])}
+    for request in inputs, dict(reversed(inputs.items())):
+        repo.infer("m", request)
+        assert "".join(name[0] for name in spy.requests[-1].inputs) == order
+
+
+AWKWARD = {
+    "float8": lambda: torch.ones(2).to(torch.float8_e4m3fn),
+    "sparse": lambda: torch.ones(2).to_sparse(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged),
+    "meta": lambda: torch.ones(2, device="meta"),
+    "big-endian": lambda: np.ones(2, ">f4"),
+}
+
+
+@pytest.mark.parametrize("signature", [echoing("TYPE_FP32"), ""], ids=["config", "none"])
+@pytest.mark.parametrize("make", AWKWARD.values(), ids=AWKWARD)
+def test_tensor_that_no_backend_can_read_is_named(serve_spied, cache, signature, make):
+    repo = serve_spied("response_cache { enable: true }", signature=signature, cache=cache)
+    with pytest.raises(sc.InvalidRequest, match="input 'x'"):
+        repo.infer("m", {"x": make()})

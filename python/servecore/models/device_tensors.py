@@ -8,7 +8,7 @@ import numpy as np
 
 from servecore.models.backends.base import Tensors
 from servecore.values import gpu
-from servecore.values.frameworks import is_jax_array
+from servecore.values.frameworks import find_torch, is_jax_array
 
 
 def on_device(value: object) -> bool:
@@ -20,7 +20,30 @@ def host_copies(tensors: Tensors) -> Tensors:
 
 
 def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(value, getattr(find_torch(), "Tensor", ()))
+
+
+def plain(value: Any) -> Any:
+    """Return a PyTorch parameter's tensor, and any other value as it is."""
+    if type(value) is not np.ndarray and is_torch(value):
+        return value.detach() if type(value) is sys.modules["torch"].nn.Parameter else value
+    return value
+
+
+def is_dense(tensor: Any) -> bool:
+    if not is_torch(tensor):
+        return True
+    return tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
+
+
+def exportable(tensor: Any) -> Any:
+    """Return a device tensor in a form that any consumer of DLPack can take."""
+    if is_torch(tensor):
+        return tensor.detach()
+    # CuPy allows negative strides, on which PyTorch aborts the process.
+    if is_jax_array(tensor) or (tensor.flags.c_contiguous and min(tensor.strides, default=0) >= 0):
+        return tensor
+    return own_copy(tensor)
 
 
 def own_copy(tensor: Any) -> Any:
@@ -32,17 +55,16 @@ def own_copy(tensor: Any) -> Any:
 
 
 def to_dlpack(tensor: Any, stream: int | None, **options: Any) -> Any:
+    tensor = exportable(tensor)
     if stream is None:  # the consumer may read it on any stream
         wait_for([tensor])
     with gpu.its_device(tensor):
-        return (tensor.detach() if is_torch(tensor) else tensor).__dlpack__(
-            stream=stream, **options
-        )
+        return tensor.__dlpack__(stream=stream, **options)
 
 
 def wait_for(values: Iterable[Any]) -> None:
     """Return once the device tensors among `values` are finished."""
-    for tensor in filter(on_device, values):
+    for tensor in filter(on_device, map(plain, values)):
         if is_jax_array(tensor):
             tensor.block_until_ready()
         elif is_torch(tensor):

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
 from servecore.models.backends.base import Config, Tensors
+from servecore.models.backends.torch_arrays import view_of
 from servecore.models.datatypes import data_type_in, numpy_dtype
-from servecore.models.device_tensors import on_device
-from servecore.values.frameworks import find_torch
+from servecore.models.device_tensors import is_dense, is_torch, on_device, plain
 from servecore.values.gpu import dtype_name
 
 Shape = tuple[int, ...]
@@ -40,21 +40,31 @@ class Signature:
         self.inputs, self.outputs = _specs(config, "input"), _specs(config, "output")
 
     def check_inputs(self, given: object) -> tuple[Tensors, int | None]:
-        """Return the inputs as the backend takes them, and the batch size if the model batches."""
+        """Return the inputs as the backend takes them, and the batch size if the model batches.
+
+        They are in the config's order, or else sorted: a cache key ignores the request's order.
+        """
         if not isinstance(given, Mapping):
             raise InvalidRequest(f"inputs must be a dict of arrays, not {type(given).__name__}")
         for name, spec in self.inputs.items():
             if name not in given and not spec.optional:
                 raise InvalidRequest(f"input {name!r} is missing; the request has {list(given)}")
-        inputs, batch = {}, None
-        for name, value in given.items():
+        for name in given:
             if not isinstance(name, str) or (self.inputs and name not in self.inputs):
                 raise InvalidRequest(f"there is no input {name!r}; expected {list(self.inputs)}")
-            array = value if on_device(value) else _as_array(name, value)
+        inputs, batch = {}, None
+        for name in self.inputs or sorted(given):
+            if name not in given:
+                continue
+            array = _as_tensor(name, given[name])
             if declared := self.inputs.get(name):
                 if fault := self._fault(array, declared.data_type, declared.outside):
                     raise InvalidRequest(f"input {name!r} {fault}")
                 array = self._reshape(array, declared.outside, declared.inside)
+            elif not getattr(array.dtype, "isnative", True):
+                raise InvalidRequest(
+                    f"input {name!r} has dtype {array.dtype}, but the native byte order is expected"
+                )
             if self.max_batch_size:
                 batch = self._check_batch(name, array, batch)
             inputs[name] = array
@@ -74,7 +84,7 @@ class Signature:
             if name not in made:
                 error = InferenceError if self.outputs else InvalidRequest
                 raise error(f"the model returned no output {name!r}, only {list(made)}")
-            array = made[name]
+            array = plain(made[name])
             if not on_device(array):
                 _check_plain(name, array)
             if spec := self.outputs.get(name):
@@ -163,14 +173,25 @@ def _check_plain(name: str, array: Any) -> None:
         raise InferenceError(f"output {name!r} holds objects other than str and bytes")
 
 
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if type(value) is np.ndarray:
+        return _as_array(name, value)
+    value = plain(value)
+    if not is_dense(value):
+        raise InvalidRequest(f"input {name!r} is sparse or nested, but a dense tensor is expected")
+    if on_device(value):
+        return value
+    if not is_torch(value) or value.device.type != "cpu":
+        return _as_array(name, value)
+    try:
+        return view_of(value)
+    except (TypeError, RuntimeError) as error:
+        raise InvalidRequest(
+            f"input {name!r}, a tensor of {value.dtype}, cannot become a NumPy array: {error}"
+        ) from None
+
+
 def _as_array(name: str, value: Any) -> NDArray[Any]:
-    torch = find_torch()
-    if torch and isinstance(value, torch.Tensor) and value.device.type == "cpu":
-        if value.dtype == torch.bfloat16:
-            return np.asarray(value.view(torch.int16).numpy(force=True)).view(
-                numpy_dtype("TYPE_BF16")
-            )
-        return np.asarray(value.numpy(force=True))
     if type(value) not in (np.ndarray, np.memmap) and not isinstance(value, np.generic):
         raise InvalidRequest(
             f"input {name!r} must be a NumPy array or a plain CUDA tensor, "

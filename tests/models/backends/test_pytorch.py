@@ -223,3 +223,9 @@ def test_a_gpu_instance_never_falls_back_to_the_cpu(shelf):
     spec = shelf.spec("model.pt", scripted(Double)["1/model.pt"], gpu=torch.cuda.device_count())
     with pytest.raises(sc.Error, match="is for GPU"):
         PyTorchBackend(spec)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, "datetime64[s]", ">f4"], ids=str)
+def test_dtype_that_pytorch_cannot_take_is_the_requests_fault(shelf, dtype):
+    with pytest.raises(sc.InvalidRequest, match="input 'x' has dtype"):
+        shelf.load(scripted(Double))(x=np.zeros(2, dtype))

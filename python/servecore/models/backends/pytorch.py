@@ -12,7 +12,7 @@ from servecore.models.backends.options import flag, read_options
 from servecore.models.backends.strings import as_bytes, as_text
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
 from servecore.models.backends.torch_programs import Program, load_program
-from servecore.models.device_tensors import is_torch, on_device, own_copy
+from servecore.models.device_tensors import exportable, is_torch, on_device, own_copy
 
 _OPTIONS = {"INFERENCE_MODE": flag, "DISABLE_OPTIMIZED_EXECUTION": flag}
 _INDEXED = re.compile(r".*__([0-9]+)")
@@ -74,17 +74,24 @@ class PyTorchBackend(Backend):
 
     def _to_torch(self, name: str, array: Any) -> Any:
         if on_device(array):
-            tensor = array.detach() if is_torch(array) else self._torch.from_dlpack(array)
+            array = exportable(array)
+            tensor = array if is_torch(array) else self._torch.from_dlpack(array)
             return tensor.to(self._device).contiguous()  # an export may rely on the strides
         if array.dtype.kind == "O":
             return as_text(name, array).tolist()  # TorchScript takes List[str]
-        return to_torch(self._torch, array).to(self._device)
+        try:
+            tensor = to_torch(self._torch, array)
+        except TypeError:
+            raise InvalidRequest(
+                f"input {name!r} has dtype {array.dtype}, which PyTorch cannot take from NumPy"
+            ) from None
+        return tensor.to(self._device)
 
     def _from_torch(self, name: str, value: Any, keep_on_device: bool) -> Any:
         if isinstance(value, self._torch.Tensor):
             if keep_on_device and value.is_cuda:
                 return own_copy(value)  # it may be an input, a weight or a buffer
-            return from_torch(self._torch, value)
+            return from_torch(value)
         if isinstance(value, str) or _is_strings(value):
             return as_bytes(np.array(value, dtype=object))
         if isinstance(value, int | float):

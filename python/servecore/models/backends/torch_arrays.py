@@ -1,6 +1,7 @@
 """Between NumPy and PyTorch, bfloat16 included."""
 
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,15 @@ def to_torch(torch: Any, array: NDArray[Any]) -> Any:
     return torch.from_numpy(array)
 
 
-def from_torch(torch: Any, tensor: Any) -> NDArray[Any]:
+def from_torch(tensor: Any) -> NDArray[Any]:
     """Return an array with memory of its own, from a tensor on any device."""
+    return np.array(view_of(tensor), order="C")
+
+
+def view_of(tensor: Any) -> NDArray[Any]:
+    """Return an array that shares the tensor's memory where it can."""
+    torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
         bits = tensor.detach().resolve_neg().view(torch.int16).numpy(force=True)
-        return np.array(bits.view(numpy_dtype("TYPE_BF16")), order="C")
-    return np.array(tensor.numpy(force=True), order="C")
+        return np.asarray(bits.view(numpy_dtype("TYPE_BF16")))
+    return np.asarray(tensor.numpy(force=True))

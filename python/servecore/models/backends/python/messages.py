@@ -2,16 +2,17 @@
 
 import enum
 import json
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from servecore.models.backends.python.capsules import runs_backwards
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
 from servecore.models.datatypes import data_type_in
-from servecore.models.device_tensors import on_device, to_dlpack
+from servecore.models.device_tensors import on_device, plain, to_dlpack
+from servecore.values.frameworks import find_torch
 
 # In the order of Triton's numbers for them, from 1.
 DATA_TYPES = (
@@ -79,6 +80,7 @@ class Tensor(_Partial):
     def __init__(self, name: str, array: Any) -> None:
         if not isinstance(name, str) or not name:
             raise TritonModelException(f"a tensor's name must be a non-empty str, not {name!r}")
+        array = plain(array)
         self._is_cpu = isinstance(array, np.ndarray | np.generic)
         if not self._is_cpu and not on_device(array):
             raise TritonModelException(
@@ -130,6 +132,7 @@ class Tensor(_Partial):
         """Take a capsule, or anything with `__dlpack__`."""
         if isinstance(source, Tensor):
             return Tensor(name, source._array)
+        source = plain(source)
         if on_device(source):
             return Tensor(name, source)
         if not hasattr(source, "__dlpack__") and type(source).__name__ != "PyCapsule":
@@ -140,13 +143,18 @@ class Tensor(_Partial):
             array = np.from_dlpack(source if hasattr(source, "__dlpack__") else _Capsule(source))
         except (BufferError, RuntimeError) as error:
             # NumPy takes neither bfloat16 nor GPU memory, and PyTorch takes both.
-            if (torch := sys.modules.get("torch")) is None:
+            if (torch := find_torch()) is None:
                 raise TritonModelException(
                     f"NumPy cannot read tensor {name!r}: {error}. Import PyTorch, or pass a CuPy "
                     "or JAX array itself and not its capsule"
                 ) from error
+            if runs_backwards(source):
+                raise TritonModelException(
+                    f"tensor {name!r} has negative strides. Make it contiguous, or pass the array "
+                    "itself and not its capsule"
+                ) from error
             tensor = torch.from_dlpack(source)
-            array = tensor if on_device(tensor) else from_torch(torch, tensor)
+            array = tensor if on_device(tensor) else from_torch(tensor)
         return Tensor(name, array)
 
 
@@ -242,8 +250,8 @@ class InferenceResponse(_Partial):
 def _as_json(parameters: Mapping[str, Any] | None) -> str:
     if not parameters:
         return "{}"
-    plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in parameters.items()}
+    values = {k: v.item() if isinstance(v, np.generic) else v for k, v in parameters.items()}
     try:
-        return json.dumps(plain)
+        return json.dumps(values)
     except (TypeError, ValueError) as error:
-        raise TritonModelException(f"the parameters {list(plain)} must be JSON: {error}") from None
+        raise TritonModelException(f"the parameters {list(values)} must be JSON: {error}") from None
