@@ -205,3 +205,25 @@ def test_old_version_that_never_settles_does_not_hold_up_a_new_one(folder, event
         return repo.state("m", version) is sc.ModelState.READY
 
     eventually(write_and_check)
+
+
+@pytest.mark.parametrize("event", ["load m/2", "close m/2"])
+@pytest.mark.parametrize("path", ["m/2/log", "m/log"])
+def test_model_that_writes_into_its_folder_is_not_reloaded_for_ever(
+    repo, folder, probe, ask, caplog, eventually, let_polls_pass, event, path
+):
+    def write():
+        probe.on(event, write)
+        folder.write(path, "x" * len(probe.events))
+
+    probe.on(event, write)
+    folder.add("m", 2)
+    if event.startswith("close"):
+        eventually(lambda: ask(repo).version == 2)
+        folder.write("m/vocabulary.txt", "new")
+    eventually(lambda: f"seems to write {path[2:]}" in caplog.text)
+    loads = probe.count("load m/2")
+    let_polls_pass(repo)
+    assert probe.count("load m/2") == loads <= 4
+    folder.add("m", 3)
+    eventually(lambda: ask(repo).scale == 3)

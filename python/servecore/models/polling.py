@@ -10,10 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from servecore import artifacts
-from servecore.models.files import Snapshot, snapshot
+from servecore.models.files import FileStamp, Snapshot, snapshot
 from servecore.models.supervisor import Supervisor
 
 log = logging.getLogger("servecore")
+
+# We cannot see who writes a file. After this many loads in a row during which the folder was
+# written to, we take it to be the model itself.
+_MOST_DISTURBED_LOADS = 3
 
 
 def model_names(root: Path) -> list[str]:
@@ -27,6 +31,9 @@ class _Watched:
     seen: Snapshot | None = None  # at the last poll; None if the folder was not there
     tried: Snapshot | None = None  # by the last load, whether or not it succeeded
     load: Future[None] | None = None
+    loading: bool = False  # until the load's effect on the folder has been noted
+    disturbed: int = 0  # loads in a row during which the folder was written to
+    written: frozenset[FileStamp] = frozenset()  # during the last of those
 
 
 class Poller:
@@ -91,7 +98,7 @@ class Poller:
     def _consider(self, name: str, files: Snapshot, served: set[int]) -> None:
         watched = self._watched.setdefault(name, _Watched())
         before, watched.seen = watched.seen or Snapshot((), (), {}), files
-        if files == watched.tried or (watched.load and not watched.load.done()):
+        if watched.loading or files == watched.tried:
             return
         changing = {v for v, stamps in files.versions.items() if before.versions.get(v) != stamps}
         published = {v for v in changing if _matches_manifest(self._root / name / str(v))}
@@ -110,6 +117,35 @@ class Poller:
     def _try(self, name: str, watched: _Watched, files: Snapshot) -> None:
         watched.tried = files
         watched.load = self._load(name, files, partial(setattr, watched, "tried"))
+        watched.loading = True
+        watched.load.add_done_callback(lambda _: self._note_writes(name, watched))
+
+    def _note_writes(self, name: str, watched: _Watched) -> None:
+        """Stop a model that writes into its own folder from setting off one load after another."""
+        try:
+            if (tried := watched.tried) is None:
+                return
+            on_disk = snapshot(self._root / name)
+            now = on_disk.only(tried.versions)
+            written = frozenset(now.stamps()) - set(tried.stamps())
+            left_out = set(on_disk.stamps()) - set(now.stamps())
+            if not written and watched.written & left_out:
+                return  # this load passed over the version in question, which had not settled
+            watched.written = written
+            watched.disturbed = watched.disturbed + 1 if written else 0
+            if watched.disturbed == _MOST_DISTURBED_LOADS:
+                watched.tried = dataclasses.replace(now, versions=tried.versions | now.versions)
+                watched.disturbed = 0
+                log.error(
+                    "model %r seems to write %s as it loads, so it is not loaded again until its "
+                    "files next change. A model must not write into its own folder",
+                    name,
+                    min(written).path,
+                )
+        except OSError:
+            pass  # the next poll reports it
+        finally:
+            watched.loading = False
 
     def _snapshot(self, name: str) -> Snapshot | None:
         folder = self._root / name
