@@ -233,3 +233,17 @@ with sc.Lifecycle(lambda name, version: object()) as life:
 
 def test_forgotten_handle_may_be_collected_at_any_point(run_python):
     assert run_python(FORGOTTEN_HANDLES) == "{}"
+
+
+def test_unload_waits_for_any_number_of_draining_versions(life, eventually):
+    versions = range(1, sys.getrecursionlimit())
+    life.load("m", versions).result(WAIT)
+    first, *others = [life.acquire("m", version) for version in versions]
+    unloaded = life.unload("m")
+    life.load("m", [versions.stop]).result(WAIT)
+    for held in others:
+        held.release()
+    eventually(lambda: len(life.live_states()["m"]) == 2)
+    assert not unloaded.done()
+    first.release()
+    unloaded.result(WAIT)

@@ -1,6 +1,7 @@
 """Loads: in parallel across models, in order within one, and all or nothing."""
 
 import threading
+from concurrent.futures import Future
 
 import pytest
 
@@ -149,3 +150,44 @@ def test_cancelling_a_queued_load_does_not_block_later_ones(life, probe, ready):
     life.load("m", [3]).result(WAIT)
     assert ready(life) == [3]
     assert probe.count("load m/2") == (0 if cancelled else 1)
+
+
+WAITS = {
+    "result": (4, lambda life: life.unload("m").result(WAIT)),
+    "exception": (4, lambda life: life.load("m").exception(WAIT)),
+    "close": (4, lambda life: life.close()),
+    "only-thread": (1, lambda life: life.load("other").result(WAIT)),
+}
+
+
+def outcome_in_callback(life, probe, action):
+    outcome, gate = Future(), probe.hold("load m/1")
+
+    def callback(loaded):
+        try:
+            loaded.result()
+            outcome.set_result(action(life))
+        except Exception as error:
+            outcome.set_result(error)
+
+    life.load("m").add_done_callback(callback)
+    gate.open()
+    return outcome.result(2 * WAIT)
+
+
+@pytest.mark.parametrize(("load_threads", "wait"), WAITS.values(), ids=WAITS)
+def test_callback_that_would_wait_for_its_own_thread_raises(
+    open_lifecycle, probe, load_threads, wait
+):
+    error = outcome_in_callback(open_lifecycle(load_threads=load_threads), probe, wait)
+    assert isinstance(error, RuntimeError)
+    assert "done-callback" in str(error)
+
+
+def test_callback_may_wait_for_another_model(life, probe):
+    assert outcome_in_callback(life, probe, lambda life: life.load("other").result(WAIT)) is None
+
+
+def test_loader_that_waits_for_its_own_model_fails(life, probe, load_error):
+    probe.on("load m/1", lambda: life.unload("m").result(WAIT))
+    assert "in a loader" in load_error(life)

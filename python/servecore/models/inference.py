@@ -110,7 +110,7 @@ class Miss:
         import asyncio  # slow to import, and loaded already wherever this runs
 
         # If we are cancelled the model runs on, so the job has a hold of its own.
-        job = self._slot.model.executor.submit(Streams().run, self._compute)
+        job = self._slot.model.submit(Streams().run, self._compute)
         self._slot.enter_again()
         job.add_done_callback(lambda _: self._slot.leave())
         made: Tensors = await asyncio.wrap_future(job)

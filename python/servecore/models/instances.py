@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from servecore.models import forks
 from servecore.models.backends.base import Backend, InstanceSpec, Tensors
 from servecore.models.device_tensors import host_copies, wait_for
 from servecore.models.streams import Streams
@@ -22,6 +23,7 @@ class Instance:
         self, backend: type[Backend], spec: InstanceSpec, cores: frozenset[int] | None
     ) -> None:
         self._thread = ThreadPoolExecutor(1, "servecore-instance") if cores else None
+        self._pid = os.getpid()
         try:
             if cores:  # threads that the backend starts inherit this
                 self._run(os.sched_setaffinity, 0, cores)
@@ -33,6 +35,8 @@ class Instance:
     def infer(
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
     ) -> Tensors:
+        if self._thread and os.getpid() != self._pid:
+            raise forks.lost("the thread that runs this model under its host policy")
         if not self.backend.takes_device_tensors:
             inputs = host_copies(inputs)
         if self._thread:
@@ -72,6 +76,8 @@ class InstancePool:
         self._waiting: collections.deque[tuple[threading.Lock, list[Instance]]] = (
             collections.deque()
         )
+        self._all_lost = False
+        forks.repair_in_child(self, InstancePool._after_fork)
 
     def infer(
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
@@ -87,10 +93,18 @@ class InstancePool:
             for instance in self.all:
                 closing.callback(instance.close)
 
+    def _after_fork(self) -> None:
+        """The requests of the parent's other threads will never give their instances back."""
+        self._lock = threading.Lock()
+        self._waiting.clear()
+        self._all_lost = not self._idle
+
     def _take(self) -> Instance:
         with self._lock:
             if self._idle:
                 return self._idle.pop()
+            if self._all_lost:
+                raise forks.lost("the requests that hold all of this model's instances")
             turn, handed = waiter = threading.Lock(), list[Instance]()
             turn.acquire()
             self._waiting.append(waiter)

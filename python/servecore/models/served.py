@@ -3,13 +3,15 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from servecore.cache import Cache
 from servecore.errors import Error, InferenceError, InvalidConfig
+from servecore.models import forks
 from servecore.models.agents import AgentChain
 from servecore.models.backends.base import Backend, Config, InstanceSpec, Tensors
 from servecore.models.instances import Instance, InstancePool
@@ -67,13 +69,19 @@ class ServedModel:
         # None once this version's answers must neither be read nor stored.
         self.cache = cache if self.config.get("response_cache", {}).get("enable") else None
         # For `ainfer`. Its threads start on first use, and no other model can take them.
-        self.executor = ThreadPoolExecutor(len(instances), "servecore-infer")
+        self._executor = ThreadPoolExecutor(len(instances), "servecore-infer")
+        self._pid = os.getpid()
+
+    def submit(self, job: Callable[..., Tensors], *args: Any) -> Future[Tensors]:
+        if os.getpid() != self._pid:
+            raise forks.lost(f"the threads that run model {self.name!r} for ainfer")
+        return self._executor.submit(job, *args)
 
     def run(self, inputs: object, outputs: Sequence[str], parameters: Mapping[str, Any]) -> Tensors:
         return self._run_on(self._instances, inputs, outputs, parameters)
 
     def close(self) -> None:
-        self.executor.shutdown(wait=False)  # this may be one of its threads
+        self._executor.shutdown(wait=False)  # this may be one of its threads
         self._chain.close_version(self._instances.close)
 
     def _run_on(

@@ -10,13 +10,14 @@ import os
 import threading
 import traceback
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, overload
 
 from servecore.errors import Error, ModelNotFound, ModelUnavailable
+from servecore.models import forks
 from servecore.models.attempt import Attempt
 from servecore.models.record import ModelRecord, Operation
 from servecore.models.slot import Handle, Slot
@@ -25,6 +26,26 @@ from servecore.models.states import ModelState, Version, VersionState, plan, ver
 log = logging.getLogger("servecore")
 
 States = dict[str, dict[int, VersionState]]
+
+
+class _OperationFuture(Future[None]):
+    """Asks `before_wait` first, which raises if the wait could never end."""
+
+    def __init__(self, before_wait: Callable[[Future[None]], None]) -> None:
+        super().__init__()
+        self._before_wait = before_wait
+
+    def result(self, timeout: float | None = None) -> None:
+        self._before_wait(self)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._before_wait(self)
+        return super().exception(timeout)
+
+
+class _InCharge(threading.local):
+    record: ModelRecord | None = None  # whose operation, or its callbacks, this thread is running
 
 
 class Supervisor:
@@ -38,6 +59,9 @@ class Supervisor:
         self._stopped = False
         self._finalisers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._pid = os.getpid()
+        self._load_threads = load_threads
+        self._in_charge = _InCharge()
+        forks.repair_in_child(self, Supervisor._after_fork)
 
     def unload(self, name: str) -> Future[None]:
         """Stop serving a model. The future completes once its last instance is finalised."""
@@ -101,6 +125,8 @@ class Supervisor:
         self.stop()
         if os.getpid() != self._pid:
             return  # the models are the parent's to finalise
+        if self._in_charge.record:
+            raise _deadlock("close")
         with self._lock:
             names = list(self._records)
         unloads = {self.unload(name): name for name in names}
@@ -108,7 +134,7 @@ class Supervisor:
         self._pool.shutdown(wait=not late)
         if not late:
             with self._lock:
-                finalisers = list(self._finalisers)
+                finalisers = set(self._finalisers) - {threading.current_thread()}
             for thread in finalisers:
                 thread.join(timeout)
         else:
@@ -127,6 +153,9 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()  # its holder may have stayed in the parent
 
     def _route(self, name: str, version: Version) -> Slot:
         """Return the slot that serves a request. It may be retired at any moment."""
@@ -161,7 +190,7 @@ class Supervisor:
     def _submit(self, name: str, operation: Operation) -> Future[None]:
         if os.getpid() != self._pid:
             raise ModelUnavailable("load threads do not survive a fork; start them in each worker")
-        future: Future[None] = Future()
+        future = _OperationFuture(partial(self._refuse_deadlock, name))
         with self._lock:
             record = self._records.setdefault(name, ModelRecord(name))
             record.operations.append((operation, future))
@@ -169,6 +198,16 @@ class Supervisor:
         if not was_busy and not self._schedule(record):
             self._run_operations(record)
         return future
+
+    def _refuse_deadlock(self, name: str, future: Future[None]) -> None:
+        """Raise if only the calling thread could run the future's operation."""
+        if (ours := self._in_charge.record) is None or future.done():
+            return
+        with self._lock:
+            record = self._records.get(name)
+            queued = record and any(future is waiting for _, waiting in record.operations)
+        if queued and (record is ours or self._load_threads == 1):
+            raise _deadlock(f"wait for an operation on model {name!r}")
 
     def _schedule(self, record: ModelRecord) -> bool:
         try:
@@ -180,7 +219,11 @@ class Supervisor:
     def _run_operations(self, record: ModelRecord) -> None:
         """Run the model's next operation, and go to the back of the pool's queue for the rest."""
         while True:
-            self._run_first(record)
+            outer, self._in_charge.record = self._in_charge.record, record
+            try:
+                self._run_first(record)
+            finally:
+                self._in_charge.record = outer
             with self._lock:
                 record.busy = bool(record.operations)
                 if not record.busy:
@@ -195,7 +238,7 @@ class Supervisor:
         finish: Callable[[], None] | None = None
         if future.set_running_or_notify_cancel():
             try:
-                finish = partial(_complete_after, operation(record), future)
+                finish = partial(_complete_after, deque(operation(record)), future)
             except BaseException as error:
                 _forget_locals(error)
                 finish = partial(future.set_exception, error)
@@ -318,8 +361,16 @@ def _forget_locals(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def _complete_after(slots: list[Slot], future: Future[None]) -> None:
-    if slots:
-        slots[0].finalised.add_done_callback(lambda _: _complete_after(slots[1:], future))
-    else:
-        future.set_result(None)
+def _deadlock(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"cannot {action} in a loader, hook or done-callback: it would wait for the load thread "
+        "that is running this code. Use add_done_callback, or another thread"
+    )
+
+
+def _complete_after(slots: deque[Slot], future: Future[None]) -> None:
+    while slots:
+        if not (finalised := slots.popleft().finalised).done():
+            finalised.add_done_callback(lambda _: _complete_after(slots, future))
+            return
+    future.set_result(None)

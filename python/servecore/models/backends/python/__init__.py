@@ -24,6 +24,7 @@ from servecore.models.backends.python.messages import (
 from servecore.models.backends.python.model_config import ModelConfig, adopt, server_config
 from servecore.models.backends.strings import as_bytes
 from servecore.models.device_tensors import on_device, own_copy
+from servecore.models.forks import Forked
 
 __all__ = ["PythonBackend"]
 
@@ -66,6 +67,8 @@ class PythonBackend(Backend):
             raise InvalidRequest(str(error)) from None
         try:
             responses = self._call(self._model.execute, [request])
+        except Forked:
+            raise
         except Exception as error:
             raise InferenceError(f"execute raised {type(error).__name__}: {error}") from error
         return _read_response(responses, outputs)

@@ -1,10 +1,13 @@
 """An event loop for a model with an `async def execute`."""
 
 import asyncio
+import inspect
+import os
 import threading
 from collections.abc import Awaitable
 from typing import Any
 
+from servecore.models import forks
 from servecore.models.streams import Streams
 
 
@@ -19,8 +22,13 @@ class Loop:
         self._closing = self._loop.create_future()
         self._thread = threading.Thread(target=self._serve, name=f"servecore-{name}", daemon=True)
         self._thread.start()
+        self._pid = os.getpid()
 
     def run(self, awaitable: Awaitable[Any]) -> Any:
+        if os.getpid() != self._pid:
+            if inspect.iscoroutine(awaitable):
+                awaitable.close()
+            raise forks.lost("the event loop of this model's async execute")
         return asyncio.run_coroutine_threadsafe(_await(awaitable, Streams()), self._loop).result()
 
     def close(self) -> None:
