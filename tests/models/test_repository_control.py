@@ -121,7 +121,7 @@ def test_start_up_loads_run_in_parallel(folder, probe, threads):
     [
         ("sequence_batching {}", "sequence_batching"),
         ("model_transaction_policy { decoupled: true }", "decoupled"),
-        ('platform: "ensemble" ensemble_scheduling { step { model_name: "a" } }', "ensemble"),
+        ('ensemble_scheduling { step { model_name: "a" } }', "ensemble"),
         ('backend: "abacus"', "abacus"),
         ('name: "someone_else"', "someone_else"),
     ],

@@ -7,13 +7,13 @@ itself part of, nor for one that needs a thread that the wait would block.
 import contextlib
 import contextvars
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from servecore._core import Key
+from servecore.extras import imported
 
 # How often a waiter checks that its leader's event loop is still running.
 _CHECK_SECONDS = 0.25
@@ -195,5 +195,5 @@ class Flight:
 
 def _running_loop() -> Any:
     """Return asyncio's loop, or None under another framework."""
-    asyncio = sys.modules.get("asyncio")
+    asyncio = imported("asyncio")
     return asyncio._get_running_loop() if asyncio else None

@@ -69,7 +69,7 @@ def _lead(
             return response
         if (remote := cache._remote) and (response := remote.get(key, site)) is not key:
             return response
-        return _store(cache, key, compute(), ttl)
+        return store_unless_closed(cache, key, compute(), ttl)
 
 
 async def _async_lead(
@@ -84,10 +84,12 @@ async def _async_lead(
         if (remote := cache._remote) and (response := await remote.async_get(key, site)) is not key:
             return response
         made = compute()
-        return _store(cache, key, await made if inspect.isawaitable(made) else made, ttl)
+        return store_unless_closed(
+            cache, key, await made if inspect.isawaitable(made) else made, ttl
+        )
 
 
-def _store(cache: CacheBase, key: Key, response: object, ttl: float | None) -> object:
+def store_unless_closed(cache: CacheBase, key: Key, response: object, ttl: float | None) -> object:
     try:
         cache.put(key, response, ttl=ttl)
     except ValueError:

@@ -10,6 +10,7 @@ from servecore.models.repository import Repository
 from servecore.models.slot import Handle
 from servecore.models.states import ModelState, VersionState
 from servecore.models.support import ConfigWarning
+from servecore.models.tally import RequestStats
 
 __all__ = [
     "Agent",
@@ -23,6 +24,7 @@ __all__ = [
     "ModelState",
     "Outputs",
     "Repository",
+    "RequestStats",
     "VersionState",
     "publish",
     "read_config",

@@ -15,10 +15,15 @@ class Attempt(abc.ABC):
         self.versions: list[int] = []  # the best guess so far at what this load is for
         self.rejected: dict[int, str] = {}  # versions that were passed over, and why
         self.absent = False  # there is no such model, so nothing should be remembered about it
+        self.begun = False  # it has chosen, and may have been waiting for other models since
 
     @abc.abstractmethod
     def choose(self, serving: Collection[int]) -> None:
         """Set `versions`, so that they read LOADING during the slow steps."""
+
+    def needs(self) -> Collection[str]:
+        """Return the other models whose operations must end first. It may start their loads."""
+        return ()
 
     @abc.abstractmethod
     def prepare(self) -> Fingerprints:

@@ -15,6 +15,7 @@ _NUMPY_NAMES = {
     "TYPE_BF16": "bfloat16",
     "TYPE_STRING": "object",
 }
+DATA_TYPES = tuple(_NUMPY_NAMES)
 _TRITON_NAMES = {numpy_name: name for name, numpy_name in _NUMPY_NAMES.items()}
 
 

@@ -5,11 +5,15 @@ from time import perf_counter_ns
 from typing import Any
 
 from servecore.cache import Cache, Key
-from servecore.cache.once import async_compute_once, compute_once
-from servecore.errors import InvalidRequest
+from servecore.cache.once import async_compute_once, compute_once, store_unless_closed
+from servecore.errors import InferenceError, InvalidRequest, ModelUnavailable
+from servecore.models import tally
 from servecore.models.backends.base import Tensors
+from servecore.models.cast import Cast
+from servecore.models.served import Served
 from servecore.models.slot import Handle, Slot
 from servecore.models.streams import Streams
+from servecore.models.tally import HIT_NS, HITS, LAST_AT
 
 Inputs = Mapping[str, Any]
 Names = Iterable[str] | None
@@ -18,6 +22,10 @@ Options = tuple[tuple[str, ...], dict[str, Any]]  # the outputs and parameters, 
 
 NO_OPTIONS: Options = ((), {})
 _CONTEXT = "\0"  # the name under which a key holds what is not an input
+
+
+class QueueFull(ModelUnavailable):
+    """Too many requests are waiting for the model."""
 
 
 class Outputs(dict[str, Any]):
@@ -50,102 +58,199 @@ def options_from(outputs: Names, parameters: Parameters) -> Options:
     return tuple(dict.fromkeys(map(str, names))), dict(sorted((parameters or {}).items()))
 
 
-def look_up(slot: Slot, inputs: Inputs, options: Options) -> "Outputs | Miss":
+def look_up(
+    slot: Slot, inputs: Inputs, options: Options, fresh: bool = False, cast: Cast | None = None
+) -> "Outputs | Miss":
     """Needs no hold on the slot. A hit is not checked, since it was valid when it missed."""
-    model = slot.model
-    if model is None or (cache := model.cache) is None:
-        return Miss(slot, inputs, options, None, 0)
     start = perf_counter_ns()
+    if (model := slot.model) is None:
+        return Miss(slot, inputs, options, fresh, cast, start)
     context = model.identity if options is NO_OPTIONS else (model.identity, *options)
+    if model.has_members:
+        cast = cast or model.find_cast()
+        context = context, cast.identity
+    if (cache := model.cache) is None:
+        return Miss(slot, inputs, options, fresh, cast, start)
     try:
         key = cache.key({**inputs, _CONTEXT: context}, model=slot.name, version=slot.version)
     except (TypeError, ValueError):  # checking the request will say what is wrong, if anything is
-        return Miss(slot, inputs, options, None, 0)
-    # A reload takes the old instance off the cache and then invalidates. So if it is still on, this
+        return Miss(slot, inputs, options, fresh, cast, start)
+    # A reload marks the old instance superseded and then invalidates. So if it is not marked, this
     # key is older than that invalidation and will store nothing after it.
-    if slot.retired or model.cache is None or _CONTEXT in inputs:
-        return Miss(slot, inputs, options, None, 0)
-    found = cache._get_local(key)
-    if found is None:
-        return Miss(slot, inputs, options, (cache, key), perf_counter_ns() - start)
+    if slot.retired or model.superseded or _CONTEXT in inputs or (cast and not cast.is_current()):
+        return Miss(slot, inputs, options, fresh, cast, start)
+    if fresh or (found := cache._get_local(key)) is None:
+        return Miss(slot, inputs, options, fresh, cast, start, (cache, key))
     outputs = Outputs(found)
     outputs.version, outputs.cached, outputs.insert_ns = slot.version, True, 0
-    outputs.lookup_ns = perf_counter_ns() - start
+    outputs.lookup_ns = elapsed = perf_counter_ns() - start
+    counts = model.tally
+    counts[HITS] += 1
+    counts[HIT_NS] += elapsed
+    counts[LAST_AT] = start
     return outputs
 
 
 class Miss:
-    """A request that needs the model. Its caller must hold the slot while it runs."""
+    """A request that needs the model. Its slots must be held while it runs."""
 
     def __init__(
         self,
         slot: Slot,
         inputs: Inputs,
         options: Options,
-        destination: tuple[Cache, Key] | None,
-        lookup_ns: int,
+        fresh: bool,
+        cast: Cast | None,
+        started_at: int,
+        destination: tuple[Cache, Key] | None = None,
     ) -> None:
-        self._slot, self._destination, self._lookup_ns = slot, destination, lookup_ns
-        self._inputs, self._options = inputs, options
-        self._computed_at = 0
+        self.slot, self._cast, self._destination = slot, cast, destination
+        self._inputs, self._options, self._fresh = inputs, options, fresh
+        self._slots = [slot, *cast.slots] if cast else [slot]
+        self._started_at, self._computed_at = started_at, 0
+        self._lookup_ns = perf_counter_ns() - started_at if destination else 0
+
+    def enter(self, *, is_held: bool = False) -> bool:
+        """Hold the version and any members, unless one is retired. `is_held` is of the first."""
+        if is_held:
+            self.slot.enter_again()
+        for entered in range(is_held, len(self._slots)):
+            if not self._slots[entered].enter():
+                for slot in self._slots[:entered]:
+                    slot.leave()
+                return False
+        return True
+
+    def leave(self) -> None:
+        for slot in self._slots:
+            slot.leave()
 
     def run(self) -> Outputs:
-        if self._destination is None:
-            return self._outputs(self._compute())
-        return self._outputs(compute_once(*self._destination, self._compute, None))
+        try:
+            if self._destination is None or self._fresh:
+                return self._outputs(self._store(self._compute()))
+            return self._outputs(compute_once(*self._destination, self._compute, None))
+        except BaseException as error:
+            self._count_failure(error)
+            raise
 
-    async def async_run(self) -> Outputs:
-        if self._destination is None:
-            return self._outputs(await self._async_compute())
-        return self._outputs(
-            await async_compute_once(*self._destination, self._async_compute, None)
-        )
+    async def async_run(self, queue_limit: int | None = None) -> Outputs:
+        """Raises QueueFull if so many of this version's requests are waiting or running already."""
+        model = self.slot.model
+        model.queued += 1
+        try:
+            if queue_limit is not None and model.queued > queue_limit:
+                raise QueueFull(
+                    f"model {self.slot.name!r} has {queue_limit} requests waiting; try again later"
+                )
+            if self._destination is None or self._fresh:
+                return self._outputs(self._store(await self._async_compute()))
+            return self._outputs(
+                await async_compute_once(*self._destination, self._async_compute, None)
+            )
+        except BaseException as error:
+            self._count_failure(error)
+            raise
+        finally:
+            model.queued -= 1
 
     def _compute(self) -> Tensors:
-        made: Tensors = self._slot.model.run(self._inputs, *self._options)
+        model: Served = self.slot.model
+        began_at = perf_counter_ns()
+        made, rows = model.run(self._inputs, *self._options, self._cast, self._fresh)
         self._computed_at = perf_counter_ns()
+        model.tally[tally.EXECUTIONS] += 1
+        model.tally[tally.ROWS] += rows
+        model.tally[tally.QUEUE_NS] += began_at - self._started_at - self._lookup_ns
+        model.tally[tally.COMPUTE_NS] += self._computed_at - began_at
         return made
 
     async def _async_compute(self) -> Tensors:
         import asyncio  # slow to import, and loaded already wherever this runs
 
-        # If we are cancelled the model runs on, so the job has a hold of its own.
-        job = self._slot.model.submit(Streams().run, self._compute)
-        self._slot.enter_again()
-        job.add_done_callback(lambda _: self._slot.leave())
+        # If we are cancelled the model runs on, so the job has holds of its own.
+        job = self.slot.model.submit(Streams().run, self._compute)
+        for slot in self._slots:
+            slot.enter_again()
+        job.add_done_callback(lambda _: self.leave())
         made: Tensors = await asyncio.wrap_future(job)
         return made
 
+    def _store(self, made: Tensors) -> Tensors:
+        if self._destination:
+            store_unless_closed(*self._destination, made, None)
+        return made
+
     def _outputs(self, made: Tensors) -> Outputs:
+        now, counts = perf_counter_ns(), self.slot.model.tally
         outputs = Outputs(made)
-        outputs.version, outputs.cached = self._slot.version, not self._computed_at
+        outputs.version, outputs.cached = self.slot.version, not self._computed_at
         outputs.lookup_ns = self._lookup_ns
         stored = self._destination and self._computed_at
-        outputs.insert_ns = perf_counter_ns() - self._computed_at if stored else 0
+        outputs.insert_ns = now - self._computed_at if stored else 0
+        counts[LAST_AT] = self._started_at
+        if outputs.cached:
+            counts[HITS] += 1
+            counts[HIT_NS] += now - self._started_at
+            return outputs
+        counts[tally.OTHER_SUCCESSES] += 1
+        counts[tally.OTHER_NS] += now - self._started_at
+        if stored and not self._fresh:
+            counts[tally.MISSES] += 1
+            counts[tally.MISS_NS] += outputs.lookup_ns + outputs.insert_ns
         return outputs
+
+    def _count_failure(self, error: BaseException) -> None:
+        reasons: dict[type, int] = {QueueFull: tally.REJECTED, InferenceError: tally.BACKEND}
+        otherwise = tally.OTHER if isinstance(error, Exception) else tally.CANCELED
+        counts, elapsed = self.slot.model.tally, perf_counter_ns() - self._started_at
+        counts[reasons.get(type(error), otherwise)] += 1
+        counts[tally.FAILURE_NS] += elapsed
 
 
 class ModelHandle(Handle):
-    """Holds one version of a repository's model, so that several requests get the same weights."""
+    """Holds one version of a repository's model, so that several requests get the same weights.
+
+    For an ensemble, that is the ensemble's version: each request takes the members being served.
+    """
 
     __slots__ = ()
 
     def infer(
-        self, inputs: Inputs, *, outputs: Names = None, parameters: Parameters = None
+        self,
+        inputs: Inputs,
+        *,
+        outputs: Names = None,
+        parameters: Parameters = None,
+        fresh: bool = False,
     ) -> Outputs:
-        with self._another() as held:
-            found = look_up(held._slot(), inputs, options_from(outputs, parameters))
-            return found if isinstance(found, Outputs) else found.run()
+        found = self._begin(inputs, options_from(outputs, parameters), fresh)
+        if isinstance(found, Outputs):
+            return found
+        try:
+            return found.run()
+        finally:
+            found.leave()
 
     async def ainfer(
-        self, inputs: Inputs, *, outputs: Names = None, parameters: Parameters = None
+        self,
+        inputs: Inputs,
+        *,
+        outputs: Names = None,
+        parameters: Parameters = None,
+        fresh: bool = False,
     ) -> Outputs:
-        with self._another() as held:
-            found = look_up(held._slot(), inputs, options_from(outputs, parameters))
-            return found if isinstance(found, Outputs) else await found.async_run()
+        found = self._begin(inputs, options_from(outputs, parameters), fresh)
+        if isinstance(found, Outputs):
+            return found
+        try:
+            return await found.async_run()
+        finally:
+            found.leave()
 
-    def _another(self) -> Handle:
-        """A hold for one request, in case this handle is released while it runs."""
-        slot = self._slot()
-        slot.enter_again()
-        return Handle(slot)
+    def _begin(self, inputs: Inputs, options: Options, fresh: bool) -> Outputs | Miss:
+        """A miss has holds of its own, in case this handle is released while it runs."""
+        while True:
+            found = look_up(self._slot(), inputs, options, fresh)
+            if isinstance(found, Outputs) or found.enter(is_held=True):
+                return found

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import logging
+import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -17,12 +18,17 @@ from servecore.models.agents import AgentChain
 from servecore.models.attempt import Attempt
 from servecore.models.backends.base import Config
 from servecore.models.config import read_config
+from servecore.models.ensemble import Ensemble
 from servecore.models.files import CONFIG_NAME, Contents, Snapshot, snapshot
+from servecore.models.members import Members
 from servecore.models.placement import Placement
 from servecore.models.plugins import Plugins, backend_name
-from servecore.models.served import Blueprint, ServedModel
+from servecore.models.served import Blueprint, Served, ServedModel
 from servecore.models.states import Fingerprints
+from servecore.models.steps import is_ensemble, steps_of
 from servecore.models.support import ConfigWarning, check_supported, fields_without_effect
+from servecore.models.tally import LOAD_NS, Tallies
+from servecore.models.upload import Upload
 
 log = logging.getLogger("servecore")
 
@@ -36,6 +42,8 @@ class Environment:
     plugins: Plugins
     placement: Placement
     backend_config: Mapping[str, Mapping[str, str]]
+    tallies: Tallies
+    members: Members
     warned: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # model and field
 
 
@@ -47,17 +55,22 @@ class RepositoryLoad(Attempt):
         *,
         explicit: bool,
         config: Config | None = None,
+        upload: Upload | None = None,
+        refresh: bool = False,
         settled: Snapshot | None = None,
         on_rewritten: Callable[[Snapshot], None] | None = None,
     ) -> None:
         """With `settled`, only its versions exist, and their files must still be as it says.
 
-        `on_rewritten` is told what became of that snapshot, if agents worked in place.
+        `on_rewritten` is told what became of that snapshot, if agents worked in place. With
+        `refresh`, an ensemble's members are brought up to date even if they are ready.
         """
         super().__init__(name, explicit=explicit)
         self._environment, self._override, self._settled = environment, config, settled
         self._on_rewritten = on_rewritten
-        self._source = environment.root / name
+        self._upload, self._refresh = upload, refresh
+        self._source = upload.folder if upload else environment.root / name
+        self._identities: dict[int, bytes] = {}
         self._chain = AgentChain()
         self._verified: set[int] = set()
         self._blueprints: dict[int, Blueprint] = {}
@@ -75,6 +88,12 @@ class RepositoryLoad(Attempt):
         self._config = self._config_in(self._source, {})
         self.versions = self._select(self._files.versions)
 
+    def needs(self) -> Collection[str]:
+        members = self._members()
+        self._environment.members.note(self.name, members)
+        self._environment.members.load(members, refresh=self._refresh)
+        return members
+
     def prepare(self) -> Fingerprints:
         location = self._source
         self._contents = Contents(location, self._files.only(self.versions))
@@ -83,12 +102,28 @@ class RepositoryLoad(Attempt):
                 self._require_versions(location)
             location = self._run_agents()
         self._require_versions(location)
-        self._blueprints = {v: self._blueprint(location, v) for v in self.versions}
-        self._warn_once(self._blueprints[self.versions[-1]].config["backend"])
-        return {version: found.identity for version, found in self._blueprints.items()}
+        if is_ensemble(self._config):
+            self._environment.members.note(self.name, self._members())
+            self._identities = {v: self._identity(v, self._config) for v in self.versions}
+            self._warn_once("")
+        else:
+            self._blueprints = {v: self._blueprint(location, v) for v in self.versions}
+            self._identities = {v: found.identity for v, found in self._blueprints.items()}
+            self._warn_once(self._blueprints[self.versions[-1]].config["backend"])
+        return self._identities
 
-    def load(self, version: int) -> ServedModel:
-        model = ServedModel(self._blueprints[version], self._environment.cache, self._chain)
+    def load(self, version: int) -> Served:
+        environment, began_at = self._environment, time.perf_counter_ns()
+        tally = environment.tallies.open(self.name, version, serving=self.versions)
+        model: Served
+        if blueprint := self._blueprints.get(version):
+            model = ServedModel(blueprint, environment.cache, self._chain)
+        else:
+            identity, route = self._identities[version], environment.members.route
+            model = Ensemble(version, identity, self._config, environment.cache, self._chain, route)
+        tally[LOAD_NS] = time.perf_counter_ns() - began_at
+        model.tally, model.upload = tally, self._upload
+        model.overridden = self._override is not None
         self._loaded.append(version)
         return model
 
@@ -100,15 +135,28 @@ class RepositoryLoad(Attempt):
         # instances stop using the cache first, or they could store more under the same identity.
         if self.explicit and (cache := self._environment.cache) and not cache.closed:
             for model in retiring:
-                model.cache = None
+                model.superseded = True
             for version in self._loaded:
                 cache.invalidate(self.name, version)
+            for ensemble in self._environment.members.users_of(self.name) if self._loaded else ():
+                cache.invalidate(ensemble)
 
     def succeeded(self) -> None:
         self._chain.complete(len(self._loaded))
+        if self._loaded:
+            self._environment.members.on_loaded(self.name)
 
     def failed(self) -> None:
         self._chain.fail()
+
+    def _members(self) -> list[str]:
+        steps = steps_of(self._config) if is_ensemble(self._config) else []
+        return list(dict.fromkeys(step.model for step in steps))
+
+    def _identity(self, version: int, config: Config, *others: object) -> bytes:
+        # The policy says which versions run, and nothing about what they answer.
+        decisive = self._contents.digest(version), _with_policy(config, None), *others
+        return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).digest()
 
     def _config_in(self, folder: Path, otherwise: Config) -> Config:
         config = self._override
@@ -192,10 +240,9 @@ class RepositoryLoad(Attempt):
         config = self._config | {"backend": name}
         settings = environment.backend_config.get(name, {})
         places = environment.placement.places(self.name, config, prefers_gpu=backend.prefers_gpu())
-        # The policy says which versions run, and nothing about what they answer.
-        decisive = (
-            self._contents.digest(version),
-            _with_policy(config, None),
+        identity = self._identity(
+            version,
+            config,
             settings,
             sorted({place.gpu is None for place in places}),
             f"{backend.__module__}.{backend.__qualname__}",
@@ -208,7 +255,7 @@ class RepositoryLoad(Attempt):
             backend=backend,
             settings=settings,
             places=places,
-            identity=hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).digest(),
+            identity=identity,
         )
 
 

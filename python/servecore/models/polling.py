@@ -59,6 +59,11 @@ class Poller:
         self._thread.start()
         return loads
 
+    def retry(self, name: str) -> None:
+        """Have the next poll load this model, even if its files have not changed."""
+        if watched := self._watched.get(name):
+            watched.tried = None
+
     def stop(self) -> None:
         self._stopping.set()
 

@@ -25,6 +25,7 @@ class ModelRecord:
     ended: dict[int, str] = dataclasses.field(default_factory=dict)  # with the reason
     failure: str = ""  # why the last load failed, if it did
     busy: bool = False  # a thread has charge of the operations
+    waiting_for: tuple[str, ...] = ()  # the models that the first operation needs
     # The first is running.
     operations: collections.deque[tuple[Operation, Future[None]]] = dataclasses.field(
         default_factory=collections.deque
@@ -48,9 +49,8 @@ class ModelRecord:
         found.sort(key=lambda entry: entry[0])
         return {version: VersionState(state=state, reason=why) for version, state, why in found}
 
-    def state(self, version: int | None) -> ModelState:
+    def state(self, version: int | None, states: dict[int, VersionState]) -> ModelState:
         """With no version, the state of the one that is nearest to being served."""
-        states = self.states()
         if version is not None:
             return states[version].state if version in states else ModelState.UNKNOWN
         present = {known.state for known in states.values()}

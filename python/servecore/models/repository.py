@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 from servecore.artifacts import check_name
 from servecore.cache import Cache
-from servecore.errors import InvalidRequest, ModelNotFound, ModelUnavailable
+from servecore.errors import Error, InvalidRequest, ModelNotFound, ModelUnavailable
 from servecore.models.agents import Agent
 from servecore.models.backends.base import Backend, Config
 from servecore.models.config import parse_config
@@ -28,11 +28,15 @@ from servecore.models.inference import (
     options_from,
 )
 from servecore.models.loading import Environment, RepositoryLoad
+from servecore.models.members import Members
 from servecore.models.placement import Placement
 from servecore.models.plugins import Plugins
 from servecore.models.polling import Poller, model_names
-from servecore.models.states import Version
+from servecore.models.record import ModelRecord
+from servecore.models.states import ModelState, Version, VersionState
 from servecore.models.supervisor import Supervisor
+from servecore.models.tally import RequestStats, Tallies
+from servecore.models.upload import Upload
 
 
 class Repository(Supervisor):
@@ -57,6 +61,7 @@ class Repository(Supervisor):
         backend_config: Mapping[str, Mapping[str, object]] | None = None,
         host_policies: Mapping[str, Mapping[str, Any]] | None = None,
         min_compute_capability: float = 6.0,
+        stats_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(load_threads)
         if not isinstance(cache, Cache | None):
@@ -74,23 +79,56 @@ class Repository(Supervisor):
                 backend: {setting: str(value) for setting, value in settings.items()}
                 for backend, settings in (backend_config or {}).items()
             },
+            tallies=Tallies(None if stats_dir is None else Path(stats_dir).absolute()),
+            members=Members(route=self._route, load=self._load_members, on_loaded=self._on_loaded),
         )
+        self._control = control
         self._poller = None
-        if control == "poll":
-            self._poller = Poller(root, poll_seconds, self._load_found, self)
-            self._first_loads = self._poller.start(names)
-        else:
-            self._first_loads = [self._load_found(name) for name in names]
+        with self._lock:  # so that an ensemble finds its members' loads already asked for
+            if control == "poll":
+                self._poller = Poller(root, poll_seconds, self._load_found, self)
+                self._first_loads = self._poller.start(names)
+            else:
+                self._first_loads = [self._load_found(name) for name in names]
 
-    def load(self, name: str, *, config: Mapping[str, Any] | str | None = None) -> Future[None]:
+    @property
+    def path(self) -> Path:
+        return self._environment.root
+
+    @property
+    def cache(self) -> Cache | None:
+        return self._environment.cache
+
+    @property
+    def control(self) -> str:
+        return self._control
+
+    def load(
+        self,
+        name: str,
+        *,
+        config: Mapping[str, Any] | str | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> Future[None]:
         """Load a model as it is on disk now. `config` (a dict, JSON or pbtxt) replaces its own.
 
         Unchanged versions are kept, unless nothing at all has changed; then they are loaded again.
-        If any version fails, what was being served stays, and the future raises.
+        If any version fails, what was being served stays, and the future raises. `files`, such as
+        {"1/model.onnx": data}, replace the model's whole folder, and need a `config`.
         """
         check_name(name)
-        parsed = None if config is None else parse_config(config)
-        return self._load(RepositoryLoad(self._environment, name, explicit=True, config=parsed))
+        if files and config is None:
+            raise InvalidRequest("a load that brings files must bring a config as well")
+        return self._load(
+            RepositoryLoad(
+                self._environment,
+                name,
+                explicit=True,
+                refresh=True,
+                config=None if config is None else parse_config(config),
+                upload=Upload(name, files) if files else None,
+            )
+        )
 
     def infer(
         self,
@@ -100,20 +138,23 @@ class Repository(Supervisor):
         version: Version = None,
         outputs: Names = None,
         parameters: Parameters = None,
+        fresh: bool = False,
     ) -> Outputs:
-        """Run a request on a ready version, by default the latest, or answer it from the cache."""
+        """Run a request on a ready version, by default the latest, or answer it from the cache.
+
+        With `fresh=True` the model runs, whatever the cache has.
+        """
         plain = outputs is None and parameters is None
         options = NO_OPTIONS if plain else options_from(outputs, parameters)
         while True:  # again only if the version is swapped under us
-            slot = self._route(name, version)
-            found = look_up(slot, inputs, options)
+            found = look_up(self._route(name, version), inputs, options, fresh)
             if isinstance(found, Outputs):
                 return found
-            if slot.enter():
+            if found.enter():
                 try:
                     return found.run()
                 finally:
-                    slot.leave()
+                    found.leave()
 
     async def ainfer(
         self,
@@ -123,19 +164,24 @@ class Repository(Supervisor):
         version: Version = None,
         outputs: Names = None,
         parameters: Parameters = None,
+        fresh: bool = False,
+        queue_limit: int | None = None,
     ) -> Outputs:
-        """As `infer`. A hit is answered on the event loop, and the model runs off it."""
-        options = options_from(outputs, parameters)
+        """As `infer`. A hit is answered on the event loop, and the model runs off it.
+
+        A miss raises ModelUnavailable if its version has `queue_limit` others waiting or running.
+        """
+        plain = outputs is None and parameters is None
+        options = NO_OPTIONS if plain else options_from(outputs, parameters)
         while True:
-            slot = self._route(name, version)
-            found = look_up(slot, inputs, options)
+            found = look_up(self._route(name, version), inputs, options, fresh)
             if isinstance(found, Outputs):
                 return found
-            if slot.enter():
+            if found.enter():
                 try:
-                    return await found.async_run()
+                    return await found.async_run(queue_limit)
                 finally:
-                    slot.leave()
+                    found.leave()
 
     def acquire(self, name: str, version: Version = None) -> ModelHandle:
         """Hold a ready version, by default the latest, until the handle is released."""
@@ -146,6 +192,13 @@ class Repository(Supervisor):
         with self.acquire(name, version) as held:
             config: Config = copy.deepcopy(held.model.config)
         return config
+
+    def stats(self) -> dict[tuple[str, int], RequestStats]:
+        """Count each ready version's requests: with `stats_dir`, those of all the workers."""
+        with self._lock:
+            slots = [slot for record in self._records.values() for slot in record.ready.values()]
+            ours = {(slot.name, slot.version): slot.model.tally for slot in slots}
+        return {key: self._environment.tallies.read(*key, ours[key]) for key in sorted(ours)}
 
     def stop(self) -> None:
         if self._poller:
@@ -172,6 +225,36 @@ class Repository(Supervisor):
                 self._environment, name, explicit=False, settled=settled, on_rewritten=on_rewritten
             )
         )
+
+    def _load_members(self, names: Iterable[str], *, refresh: bool) -> None:
+        """Unless control is explicit, every model is loaded without being asked for."""
+        for name in names:
+            check_name(name)
+            with self._lock:
+                ready = list(self._records[name].ready.values()) if name in self._records else []
+                if self._is_busy(name) or any(slot.model.overridden for slot in ready):
+                    continue
+                if refresh or (self._control == "explicit" and not ready):
+                    self._load(
+                        RepositoryLoad(self._environment, name, explicit=False, refresh=refresh)
+                    )
+
+    def _on_loaded(self, name: str) -> None:
+        """An ensemble may have failed only for want of this model."""
+        if self._poller:
+            for ensemble in self._environment.members.users_of(name):
+                self._poller.retry(ensemble)
+
+    def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
+        """An ensemble is only as ready as its members."""
+        states = record.states()
+        for version, slot in record.ready.items():
+            if slot.model.has_members and not self._stopped:
+                try:
+                    slot.model.find_cast()
+                except Error as error:
+                    states[version] = VersionState(state=ModelState.UNAVAILABLE, reason=str(error))
+        return states
 
     def _unknown(self, name: str) -> Exception:
         with contextlib.suppress(InvalidRequest, OSError):

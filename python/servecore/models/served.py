@@ -1,5 +1,6 @@
 """One version of a repository's model, ready to run requests."""
 
+import abc
 import contextlib
 import copy
 import dataclasses
@@ -14,10 +15,13 @@ from servecore.errors import Error, InferenceError, InvalidConfig
 from servecore.models import forks
 from servecore.models.agents import AgentChain
 from servecore.models.backends.base import Backend, Config, InstanceSpec, Tensors
+from servecore.models.cast import Cast
 from servecore.models.instances import Instance, InstancePool
 from servecore.models.placement import Place
 from servecore.models.signature import Signature
+from servecore.models.steps import is_ensemble
 from servecore.models.support import check_supported
+from servecore.models.tally import Tally
 from servecore.models.warmup import warmup_inputs
 
 
@@ -48,12 +52,63 @@ class Blueprint:
         return folder
 
 
-class ServedModel:
+class Served(abc.ABC):
+    """What a request needs of a version, be it a model or an ensemble."""
+
+    name: str
+    tally: Tally
+    upload: object = None  # the files that it came from, if they are not the repository's
+    overridden = False  # it was not loaded as the repository has it
+
+    def __init__(
+        self,
+        version: int,
+        identity: bytes,
+        config: Config,
+        cache: Cache | None,
+        chain: AgentChain,
+        *,
+        threads: int,
+    ) -> None:
+        self.version, self.identity, self.config = version, identity, config
+        self.signature = Signature(config)
+        self.cache = cache if config.get("response_cache", {}).get("enable") else None
+        self.superseded = False  # if so, its answers must neither be read nor stored
+        self.queued = 0  # misses that are in `ainfer`
+        self.has_members = is_ensemble(config)
+        self._chain = chain
+        # For `ainfer`. Its threads start on first use, and no other model can take them.
+        self._executor = ThreadPoolExecutor(threads, "servecore-infer")
+        self._pid = os.getpid()
+
+    @abc.abstractmethod
+    def run(
+        self,
+        given: object,
+        outputs: Sequence[str],
+        parameters: Mapping[str, Any],
+        cast: Cast | None = None,
+        fresh: bool = False,
+    ) -> tuple[Tensors, int]:
+        """Return the outputs, and the number of rows in the batch."""
+
+    def submit(self, job: Callable[..., Tensors], *args: Any) -> Future[Tensors]:
+        if os.getpid() != self._pid:
+            raise forks.lost(f"the threads that run model {self.name!r} for ainfer")
+        return self._executor.submit(job, *args)
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False)  # this may be one of its threads
+        self._chain.close_version(self._finalise)
+
+    def _finalise(self) -> None:  # noqa: B027
+        """Release what the version holds."""
+
+
+class ServedModel(Served):
     def __init__(self, blueprint: Blueprint, cache: Cache | None, chain: AgentChain) -> None:
         """Load and warm up every instance, or close those that were loaded and raise."""
-        self.name, self.version = blueprint.name, blueprint.version
-        self.identity = blueprint.identity
-        self._chain = chain
+        self.name = blueprint.name
         Signature(blueprint.config)  # a config's own faults come before a backend's complaints
         with contextlib.ExitStack() as on_failure:
             instances = []
@@ -61,28 +116,26 @@ class ServedModel:
                 instances.append(_new_instance(blueprint, place))
                 on_failure.callback(instances[-1].close)
             self._instances = InstancePool(instances)
-            self.config = copy.deepcopy(instances[0].backend.config)
-            check_supported(self.name, self.config)
-            self._signature = Signature(self.config)
+            config = copy.deepcopy(instances[0].backend.config)
+            check_supported(self.name, config)
+            super().__init__(
+                blueprint.version, blueprint.identity, config, cache, chain, threads=len(instances)
+            )
             self._warm_up(blueprint.location)
             on_failure.pop_all()
-        # None once this version's answers must neither be read nor stored.
-        self.cache = cache if self.config.get("response_cache", {}).get("enable") else None
-        # For `ainfer`. Its threads start on first use, and no other model can take them.
-        self._executor = ThreadPoolExecutor(len(instances), "servecore-infer")
-        self._pid = os.getpid()
 
-    def submit(self, job: Callable[..., Tensors], *args: Any) -> Future[Tensors]:
-        if os.getpid() != self._pid:
-            raise forks.lost(f"the threads that run model {self.name!r} for ainfer")
-        return self._executor.submit(job, *args)
+    def run(
+        self,
+        given: object,
+        outputs: Sequence[str],
+        parameters: Mapping[str, Any],
+        cast: Cast | None = None,
+        fresh: bool = False,
+    ) -> tuple[Tensors, int]:
+        return self._run_on(self._instances, given, outputs, parameters)
 
-    def run(self, inputs: object, outputs: Sequence[str], parameters: Mapping[str, Any]) -> Tensors:
-        return self._run_on(self._instances, inputs, outputs, parameters)
-
-    def close(self) -> None:
-        self._executor.shutdown(wait=False)  # this may be one of its threads
-        self._chain.close_version(self._instances.close)
+    def _finalise(self) -> None:
+        self._instances.close()
 
     def _run_on(
         self,
@@ -90,9 +143,9 @@ class ServedModel:
         given: object,
         outputs: Sequence[str],
         parameters: Mapping[str, Any],
-    ) -> Tensors:
-        inputs, batch = self._signature.check_inputs(given)
-        wanted = self._signature.check_wanted(outputs)
+    ) -> tuple[Tensors, int]:
+        inputs, batch = self.signature.check_inputs(given)
+        wanted = self.signature.check_wanted(outputs)
         try:
             made = runner.infer(inputs, wanted, dict(parameters))
         except Error:
@@ -102,12 +155,12 @@ class ServedModel:
                 f"version {self.version} of model {self.name!r} failed: "
                 f"{type(error).__name__}: {error}"
             ) from error
-        return self._signature.check_outputs(made, wanted, batch)
+        return self.signature.check_outputs(made, wanted, batch), batch or 1
 
     def _warm_up(self, location: Path) -> None:
         for sample in self.config.get("model_warmup", []):
             try:
-                inputs = warmup_inputs(sample, location, batched=self._signature.max_batch_size > 0)
+                inputs = warmup_inputs(sample, location, batched=self.signature.max_batch_size > 0)
                 for instance in self._instances.all:
                     for _ in range(sample.get("count", 1)):
                         self._run_on(instance, inputs, (), {})

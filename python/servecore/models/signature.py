@@ -199,7 +199,7 @@ def _as_array(name: str, value: Any) -> NDArray[Any]:
         )
     array = np.asarray(value)
     if array.dtype.kind not in "OSUT":
-        return array
+        return array if array.flags.aligned else array.copy()
     try:
         encoded = [
             item if type(item) is bytes else _encode(item) for item in array.ravel().tolist()

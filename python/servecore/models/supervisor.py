@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, overload
 
-from servecore.errors import Error, ModelNotFound, ModelUnavailable
+from servecore.errors import Error, InvalidConfig, ModelNotFound, ModelUnavailable
 from servecore.models import forks
 from servecore.models.attempt import Attempt
 from servecore.models.record import ModelRecord, Operation
@@ -44,6 +44,13 @@ class _OperationFuture(Future[None]):
         return super().exception(timeout)
 
 
+class _Postponed(Exception):
+    """The operation runs again once these futures are done, and holds no thread till then."""
+
+    def __init__(self, futures: list[Future[None]]) -> None:
+        self.futures = futures
+
+
 class _InCharge(threading.local):
     record: ModelRecord | None = None  # whose operation, or its callbacks, this thread is running
 
@@ -63,6 +70,10 @@ class Supervisor:
         self._in_charge = _InCharge()
         forks.repair_in_child(self, Supervisor._after_fork)
 
+    @property
+    def stopped(self) -> bool:
+        return self._stopped
+
     def unload(self, name: str) -> Future[None]:
         """Stop serving a model. The future completes once its last instance is finalised."""
         return self._submit(name, self._run_unload)
@@ -75,7 +86,7 @@ class Supervisor:
         number = version_number(version)
         with self._lock:
             record = self._records.get(name)
-            return record.state(number) if record else ModelState.UNKNOWN
+            return record.state(number, self._states_of(record)) if record else ModelState.UNKNOWN
 
     @overload
     def states(self) -> States: ...
@@ -85,9 +96,11 @@ class Supervisor:
         """Return the state of each version of every model, or of the named one."""
         with self._lock:
             if name is not None:
-                return self._records[name].states() if name in self._records else {}
+                return self._states_of(self._records[name]) if name in self._records else {}
             known = sorted(self._records.items())
-            return {name: record.states() for name, record in known if not record.is_blank()}
+            return {
+                name: self._states_of(record) for name, record in known if not record.is_blank()
+            }
 
     def live_states(self, *, strict: bool = False) -> States:
         """Return the versions that are loading, ready or unloading; if strict, the ready ones."""
@@ -100,6 +113,11 @@ class Supervisor:
             for name, versions in self.states().items()
         }
         return {name: versions for name, versions in live.items() if versions}
+
+    def failures(self) -> dict[str, str]:
+        """Return why the last load failed, for each model whose last load did."""
+        with self._lock:
+            return {name: r.failure for name, r in sorted(self._records.items()) if r.failure}
 
     def inflight(self) -> dict[tuple[str, int], int]:
         """Return how many requests hold each version, leaving out those with none."""
@@ -154,6 +172,10 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
+        """Requires: the lock."""
+        return record.states()
+
     def _after_fork(self) -> None:
         self._lock = threading.RLock()  # its holder may have stayed in the parent
 
@@ -195,9 +217,14 @@ class Supervisor:
             record = self._records.setdefault(name, ModelRecord(name))
             record.operations.append((operation, future))
             was_busy, record.busy = record.busy, True
-        if not was_busy and not self._schedule(record):
-            self._run_operations(record)
+        if not was_busy:
+            self._resume(record)
         return future
+
+    def _resume(self, record: ModelRecord) -> None:
+        record.waiting_for = ()
+        if not self._schedule(record):
+            self._run_operations(record)
 
     def _refuse_deadlock(self, name: str, future: Future[None]) -> None:
         """Raise if only the calling thread could run the future's operation."""
@@ -222,6 +249,8 @@ class Supervisor:
             outer, self._in_charge.record = self._in_charge.record, record
             try:
                 self._run_first(record)
+            except _Postponed as postponed:
+                return _after_all(deque(postponed.futures), partial(self._resume, record))
             finally:
                 self._in_charge.record = outer
             with self._lock:
@@ -236,9 +265,12 @@ class Supervisor:
     def _run_first(self, record: ModelRecord) -> None:
         operation, future = record.operations[0]
         finish: Callable[[], None] | None = None
-        if future.set_running_or_notify_cancel():
+        if future.running() or future.set_running_or_notify_cancel():
             try:
-                finish = partial(_complete_after, deque(operation(record)), future)
+                draining = deque(slot.finalised for slot in operation(record))
+                finish = partial(_after_all, draining, partial(future.set_result, None))
+            except _Postponed:
+                raise
             except BaseException as error:
                 _forget_locals(error)
                 finish = partial(future.set_exception, error)
@@ -249,12 +281,16 @@ class Supervisor:
 
     def _run_load(self, attempt: Attempt, record: ModelRecord) -> list[Slot]:
         if self._stopped:
+            record.loading = ()
             raise ModelUnavailable(f"cannot load {record.name!r}: the server is stopping")
         serving = {version: slot.fingerprint for version, slot in record.ready.items()}
         loaded: dict[int, Slot] = {}
         try:
-            attempt.choose(serving.keys())
-            self._show_loading(record, attempt)
+            if not attempt.begun:
+                attempt.begun = True
+                attempt.choose(serving.keys())
+                self._show_loading(record, attempt)
+                self._postpone_for(record, tuple(attempt.needs()))
             wanted = attempt.prepare()
             self._show_loading(record, attempt)
             steps = plan(wanted, serving, explicit=attempt.explicit)
@@ -264,6 +300,8 @@ class Supervisor:
             models = {version: slot.model for version, slot in record.ready.items()}
             retiring = [models.pop(version) for version in steps.retire]
             attempt.before_swap(kept=list(models.values()), retiring=retiring)
+        except _Postponed:
+            raise
         except BaseException as error:  # a model's code may even call sys.exit
             for slot in loaded.values():
                 _close(slot)
@@ -277,6 +315,26 @@ class Supervisor:
         for slot in idle:
             self._finalise(slot)
         return []
+
+    def _postpone_for(self, record: ModelRecord, names: tuple[str, ...]) -> None:
+        """Raise _Postponed if any of these models has an operation to finish."""
+        with self._lock:
+            paths: list[tuple[str, ...]] = [(record.name, name) for name in names]
+            seen = set()
+            while paths:
+                path = paths.pop()
+                if path[-1] == record.name:
+                    raise InvalidConfig(f"the models form a cycle: {' -> '.join(map(repr, path))}")
+                if path[-1] not in seen and (other := self._records.get(path[-1])):
+                    seen.add(path[-1])
+                    paths += [(*path, name) for name in other.waiting_for]
+            if busy := [self._records[name] for name in names if self._is_busy(name)]:
+                record.waiting_for = tuple(other.name for other in busy)
+                raise _Postponed([other.operations[-1][1] for other in busy])
+
+    def _is_busy(self, name: str) -> bool:
+        with self._lock:
+            return name in self._records and bool(self._records[name].operations)
 
     def _show_loading(self, record: ModelRecord, attempt: Attempt) -> None:
         with self._lock:
@@ -368,9 +426,9 @@ def _deadlock(action: str) -> RuntimeError:
     )
 
 
-def _complete_after(slots: deque[Slot], future: Future[None]) -> None:
-    while slots:
-        if not (finalised := slots.popleft().finalised).done():
-            finalised.add_done_callback(lambda _: _complete_after(slots, future))
+def _after_all(futures: deque[Future[None]], then: Callable[[], None]) -> None:
+    while futures:
+        if not (future := futures.popleft()).done():
+            future.add_done_callback(lambda _: _after_all(futures, then))
             return
-    future.set_result(None)
+    then()

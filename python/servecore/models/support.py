@@ -2,6 +2,7 @@
 
 from servecore.errors import InvalidConfig
 from servecore.models.backends.base import Config
+from servecore.models.steps import is_ensemble
 
 _TENSOR = {"name", "data_type", "dims", "reshape"}
 
@@ -10,13 +11,14 @@ _HONOURED: dict[str, set[str] | None] = {
     **dict.fromkeys(("name", "platform", "backend", "version_policy", "max_batch_size")),
     **dict.fromkeys(("default_model_filename", "model_warmup", "parameters", "response_cache")),
     **dict.fromkeys(("model_repository_agents", "model_transaction_policy")),
+    "ensemble_scheduling": None,
     "input": _TENSOR | {"optional"},
     "output": _TENSOR,
     "instance_group": {"name", "kind", "count", "gpus", "host_policy"},
 }
 
 # To pass over one of these would change what a request means.
-_REFUSED = ("sequence_batching", "ensemble_scheduling", "batch_input", "batch_output")
+_REFUSED = ("sequence_batching", "batch_input", "batch_output")
 
 
 class ConfigWarning(UserWarning):
@@ -27,8 +29,8 @@ def check_supported(name: str, config: Config) -> None:
     if config.get("name", name) != name:
         raise InvalidConfig(f"the config's name is {config['name']!r}, but its folder is {name!r}")
     refused = [field for field in _REFUSED if field in config]
-    if config.get("platform") == "ensemble":
-        refused.append('platform "ensemble"')
+    if "ensemble_scheduling" in config and not is_ensemble(config):
+        raise InvalidConfig('ensemble_scheduling needs platform: "ensemble"')
     if config.get("model_transaction_policy", {}).get("decoupled"):
         refused.append("model_transaction_policy.decoupled")
     refused += [
@@ -43,6 +45,8 @@ def check_supported(name: str, config: Config) -> None:
 
 def fields_without_effect(config: Config, backend: str) -> set[str]:
     found = config.keys() - _HONOURED.keys() - {"optimization"}
+    if is_ensemble(config):
+        found |= config.keys() & {"backend", "instance_group", "model_warmup", "parameters"}
     applied = {"graph"} if backend == "onnxruntime" else set()
     found |= {f"optimization.{part}" for part in config.get("optimization", {}).keys() - applied}
     for field, parts in _HONOURED.items():

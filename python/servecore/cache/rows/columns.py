@@ -1,8 +1,7 @@
 """Containers with one element for each row, to and from the forms that the native code splits.
 
 Those forms are lists, tuples, NumPy arrays of plain data, PyTorch tensors and device tensors.
- Any other container
-becomes one of them, with a `kind`: a small tree that says what it was.
+Any other container becomes one of them, with a `kind`: a small tree that says what it was.
 """
 
 import math

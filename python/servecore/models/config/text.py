@@ -51,6 +51,30 @@ def format_config(config: Mapping[str, Any] | str) -> str:
     return text
 
 
+def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config as Triton's HTTP API has it: with every plain field, and ints as numbers."""
+    return _spelt_out(_to_message(config))
+
+
+def _spelt_out(message: Any) -> dict[str, Any]:
+    def plain(field: Any, value: Any) -> Any:
+        if field.enum_type and value in field.enum_type.values_by_number:
+            return field.enum_type.values_by_number[value].name
+        return _spelt_out(value) if field.message_type else value
+
+    found: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            item = field.message_type.fields_by_name["value"]
+            found[field.name] = {str(key): plain(item, value[key]) for key in sorted(value)}
+        elif field.default_value == []:  # So it is repeated.
+            found[field.name] = [plain(field, item) for item in value]
+        elif not field.has_presence or message.HasField(field.name):
+            found[field.name] = plain(field, value)
+    return found
+
+
 def _to_dict(message: Any) -> dict[str, Any]:
     # Sorted, because protobuf orders a map differently in each process.
     config: dict[str, Any] = json.loads(

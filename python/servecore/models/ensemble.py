@@ -1,0 +1,79 @@
+"""One version of an ensemble: other models' versions, run in dependency order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from servecore.cache import Cache
+from servecore.errors import Error, InvalidConfig, ModelNotFound, ModelUnavailable
+from servecore.models.agents import AgentChain
+from servecore.models.backends.base import Config, Tensors
+from servecore.models.cast import Cast
+from servecore.models.inference import Outputs, look_up
+from servecore.models.served import Served
+from servecore.models.signature import Signature
+from servecore.models.slot import Slot
+from servecore.models.steps import check_members, needed_for, steps_of
+
+Route = Callable[[str, int | None], Slot]
+
+_THREADS = 16  # for `ainfer`; the members' instances limit what really runs at once
+
+
+class Ensemble(Served):
+    def __init__(
+        self,
+        version: int,
+        identity: bytes,
+        config: Config,
+        cache: Cache | None,
+        chain: AgentChain,
+        route: Route,
+    ) -> None:
+        self.name, self.steps, self._route = config["name"], steps_of(config), route
+        members = [slot.model for slot, _ in self.find_cast().steps]
+        if None in members:
+            raise ModelUnavailable("a member was unloaded during the load")
+        check_members(Signature(config), self.steps, [member.signature for member in members])
+        super().__init__(version, identity, config, cache, chain, threads=_THREADS)
+
+    def find_cast(self, above: tuple[str, ...] = ()) -> Cast:
+        """Return the members' versions that are being served now."""
+        above = (*above, self.name)
+        steps = []
+        for step in self.steps:
+            if step.model in above:
+                cycle = " -> ".join(map(repr, (*above, step.model)))
+                raise InvalidConfig(f"the ensembles form a cycle: {cycle}")
+            try:
+                slot = self._route(step.model, step.version)
+            except (ModelNotFound, ModelUnavailable) as error:
+                raise ModelUnavailable(f"ensemble {self.name!r} lacks a member: {error}") from None
+            member = slot.model
+            steps.append((slot, member.find_cast(above) if isinstance(member, Ensemble) else None))
+        return Cast(steps)
+
+    def run(
+        self,
+        given: object,
+        outputs: Sequence[str],
+        parameters: Mapping[str, Any],
+        cast: Cast | None = None,
+        fresh: bool = False,
+    ) -> tuple[Tensors, int]:
+        """Requires: the caller holds every slot of the cast."""
+        assert cast is not None
+        tensors, batch = self.signature.check_inputs(given)
+        wanted = self.signature.check_wanted(outputs)
+        needed = needed_for(wanted, self.steps)
+        for step, (slot, inner) in zip(self.steps, cast.steps, strict=True):
+            names = tuple(name for name, tensor in step.outputs.items() if tensor in needed)
+            if not names:
+                continue
+            inputs = {name: tensors[t] for name, t in step.inputs.items() if t in tensors}
+            try:
+                found = look_up(slot, inputs, (names, dict(parameters)), fresh, inner)
+                made = found if isinstance(found, Outputs) else found.run()
+            except Error as error:
+                raise type(error)(f"in step {step.model!r} of {self.name!r}: {error}") from error
+            tensors.update({step.outputs[name]: made[name] for name in names})
+        return self.signature.check_outputs(tensors, wanted, batch), batch or 1
