@@ -1,0 +1,172 @@
+"""`servecore serve`, with Triton's flags."""
+
+import argparse
+import os
+from collections import defaultdict
+from typing import Any
+from urllib.parse import quote
+
+from servecore.cache import Redis
+from servecore.cache.size import parse_size
+
+_SECRET_VARIABLE = "SERVECORE_CACHE_SECRET"
+_SIZE_BEFORE_REDIS = "256MiB"
+_CACHE_SETTINGS = {
+    "local": ("size", "ttl"),
+    "redis": ("host", "port", "user", "password", "db", "url"),
+}
+_BOOLEANS = dict.fromkeys(("true", "on", "1"), True) | dict.fromkeys(("false", "off", "0"), False)
+
+
+def add_to(commands: Any) -> None:
+    about = "serve a model repository over HTTP"
+    parser = commands.add_parser("serve", help=about, description=about, allow_abbrev=False)
+    parser.set_defaults(run=_run)
+
+    def option(flag: str, metavar: str, meaning: str, **how: Any) -> None:
+        shown = " (default: %(default)s)" if how.get("default") not in (None, []) else ""
+        parser.add_argument(flag, metavar=metavar, help=meaning + shown, **how)
+
+    many = {"action": "append", "default": []}
+    boolean = {"type": _boolean, "nargs": "?", "const": True}
+    option("--model-repository", "DIR", "the folder of models", required=True, action="append")
+    modes = ("none", "poll", "explicit")
+    option("--model-control-mode", "MODE", ", ".join(modes), choices=modes, default="none")
+    option("--load-model", "NAME", "with explicit control, one to load at first, or *", **many)
+    option("--repository-poll-secs", "SECONDS", "between polls", type=float, default=15)
+    option("--model-load-thread-count", "N", "loads at a time", type=_positive, default=4)
+    option(
+        "--cache-config",
+        "KIND,NAME=VALUE",
+        f"local,size=N or redis,host=H,port=P; Redis needs {_SECRET_VARIABLE}",
+        **many,
+    )
+    option("--backend-config", "BACKEND,NAME=VALUE", "a backend's setting", **many)
+    option("--host-policy", "POLICY,cpu-cores=LIST", "cores for instances", **many)
+    option("--min-supported-compute-capability", "X.Y", "of GPUs", type=float, default=6.0)
+    option("--http-address", "HOST", "to listen on", default="127.0.0.1")
+    option("--http-port", "PORT", "0 takes a free one", type=_port, default=8000)
+    option("--http-max-input-size", "BYTES", "of a body, also decompressed", default="64MiB")
+    option("--max-queue-size", "N", "misses at a time for a version", type=_positive, default=256)
+    option("--workers", "N", "processes, which share one cache", type=_positive, default=1)
+    option("--strict-readiness", "BOOL", "ready only if every model is", default=True, **boolean)
+    option("--exit-on-error", "BOOL", "if a model fails at start-up", default=True, **boolean)
+    option("--exit-timeout-secs", "SECONDS", "for requests to finish", type=float, default=30)
+    option(
+        "--allow-load-overrides",
+        "BOOL",
+        "let load calls bring a config or files, and so run any code",
+        default=False,
+        **boolean,
+    )
+
+
+def _run(args: argparse.Namespace) -> int:
+    from servecore.serve.worker import Settings
+    from servecore.serve.workers import serve
+
+    is_explicit = args.model_control_mode == "explicit"
+    if len(args.model_repository) > 1:
+        raise ValueError("give --model-repository once; link other folders' models into it")
+    if args.workers > 1 and is_explicit:
+        raise ValueError(
+            "--workers cannot be used with --model-control-mode=explicit, since a load call would "
+            "reach only one worker. Use poll."
+        )
+    if args.load_model and not is_explicit:
+        raise ValueError("--load-model needs --model-control-mode=explicit")
+    if not 0 <= args.exit_timeout_secs < 1e6:
+        raise ValueError(f"--exit-timeout-secs must be 0 or more, not {args.exit_timeout_secs}")
+    settings = Settings(
+        host=args.http_address,
+        port=args.http_port,
+        workers=args.workers,
+        exit_on_error=args.exit_on_error,
+        exit_timeout=args.exit_timeout_secs,
+        cache=_cache_options(args.cache_config),
+        repository={
+            "path": args.model_repository[0],
+            "control": args.model_control_mode,
+            "load_models": args.load_model,
+            "poll_seconds": args.repository_poll_secs,
+            "load_threads": args.model_load_thread_count,
+            "backend_config": _by_owner("--backend-config", args.backend_config),
+            "host_policies": _by_owner("--host-policy", args.host_policy),
+            "min_compute_capability": args.min_supported_compute_capability,
+        },
+        app={
+            "max_body": parse_size(args.http_max_input_size, "--http-max-input-size"),
+            "max_queue": args.max_queue_size,
+            "strict_readiness": args.strict_readiness,
+            "allow_load_overrides": args.allow_load_overrides,
+        },
+    )
+    return serve(settings)
+
+
+def _by_owner(flag: str, given: list[str]) -> dict[str, dict[str, str]]:
+    """Read OWNER,NAME=VALUE[,NAME=VALUE...]. A part with no "=" carries on the value before it."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for text in given:
+        owner, *parts = text.split(",")
+        if "=" in owner or not parts or "=" not in parts[0]:
+            raise ValueError(f"{flag} takes a name, a comma, and then SETTING=VALUE")
+        for part in parts:
+            if "=" in part:
+                name, value = part.split("=", 1)
+                found[owner][name] = value
+            else:
+                found[owner][name] += f",{part}"
+    return dict(found)
+
+
+def _cache_options(given: list[str]) -> dict[str, Any] | None:
+    kinds = _by_owner("--cache-config", given)
+    for kind, settings in kinds.items():
+        if kind not in _CACHE_SETTINGS:
+            raise ValueError(f"--cache-config starts with local or redis, not {kind!r}")
+        if not settings.keys() <= set(_CACHE_SETTINGS[kind]):  # which may be part of a password
+            raise ValueError(f"--cache-config {kind} takes {', '.join(_CACHE_SETTINGS[kind])}")
+    if not kinds:
+        return None
+    local = kinds.get("local", {})
+    if "size" not in local and "redis" not in kinds:
+        raise ValueError("--cache-config local needs size=N")
+    size = parse_size(local.get("size", _SIZE_BEFORE_REDIS), "--cache-config local,size")
+    options: dict[str, Any] = {"size": size, "ttl": float(local["ttl"]) if "ttl" in local else None}
+    if redis := kinds.get("redis"):
+        if not (secret := os.environb.get(_SECRET_VARIABLE.encode())):
+            raise ValueError(
+                f"--cache-config redis needs {_SECRET_VARIABLE}: 16 or more random characters that "
+                "are the same on every host"
+            )
+        options |= {"remote": Redis(_url(redis), password=redis.get("password")), "secret": secret}
+    return options
+
+
+def _url(redis: dict[str, str]) -> str:
+    if ("url" in redis) == ("host" in redis):
+        raise ValueError("--cache-config redis needs either host= or url=")
+    if "url" in redis:
+        return redis["url"]
+    host = f"[{redis['host']}]" if ":" in redis["host"] else redis["host"]
+    user = quote(redis.get("user", ""), safe="")
+    return f"redis://{user}@{host}:{redis.get('port', 6379)}/{redis.get('db', 0)}"
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+    return _BOOLEANS[text.lower()]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
+    return int(text)

@@ -1,0 +1,32 @@
+"""The HTTP status of each failure."""
+
+from servecore.errors import (
+    InvalidConfig,
+    InvalidRequest,
+    ModelNotFound,
+    ModelUnavailable,
+)
+
+
+class Refusal(Exception):
+    """A request that HTTP itself has a status for."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+_STATUSES = {InvalidRequest: 400, InvalidConfig: 400, ModelNotFound: 404, ModelUnavailable: 503}
+
+
+def status_of(error: Exception) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def brief(value: object) -> str:
+    """Quote what a client sent, which may be huge."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    return repr(value[:80] + "..." if isinstance(value, str) and len(value) > 80 else value)[:100]

@@ -1,0 +1,96 @@
+"""The inference route. It is plain ASGI, because request objects would cost more than a hit."""
+
+import asyncio
+import json
+import logging
+import re
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from servecore.errors import Error
+from servecore.models import Outputs, Repository
+from servecore.serve import bodies
+from servecore.serve.errors import Refusal, status_of
+from servecore.serve.messages import Head, format_response, parse_request
+
+log = logging.getLogger("servecore")
+
+Reply = tuple[bytes, list[tuple[bytes, bytes]]]
+
+_JSON_LENGTH = b"inference-header-content-length"
+_NO_CACHE = re.compile(rb"(?:^|,)\s*no-cache\s*(?:,|$)", re.IGNORECASE)
+_JSON = b"content-type", b"application/json"
+_BINARY = b"content-type", b"application/octet-stream"
+_CACHE_STATUS = {
+    True: (b"cache-status", b"servecore; hit"),
+    False: (b"cache-status", b"servecore; fwd=miss"),
+}
+_LONG_WORK_BYTES = 1 << 16  # of JSON or compression, beyond which a thread does it
+
+
+class Infer:
+    def __init__(self, repo: Repository, *, max_body: int, max_queue: int) -> None:
+        self._repo, self._max_body, self._max_queue = repo, max_body, max_queue
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        names = scope["path_params"]
+        await self.answer(names["name"], names.get("version"), scope, receive, send)
+
+    async def answer(
+        self, name: str, version: str | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        try:
+            status, (body, headers) = 200, await self._reply(name, version, scope, receive)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            status = status_of(error)
+            if status == 500:
+                is_known = isinstance(error, Error | Refusal)
+                log.error("a request to %r failed: %s", name, error, exc_info=not is_known)
+            body, headers = json.dumps({"error": str(error)}).encode(), [_JSON]
+        headers.append((b"content-length", b"%d" % len(body)))
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _reply(self, name: str, version: str | None, scope: Scope, receive: Receive) -> Reply:
+        headers = dict(scope["headers"])
+        json_length = bodies.length_in(headers, _JSON_LENGTH)
+        body = await bodies.read_body(receive, headers, self._max_body)
+        if b"content-encoding" in headers or (json_length or len(body)) > _LONG_WORK_BYTES:
+            head, inputs = await asyncio.to_thread(self._parse, body, json_length, headers)
+        else:
+            head, inputs = parse_request(body, json_length, self._max_body)
+        outputs = await self._repo.ainfer(
+            name,
+            inputs,
+            version=version,
+            outputs=head.outputs,
+            parameters=head.parameters,
+            fresh=b"cache-control" in headers and bool(_NO_CACHE.search(headers[b"cache-control"])),
+            queue_limit=self._max_queue,
+        )
+        if (coding := bodies.accepted_coding(headers)) or not head.is_all_binary:
+            size = sum(array.nbytes for array in outputs.values())
+            if size > _LONG_WORK_BYTES:
+                return await asyncio.to_thread(_format, name, head, outputs, coding)
+        return _format(name, head, outputs, coding)
+
+    def _parse(
+        self, body: bytes, json_length: int | None, headers: bodies.Headers
+    ) -> tuple[Head, dict[str, Any]]:
+        body = bodies.decompress(body, headers, self._max_body)
+        return parse_request(body, json_length, self._max_body)
+
+
+def _format(name: str, head: Head, outputs: Outputs, coding: str | None) -> Reply:
+    body, json_length = format_response(name, head, outputs)
+    headers = [_CACHE_STATUS[outputs.cached], _JSON if json_length is None else _BINARY]
+    if json_length is not None:
+        headers.append((_JSON_LENGTH, b"%d" % json_length))
+    if coding:
+        body = bodies.compress(body, coding)
+        headers.append((b"content-encoding", coding.encode()))
+    return body, headers

@@ -1,0 +1,171 @@
+"""Inference requests and responses, with the extension for binary tensors."""
+
+import dataclasses
+import functools
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from servecore.errors import InferenceError, InvalidRequest
+from servecore.models import Outputs
+from servecore.models.device_tensors import host_copies
+from servecore.serve import tensors
+from servecore.serve.bodies import field, parse_object
+from servecore.serve.errors import Refusal, brief
+
+_MOST_TENSORS = 4096
+_REMEMBERED_BYTES = 2048
+_TRANSPORT_PARAMETERS = {"binary_data_output", "priority", "timeout"}
+_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+_UNSUPPORTED = ("classification", "shared_memory_region")
+
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Input:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    data: list[Any] | int  # the elements, or how many of the bytes after the JSON they take
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Head:
+    """The JSON part of a request. One may serve many requests, so nothing changes it."""
+
+    id: str | None
+    inputs: list[_Input]
+    outputs: list[str] | None
+    binary_outputs: dict[str, bool]
+    binary_by_default: bool
+    parameters: dict[str, Any] | None
+
+    @property
+    def is_all_binary(self) -> bool:
+        return all(self.binary_outputs.values()) if self.outputs else self.binary_by_default
+
+
+def parse_request(body: bytes, json_length: int | None, limit: int) -> tuple[Head, dict[str, Any]]:
+    """Return the head and the inputs, which may be views of the body."""
+    end = len(body) if json_length is None else json_length
+    if end > len(body):
+        raise InvalidRequest(
+            f"Inference-Header-Content-Length is {end}, but the body has {len(body)} bytes"
+        )
+    # With binary tensors, a client sends the same head again and again.
+    remember = end < len(body) and end <= _REMEMBERED_BYTES
+    head = (_remembered_head if remember else _parse_head)(body[:end], limit)
+    inputs, view = {}, memoryview(body)
+    for tensor in head.inputs:
+        try:
+            if isinstance(tensor.data, list):
+                inputs[tensor.name] = tensors.from_list(tensor.data, tensor.dtype, tensor.shape)
+                continue
+            start, end = end, end + tensor.data
+            if end > len(body):
+                raise InvalidRequest(
+                    f"its binary_data_size is {tensor.data}, but {len(body) - start} bytes are left"
+                )
+            inputs[tensor.name] = tensors.from_bytes(view[start:end], tensor.dtype, tensor.shape)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"input {brief(tensor.name)}: {error}") from None
+    if end < len(body):
+        raise InvalidRequest(f"the body has {len(body) - end} bytes that belong to no input")
+    return head, inputs
+
+
+def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, int | None]:
+    """Return the body, and the length of its JSON if binary data follows that."""
+    described, pieces = [], []
+    for name, array in host_copies(outputs).items():
+        if (datatype := tensors.name_of(array.dtype)) is None:
+            raise InferenceError(
+                f"output {name!r} has dtype {array.dtype}, which HTTP cannot carry"
+            )
+        entry = {"name": name, "datatype": datatype, "shape": array.shape}
+        if head.binary_outputs.get(name, head.binary_by_default):
+            pieces.append(tensors.to_bytes(array))
+            entry["parameters"] = {"binary_data_size": len(pieces[-1])}
+        else:
+            try:
+                entry["data"] = tensors.to_list(array)
+            except UnicodeDecodeError:
+                raise InvalidRequest(f"output {name!r} is not UTF-8; ask for binary data") from None
+        described.append(entry)
+    response = {
+        "model_name": model,
+        "model_version": str(outputs.version),
+        "parameters": {"cached": outputs.cached},
+        "outputs": described,
+    }
+    if head.id is not None:
+        response["id"] = head.id
+    text = _to_json(response).encode()
+    return (b"".join([text, *pieces]), len(text)) if pieces else (text, None)
+
+
+def _parse_head(text: bytes, limit: int) -> Head:
+    request = parse_object(text, limit)
+    parameters = field(request, "parameters", dict, {})
+    for name in _SEQUENCE_PARAMETERS:
+        if parameters.get(name):
+            raise InvalidRequest(
+                f"the parameter {name} is not supported: no model keeps a sequence"
+            )
+    inputs = [_parse_input(*named) for named in _entries(request, "inputs", ...).items()]
+    if sum(math.prod(one.shape) for one in inputs if one.dtype.kind == "O") > tensors.MOST_STRINGS:
+        raise Refusal(413, f"a request may have {tensors.MOST_STRINGS} BYTES elements")
+    binary = field(parameters, "binary_data_output", bool, False)
+    outputs = {
+        name: field(_options(name, entry), "binary_data", bool, binary)
+        for name, entry in _entries(request, "outputs", []).items()
+    }
+    ours = _TRANSPORT_PARAMETERS.union(_SEQUENCE_PARAMETERS)
+    return Head(
+        id=field(request, "id", str, None),
+        inputs=inputs,
+        outputs=list(outputs) or None,
+        binary_outputs=outputs,
+        binary_by_default=binary,
+        parameters={name: value for name, value in parameters.items() if name not in ours} or None,
+    )
+
+
+_remembered_head = functools.lru_cache(256)(_parse_head)
+
+
+def _entries(request: dict[str, Any], kind: str, default: Any) -> dict[str, dict[str, Any]]:
+    listed, entries = field(request, kind, list, default), {}
+    if len(listed) > _MOST_TENSORS:
+        raise Refusal(413, f"a request may have {_MOST_TENSORS} {kind}")
+    for entry in listed:
+        if type(entry) is not dict:
+            raise InvalidRequest(f'each of "{kind}" must be an object, not {brief(entry)}')
+        if (name := field(entry, "name", str, ..., f" of one of the {kind}")) in entries:
+            raise InvalidRequest(f"two of the {kind} are named {brief(name)}")
+        entries[name] = entry
+    return entries
+
+
+def _options(name: str, entry: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = field(entry, "parameters", dict, {})
+    for option in _UNSUPPORTED:
+        if options.get(option):
+            raise InvalidRequest(f"{brief(name)} asks for {option}, which is not supported")
+    return options
+
+
+def _parse_input(name: str, entry: dict[str, Any]) -> _Input:
+    options = _options(name, entry)
+    try:
+        dtype = tensors.dtype_named(field(entry, "datatype", str, ...))
+        shape = tensors.check_shape(field(entry, "shape", list, ...))
+        size = field(options, "binary_data_size", int, None)
+        if size is not None and (size < 0 or "data" in entry):
+            raise InvalidRequest("it must have data, or else a binary_data_size of 0 or more")
+        return _Input(name, dtype, shape, field(entry, "data", list, ...) if size is None else size)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"input {brief(name)}: {error}") from None

@@ -1,0 +1,113 @@
+"""What the protocol says about a repository and its models."""
+
+from typing import Any
+
+from servecore.errors import ModelNotFound, ModelUnavailable
+from servecore.models import ModelState, Repository, RequestStats
+from servecore.models.backends.base import Config
+from servecore.models.polling import model_names
+from servecore.models.states import Version
+from servecore.serve.tensors import protocol_name
+
+Report = dict[str, Any]
+
+_PLATFORMS = {"onnxruntime": "onnxruntime_onnx", "pytorch": "pytorch_libtorch"}
+
+
+def metadata(repo: Repository, name: str, version: Version) -> Report:
+    with repo.acquire(name, version) as held:
+        config, number = held.model.config, held.version
+    ready = [v for v, known in repo.states(name).items() if known.state is ModelState.READY]
+    backend = config.get("backend", "")
+    return {
+        "name": name,
+        "versions": [str(v) for v in (ready if version is None else [number])],
+        "platform": config.get("platform") or _PLATFORMS.get(backend, backend),
+        "inputs": _tensors(config, "input"),
+        "outputs": _tensors(config, "output"),
+    }
+
+
+def index(repo: Repository) -> list[Report]:
+    """A row for each known version, and one for each model on disk that has none."""
+    states, failures, rows = repo.states(), repo.failures(), list[Report]()
+    for name in sorted({*model_names(repo.path), *states}):
+        for version, known in states.get(name, {}).items():
+            row = {"name": name, "version": str(version), "state": known.state.name}
+            rows.append(row | ({"reason": known.reason} if known.reason else {}))
+        if not states.get(name):
+            failed = {"state": "UNAVAILABLE", "reason": failures[name]} if name in failures else {}
+            rows.append({"name": name} | failed)
+    return rows
+
+
+def is_ready(repo: Repository) -> bool:
+    """Whether each model has a ready version, but for those that were unloaded on request."""
+    failures = repo.failures()
+    for name, versions in repo.states().items():
+        if any(known.state is ModelState.READY for known in versions.values()):
+            continue
+        reasons = {known.reason for known in versions.values()}
+        if name in failures or "unloaded" not in reasons or "" in reasons:
+            return False
+    return True
+
+
+def statistics(repo: Repository, name: str | None, version: Version) -> Report:
+    found = repo.stats()
+    if name is not None:
+        with repo.acquire(name, version) as held:
+            found = {
+                key: stats
+                for key, stats in found.items()
+                if key[0] == name and (version is None or key[1] == held.version)
+            }
+    return {"model_stats": [_model_statistics(*key, stats) for key, stats in found.items()]}
+
+
+def members_of(repo: Repository, name: str) -> list[str]:
+    """Return the models that an ensemble uses, at any depth."""
+    found = [name]
+    for model in found:
+        try:
+            steps = repo.config(model).get("ensemble_scheduling", {}).get("step", [])
+        except (ModelNotFound, ModelUnavailable):
+            continue
+        found += {step["model_name"] for step in steps} - set(found)
+    return found[1:]
+
+
+def _tensors(config: Config, kind: str) -> list[Report]:
+    batch = [-1] if config.get("max_batch_size") else []
+    return [
+        {
+            "name": entry["name"],
+            "datatype": protocol_name(entry["data_type"]),
+            "shape": [*batch, *map(int, entry.get("dims", []))],
+        }
+        for entry in config.get(kind, [])
+    ]
+
+
+def _model_statistics(name: str, version: int, stats: RequestStats) -> Report:
+    durations = {
+        "success": (stats.successes, stats.success_ns),
+        "fail": (sum(stats.failures.values()), stats.failure_ns),
+        "queue": (stats.successes, stats.queue_ns),
+        "compute_input": (stats.executions, 0),
+        "compute_infer": (stats.executions, stats.compute_ns),
+        "compute_output": (stats.executions, 0),
+        "cache_hit": (stats.hits, stats.hit_ns),
+        "cache_miss": (stats.misses, stats.miss_ns),
+    }
+    return {
+        "name": name,
+        "version": str(version),
+        "last_inference": int((stats.last_request or 0) * 1000),
+        "inference_count": stats.inferences,
+        "execution_count": stats.executions,
+        "inference_stats": {kind: {"count": n, "ns": ns} for kind, (n, ns) in durations.items()},
+        "response_stats": {},
+        "batch_stats": [],
+        "memory_usage": [],
+    }
