@@ -2,10 +2,9 @@
 
 #include <cerrno>
 #include <ctime>
-#include <map>
-#include <new>
 #include <utility>
 
+#include "core/clock.h"
 #include "core/fork.h"
 
 namespace servecore {
@@ -15,6 +14,7 @@ constexpr long kSliceNs = 50'000'000;
 constexpr int kBriefSlices = 5;
 constexpr int kLongSlices = 40;
 constexpr int kSpins = 200;
+constexpr std::uint64_t kBurialIntervalNs = 10'000'000;
 
 // Claims lie past the members' bytes.
 std::int64_t claim_byte(std::uint64_t id) {
@@ -78,18 +78,36 @@ std::optional<Member> Gate::join() {
   return joined;
 }
 
+// Requires: both locks.
+void Gate::retire() {
+  if (member_) {
+    Retired retired{.member = std::move(*member_)};
+    const PinTable::Holder holder = holder_of(retired.member);
+    for (const PinTable::Record& record : ledger_->pins().records()) {
+      if (record.holder == (holder | PinTable::kLent)) ++retired.views;
+      if (record.holder == holder && generation_ >= first_generation_) ++retired.others;
+    }
+    if (retired.views + retired.others > 0) retired_.emplace(generation_, std::move(retired));
+  }
+  member_.reset();
+  inherited_.clear();
+  ++generation_;
+  must_retire_ = false;
+}
+
 [[gnu::noinline]] bool Gate::catch_up() {
+  std::vector<Ticket> deferred;
   {
     const std::scoped_lock lock(local_);
+    if (must_retire_) retire();
     if (!member_) member_ = join();
     if (!member_) return false;
     member_holder_ = holder_of(*member_);
-    if (frozen_generations_ > 0) inherited_.clear();
-    generation_ += frozen_generations_.exchange(0);
-    for (const Ticket& ticket : std::exchange(deferred_, {})) unpin(ticket);
+    deferred.swap(deferred_);
     stalled_ = false;
     behind_ = false;
   }
+  for (const Ticket& ticket : deferred) unpin(ticket);
   bury_dead();
   return true;
 }
@@ -107,16 +125,31 @@ std::optional<Member> Gate::join() {
   });
 }
 
+// The living may have borrowed everything, and then not every lookup should pay for a search.
+[[gnu::noinline]] bool Gate::can_lend_after_burial() {
+  if (!is_shared() || now_ns() < next_burial_ns_) return false;
+  if (bury_dead()) return ledger_->pins().can_lend();
+  next_burial_ns_ = now_ns() + kBurialIntervalNs;
+  return false;
+}
+
 [[gnu::noinline]] void Gate::unpin_later(const Ticket& ticket) {
   const std::scoped_lock lock(local_);
   deferred_.push_back(ticket);
   behind_ = true;
 }
 
-[[gnu::noinline]] void Gate::unpin_inherited(Ref entry) {
-  if (const auto found = inherited_.find(entry); found != inherited_.end()) {
-    ledger_->unpin(found->second);
-    inherited_.erase(found);
+[[gnu::noinline]] void Gate::unpin_older(const Ticket& ticket) {
+  if (!ticket.lent && ticket.generation < first_generation_) return;  // only views are inherited
+  const std::scoped_lock lock(local_);
+  if (const auto found = retired_.lower_bound(ticket.generation); found != retired_.end()) {
+    Retired& retired = found->second;
+    if (!ticket.lent) ledger_->unpin(ticket.slot);
+    --(ticket.lent ? retired.views : retired.others);
+    if (retired.views + retired.others == 0) retired_.erase(found);
+  } else if (const auto pin = inherited_.find(ticket.entry); pin != inherited_.end()) {
+    ledger_->unpin(pin->second);
+    inherited_.erase(pin);
   }
 }
 
@@ -138,36 +171,33 @@ bool Gate::is_claimed_elsewhere(std::uint64_t id) {
 }
 
 // The child inherits our views, and we may drop ours before it runs. So it is made a member now,
-// with a pin of its own for each. Requires: both locks.
-void Gate::lend_to_child() {
+// with a pin of its own for each. Returns false if that cannot be done. Requires: both locks.
+bool Gate::lend_to_child() {
   std::vector<Ref> lent;
   for (const PinTable::Record& record : ledger_->pins().records()) {
     if (record.holder == (member_holder_ | PinTable::kLent)) lent.push_back(record.entry);
   }
-  if (!lent.empty() && ledger_->pins().can_lend(lent.size())) child_ = join();
-  child_needs_our_pins_ = !lent.empty() && !child_;
-  if (!child_) return;
-  for (const Ref entry : lent) {
-    child_inherits_.emplace(entry, ledger_->pin(entry, holder_of(*child_) | PinTable::kLent));
-  }
+  if (lent.empty()) return true;
+  if (!ledger_->pins().can_lend(lent.size())) bury_dead();
+  if (ledger_->pins().can_lend(lent.size())) child_ = join();
+  if (!child_) return false;
+  const PinTable::Holder holder = holder_of(*child_) | PinTable::kLent;
+  for (const Ref entry : lent) child_inherits_.emplace(entry, ledger_->pin(entry, holder));
+  return true;
 }
 
 void Gate::before_fork() {
   const bool entered = enter(Patience::kBrief);
   local_.lock();
   if (!is_shared()) return;
-  child_needs_our_pins_ = !entered;
-  if (!entered) return;
-  lend_to_child();
-  leave();
+  if (!entered || !lend_to_child()) {
+    must_retire_ = true;
+    behind_ = true;
+  }
+  if (entered) leave();
 }
 
 void Gate::after_fork_in_parent() {
-  if (child_needs_our_pins_) {
-    // A new generation gives back none of today's pins. They go when we and the child have ended.
-    ++frozen_generations_;
-    behind_ = true;
-  }
   child_.reset();
   child_inherits_.clear();
   local_.unlock();
@@ -182,13 +212,15 @@ void Gate::after_fork_in_child() {
     local_.unlock();
     return leave();
   }
-  if (child_needs_our_pins_ && member_) ancestors_.push_back(std::move(*member_));
-  member_ = std::exchange(child_, std::nullopt);
   claims_ = {};
-  deferred_.clear();
-  // Another thread of the parent may have been changing the old map, so it is not destroyed.
-  new (&inherited_) Inherited(std::exchange(child_inherits_, {}));
-  generation_ += frozen_generations_.exchange(0) + 1;
+  first_generation_ = generation_ + 1;
+  for (auto& [generation, retired] : retired_) retired.others = 0;
+  std::erase_if(retired_, [](const auto& item) { return item.second.views == 0; });
+  if (!must_retire_) {
+    member_ = std::exchange(child_, std::nullopt);
+    inherited_ = std::exchange(child_inherits_, {});
+    ++generation_;
+  }
   behind_ = true;
   local_.unlock();
 }

@@ -3,12 +3,17 @@
 // A private ledger has a plain mutex, and its pins belong to threads. A shared one has a robust
 // mutex, and its pins belong to members. Entering a shared ledger may fail, since a process that is
 // stopped while it holds the lock must not stop the others.
+//
+// A forked child gets pins of its own for the views that it inherits. If the lock or the pins
+// cannot be had, both processes retire the member that has them: each keeps it alive, and gives
+// back none of its views' pins, until it has dropped all of those views. Then the member is dead.
 #pragma once
 
 #include <pthread.h>
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <stdexcept>
@@ -32,7 +37,8 @@ struct Stalled : std::runtime_error {
 struct Ticket {
   Ref entry = kNone;
   std::uint32_t slot = 0;
-  std::uint32_t generation = 0;  // an older one means that the slot is a parent process's
+  std::uint32_t generation = 0;  // an older one means that there has been a fork since
+  bool lent = false;
 };
 
 class Gate {
@@ -61,13 +67,14 @@ class Gate {
   // These require the lock.
   Ticket pin(Ref entry, bool lent) {
     const PinTable::Holder who = is_shared() ? member_holder_ : (lent ? 0 : this_thread());
-    return {entry, ledger_->pin(entry, who | (lent ? PinTable::kLent : 0)), generation_};
+    return {entry, ledger_->pin(entry, who | (lent ? PinTable::kLent : 0)), generation_, lent};
   }
   void unpin(const Ticket& ticket) {
     if (ticket.generation != generation_) [[unlikely]]
-      return unpin_inherited(ticket.entry);
+      return unpin_older(ticket);
     ledger_->unpin(ticket.slot);
   }
+  bool can_lend() { return ledger_->pins().can_lend() || can_lend_after_burial(); }
   // Gives back the pins of members that have died. Returns whether there were any.
   bool bury_dead();
 
@@ -87,6 +94,13 @@ class Gate {
  private:
   using Inherited = std::unordered_multimap<Ref, std::uint32_t>;  // an entry's slots
 
+  // How many tickets this process has for a member's pins.
+  struct Retired {
+    Member member;
+    std::size_t views = 0;
+    std::size_t others = 0;
+  };
+
   // Even, and the same in a forked child as in the thread that forked.
   static PinTable::Holder this_thread() { return static_cast<PinTable::Holder>(pthread_self()); }
   static PinTable::Holder holder_of(const Member& member) {
@@ -97,8 +111,10 @@ class Gate {
   int wait_for_lock(Patience patience);
   bool catch_up();
   std::optional<Member> join();
-  void unpin_inherited(Ref entry);
-  void lend_to_child();
+  void retire();
+  void unpin_older(const Ticket& ticket);
+  bool can_lend_after_burial();
+  bool lend_to_child();
   const ByteLocks& claims();
 
   Ledger* ledger_;
@@ -108,7 +124,8 @@ class Gate {
   // Guarded by the ledger's lock.
   PinTable::Holder member_holder_ = 0;
   std::uint32_t generation_ = 0;
-  Inherited inherited_;
+  std::uint32_t first_generation_ = 0;  // earlier tickets were made by an ancestor
+  std::uint64_t next_burial_ns_ = 0;
 
   std::atomic<bool> stalled_ = false;
   std::atomic<bool> behind_ = true;  // there is joining or unpinning to do at the next entry
@@ -118,11 +135,11 @@ class Gate {
   std::optional<Member> member_;
   ByteLocks claims_;
   std::vector<Ticket> deferred_;
-  std::vector<Member> ancestors_;  // kept alive because our inherited views rest on their pins
+  Inherited inherited_;
+  bool must_retire_ = false;
+  std::map<std::uint32_t, Retired> retired_;  // by the last generation that each served
   std::optional<Member> child_;
   Inherited child_inherits_;
-  bool child_needs_our_pins_ = false;
-  std::atomic<std::uint32_t> frozen_generations_ = 0;
 };
 
 class Lock {

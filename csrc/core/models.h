@@ -71,6 +71,7 @@ class Models {
   std::uint16_t claim(NameId name) {
     const std::uint16_t slot = probe(name);
     slots_[slot].name = name;
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // a kill must not take it for no name
     slots_[slot].taken = true;
     return slot;
   }

@@ -86,8 +86,7 @@ Ref Store::find_live(const Key& key) {
 }
 
 void Store::attach(Pin& pin, Ref ref, bool lend) {
-  pin.lent_ = lend && ledger_.pins().can_lend();
-  pin.ticket_ = gate_.pin(ref, pin.lent_);
+  pin.ticket_ = gate_.pin(ref, lend && gate_.can_lend());
   pin.entry_ = &ledger_.entry(ref);
   pin.store_ = this;
 }
@@ -151,7 +150,7 @@ void Store::verify(const Key& key, Pin& pin, Lookup lookup) {
 Pin Store::share(const Pin& pin) {
   Pin shared;
   const Lock lock(gate_);
-  if (lock && ledger_.pins().can_lend()) attach(shared, pin.ticket_.entry, true);
+  if (lock && gate_.can_lend()) attach(shared, pin.ticket_.entry, true);
   return shared;
 }
 

@@ -70,8 +70,7 @@ class Pin {
   Pin(Pin&& other) noexcept
       : store_(std::exchange(other.store_, nullptr)),
         entry_(other.entry_),
-        ticket_(other.ticket_),
-        lent_(other.lent_) {}
+        ticket_(other.ticket_) {}
   Pin& operator=(Pin&& other) noexcept {
     Pin(std::move(other)).swap(*this);
     return *this;
@@ -85,7 +84,7 @@ class Pin {
   [[nodiscard]] std::span<std::byte> body() const { return entry_->body(); }
 
   // Whether the pin may be kept indefinitely and released by any thread.
-  [[nodiscard]] bool lent() const { return lent_; }
+  [[nodiscard]] bool lent() const { return ticket_.lent; }
 
  private:
   friend class Store;
@@ -94,13 +93,11 @@ class Pin {
     std::swap(store_, other.store_);
     std::swap(entry_, other.entry_);
     std::swap(ticket_, other.ticket_);
-    std::swap(lent_, other.lent_);
   }
 
   Store* store_ = nullptr;
   Entry* entry_ = nullptr;
   Ticket ticket_;
-  bool lent_ = false;
 };
 
 class Store {

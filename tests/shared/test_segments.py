@@ -1,6 +1,7 @@
 """Creating, attaching to, refusing and unlinking a segment."""
 
 import errno
+import fcntl
 import os
 import random
 import re
@@ -197,6 +198,21 @@ def test_one_size_wins_among_processes_that_start_at_once(name):
         capacities = at_once(start, [SIZE, 2 * SIZE] * 3)
         assert capacities in ([SIZE, None] * 3, [None, 2 * SIZE] * 3)
         assert sc.Cache.unlink(name)
+
+
+def test_process_stopped_with_the_file_lock_does_not_keep_others_from_attaching(name, segment):
+    with segment.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        with sc.Cache(SIZE, shared=name) as cache:
+            assert get(cache, "kept") == "answer"
+
+
+@pytest.mark.parametrize("missing", [1, 8, 256, SIZE // 2, SIZE])
+def test_segment_that_was_never_finished_is_started_again(name, segment, missing):
+    segment.write_bytes(segment.read_bytes()[: SIZE - missing] + bytes(missing))
+    with sc.Cache(SIZE, shared=name) as cache:
+        assert get(cache, "kept") is None
+        assert_whole(cache, name)
 
 
 @isolated

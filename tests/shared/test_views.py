@@ -120,6 +120,42 @@ def test_child_of_a_process_that_borrowed_all_it_could_keeps_its_views(name):
     assert_whole(cache, name)
 
 
+@pytest.mark.parametrize("last", ["parent", "child", "grandchild"])
+@isolated
+def test_views_too_many_to_pin_again_last_until_every_heir_has_dropped_them(name, last):
+    cache, dropped, overwritten = sc.Cache(SIZE, shared=name), Gate(), Gate()
+    borrow(cache, 3)
+    views = [get(cache, 3, copy=False) for _ in range(120)]  # over half of what can be lent
+
+    def drop(who):
+        if who == last:
+            del views[1:]
+        else:
+            views.clear()
+        dropped.open()
+
+    def descendant(who):
+        if who == "child":
+            Child(descendant, "grandchild")
+        drop(who)
+        if who == last:
+            overwritten.wait()
+            assert put(cache, "intact", is_answer(views.pop(), 3))
+        signal.pause()  # alive, and yet it keeps nothing
+
+    Child(descendant, "child")
+    drop("parent")
+    dropped.wait(3)
+    assert_pinned(cache, name)
+    overwrite(cache)
+    overwritten.open()
+    if last == "parent":
+        assert put(cache, "intact", is_answer(views.pop(), 3))
+    wait_until(lambda: get(cache, "intact") is not None)
+    assert get(cache, "intact") is True
+    assert_whole(cache, name)
+
+
 @isolated
 def test_stopped_process_is_not_taken_for_dead(name):
     cache, borrowed, overwritten = sc.Cache(SIZE, shared=name), Gate(), Gate()

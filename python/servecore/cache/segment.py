@@ -1,7 +1,8 @@
 """The files in POSIX shared memory that hold shared caches.
 
 A segment ends with its settings and secret. They are written last, under a lock on the file, so a
-segment without them is one whose creator died, and the next process starts it again.
+segment without them is one whose creator died, and the next process starts it again. A finished
+segment is opened without that lock, so a process that is stopped as it attaches delays nobody.
 
     | the store | the board of invalidations, if there is a remote tier | trailer |
 """
@@ -51,7 +52,7 @@ class Settings:
 
 def open_store(name: str, settings: Settings, new_secret: Callable[[], bytes]) -> _core.Store:
     """Attach to the named segment, or create it."""
-    with _locked(name, os.O_CREAT) as fd:
+    with _finished_or_locked(name, os.O_CREAT) as fd:
         if found := _read_trailer(fd):
             if found[0] != settings:
                 raise ValueError(
@@ -59,17 +60,19 @@ def open_store(name: str, settings: Settings, new_secret: Callable[[], bytes]) -
                     f"or another name, or remove it with Cache.unlink({name!r})."
                 )
             return _core.Store(settings.size, found[1], None, fd, False)
+        os.fchmod(fd, 0o600)  # whatever the umask
         _reserve(fd, name, settings.length)
         secret = new_secret()
         store = _core.Store(settings.size, secret, None, fd, True)
         fields = settings.size, settings.ttl or 0, settings.exact, settings.fleet or b""
-        os.pwrite(fd, _TRAILER.pack(*fields, secret, _MAGIC), settings.length - _TRAILER.size)
+        os.pwrite(fd, _TRAILER.pack(*fields, secret, b""), settings.length - _TRAILER.size)
+        os.pwrite(fd, _MAGIC, settings.length - len(_MAGIC))  # who sees this can read the rest
         return store
 
 
 def attach(name: str) -> tuple[_core.Store, Settings]:
     """Open a segment with whatever settings it has. Raises FileNotFoundError if there is none."""
-    with contextlib.suppress(FileNotFoundError), _locked(name, 0) as fd:
+    with contextlib.suppress(FileNotFoundError), _finished_or_locked(name, 0) as fd:
         if found := _read_trailer(fd):
             return _core.Store(found[0].size, found[1], None, fd, False), found[0]
     raise FileNotFoundError(f"there is no shared cache named {name!r}")
@@ -99,7 +102,7 @@ def _path(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(name: str, flags: int) -> Iterator[int]:
+def _finished_or_locked(name: str, flags: int) -> Iterator[int]:
     path, deadline = _path(name), time.monotonic() + _CREATION_SECONDS
     while time.monotonic() < deadline:
         fd = os.open(path, flags | os.O_RDWR | os.O_NOFOLLOW, 0o600)
@@ -110,7 +113,7 @@ def _locked(name: str, flags: int) -> Iterator[int]:
                     f"the shared cache {name!r} is not private to this user: {path} has owner "
                     f"{found.st_uid} and mode {found.st_mode & 0o777:o}"
                 )
-            if _try_lock(fd) and os.fstat(fd).st_nlink > 0:
+            if (_read_trailer(fd) or _try_lock(fd)) and os.fstat(fd).st_nlink > 0:
                 yield fd
                 return
         finally:
@@ -132,9 +135,9 @@ def _read_trailer(fd: int) -> tuple[Settings, bytes] | None:
     length = os.fstat(fd).st_size
     if length < _TRAILER.size:
         return None
-    size, ttl, exact, fleet, secret, magic = _TRAILER.unpack(
-        os.pread(fd, _TRAILER.size, length - _TRAILER.size)
-    )
+    # The read is short if a new creator has just started the segment again.
+    trailer = os.pread(fd, _TRAILER.size, length - _TRAILER.size).ljust(_TRAILER.size, b"\0")
+    size, ttl, exact, fleet, secret, magic = _TRAILER.unpack(trailer)
     settings = Settings(size, ttl or None, exact, fleet if any(fleet) else None)
     return (settings, secret) if (magic, settings.length) == (_MAGIC, length) else None
 

@@ -18,7 +18,7 @@ import pytest
 DEADLINE = 40
 
 _light = multiprocessing.get_context("forkserver")
-_light.set_forkserver_preload(["asyncio", "numpy", "pytest", "servecore"])
+_light.set_forkserver_preload(["asyncio", "numpy.ma", "pytest", "servecore"])
 
 
 def isolated(test):
