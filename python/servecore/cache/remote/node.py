@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import redis
+from redis.exceptions import AskError, MovedError
 
+from servecore.cache.remote.pacing import paced
 from servecore.cache.remote.settings import describe_address
 
 Command = tuple[bytes, ...]  # its key, if it has one, comes second
@@ -17,25 +19,22 @@ log = logging.getLogger("servecore.remote")
 
 _IDLE_CONNECTIONS = 16
 _SEND_BYTES = 1 << 20  # a socket's timeout covers one whole send
-# A server that answers slowly, yet is never silent for a whole timeout, has failed as well.
-_TIMEOUTS_PER_EXCHANGE = 4
-_SLOWEST_BYTES_PER_SECOND = 5e6
-_BYTES_PER_COMMAND = 500
+_BYTES_PER_COMMAND = 500  # that take the server as long as a command does
 _QUIET_SECONDS = 60  # after a warning, for a server that keeps failing and recovering
 
 
 class Node:
     def __init__(self, options: dict[str, Any]) -> None:
         self.address = describe_address(options)
-        self.failure: Exception | None = None  # the breaker is open while there is one
+        self.is_failing = False  # the breaker is open
         self._options = dict(options)
-        self._connection_class = self._options.pop("connection_class")
+        self._connection_class = paced(self._options.pop("connection_class"))
         self._idle: collections.deque[Any] = collections.deque(maxlen=_IDLE_CONNECTIONS)
         self._warned_at: dict[str, float] = {}
         self._owes_good_news = False
 
     def fail(self, error: Exception) -> None:
-        was_healthy, self.failure = self.failure is None, error.with_traceback(None)
+        was_healthy, self.is_failing = not self.is_failing, True
         self.disconnect()
         if was_healthy and self.warn("is failing, and is left alone until it recovers", error):
             self._owes_good_news = True
@@ -48,14 +47,14 @@ class Node:
         return is_news
 
     def describe(self, error: Exception) -> str:
-        """A server may quote the command that it refuses, and so the password."""
-        password = self._options.get("password")
-        return str(error).replace(password, "***") if password else str(error)
+        """A server may quote the command that it refuses, and so the password or its start."""
+        text, password = str(error).partition(", with args")[0], self._options.get("password")
+        return text.replace(password, "***") if password else text
 
     def probe(self) -> None:
         """Close the breaker if the server answers."""
         if Exchange(self, [(b"PING",)]).replies() is not None:
-            self.failure = None
+            self.is_failing = False
             if self._owes_good_news:
                 self._owes_good_news = False
                 log.info("the remote cache at %s has recovered", self.address)
@@ -82,10 +81,7 @@ class Exchange:
         self._error: Exception | None = None
         self._was_used = False
         packed = b"".join([_pack(command) for command in commands])
-        self._allowance = (
-            _TIMEOUTS_PER_EXCHANGE * node._options["socket_timeout"]
-            + (len(packed) + _BYTES_PER_COMMAND * len(commands)) / _SLOWEST_BYTES_PER_SECOND
-        )
+        self._work_bytes = len(packed) + _BYTES_PER_COMMAND * len(commands)
         try:
             self._connection, self._was_used = node.take_connection()
             self._connection.send_packed_command(_pieces(packed), False)
@@ -108,21 +104,24 @@ class Exchange:
 
     def _read(self) -> list[Any]:
         replies, read = [], self._connection.read_response
-        deadline = time.monotonic() + self._allowance
+        self._connection._sock.begin(self._work_bytes)
         for _ in self._commands:
             try:
                 reply = read()
             except redis.ReadOnlyError:  # after a failover, the name may lead to another server
                 raise
             except redis.ResponseError as error:
-                reply = error.with_traceback(None)
-            if type(reply) is bytes:
-                deadline += len(reply) / _SLOWEST_BYTES_PER_SECOND
-            if time.monotonic() > deadline:
-                raise TimeoutError("it answers too slowly")
+                reply = _as_reply(error)
             replies.append(reply)
         self._node.give_back(self._connection)
         return replies
+
+
+def _as_reply(error: Exception) -> Exception:
+    """Older releases of redis-py recognize a redirection only in their own cluster client."""
+    code, _, place = str(error).partition(" ")
+    kind = {"ASK": AskError, "MOVED": MovedError}.get(code)
+    return kind(place) if kind else error.with_traceback(None)
 
 
 def _pack(command: Command) -> bytes:

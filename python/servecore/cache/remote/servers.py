@@ -5,6 +5,7 @@ one attempt, and all mending happens in the background.
 """
 
 import itertools
+import re
 import ssl
 from collections.abc import Sequence
 from typing import Any
@@ -35,9 +36,7 @@ class Servers:
             connection.send_command("HLEN", name)
             connection.read_response()
         except Exception as error:
-            if isinstance(error, AskError):
-                pass
-            elif _is_refusal(error):
+            if _is_refusal(error, self._options):
                 raise PermissionError(
                     f"cannot use the remote cache at {self._seed.address}: "
                     f"{self._seed.describe(error)}"
@@ -70,7 +69,7 @@ class Servers:
         """Run commands on one key atomically, and at most once."""
         node, asking = self.owner(commands[0][1]), list[Command]()
         for _ in range(2):
-            if node.failure:
+            if node.is_failing:
                 break
             whole = [*asking, (b"MULTI",), *commands, (b"EXEC",)]
             if (replies := Exchange(node, whole, may_repeat=False).replies()) is None:
@@ -88,17 +87,17 @@ class Servers:
     def mend(self) -> None:
         """Try the nodes that have failed, and learn where a cluster's slots have gone."""
         in_use = set(self._owners) or {self._seed}
-        if failed := [node for node in in_use if node.failure]:
+        if failed := [node for node in in_use if node.is_failing]:
             self._map_is_stale = True
         for node in failed:
             node.probe()
         if self._map_is_stale:
             known = list(self._nodes.values())
-            known = [node for node in known if not node.failure] or known
+            known = [node for node in known if not node.is_failing] or known
             self._read_map(known[next(self._turns) % len(known)])
 
     def are_healthy(self) -> bool:
-        return not any(node.failure for node in set(self._owners) or {self._seed})
+        return not any(node.is_failing for node in set(self._owners) or {self._seed})
 
     def disconnect(self) -> None:
         for node in list(self._nodes.values()):
@@ -106,7 +105,7 @@ class Servers:
 
     @staticmethod
     def _start(node: Node, commands: Sequence[Command]) -> Exchange | None:
-        return None if node.failure else Exchange(node, commands)
+        return None if node.is_failing else Exchange(node, commands)
 
     def _checked(
         self, node: Node, commands: Sequence[Command], exchange: Exchange | None
@@ -152,10 +151,12 @@ class Servers:
         self._owners = owners
 
 
-def _is_refusal(error: Exception) -> bool:
+def _is_refusal(error: Exception, options: dict[str, Any]) -> bool:
     """Whether trying again could not help."""
     if isinstance(error, redis.AuthenticationError | NoPermissionError):
         return True
-    if isinstance(error.__context__, ssl.SSLCertVerificationError | FileNotFoundError):
-        return "certificate" in str(error)
-    return isinstance(error, redis.ResponseError) and "DB index" in str(error)
+    if isinstance(error.__context__, FileNotFoundError):  # a certificate, or a socket yet to come
+        return "path" not in options
+    if isinstance(error, redis.ResponseError):
+        return bool(re.search("DB index|SELECT is not allowed|unknown command", str(error)))
+    return isinstance(error.__context__, ssl.SSLCertVerificationError)

@@ -41,6 +41,8 @@ class Redis:
                 raise ValueError(f"{name} must be more than 0 seconds, not {getattr(self, name)}")
         if not isinstance(self.prefix, str):
             raise TypeError(f"prefix must be a str, not {type(self.prefix).__name__}")
+        if not isinstance(self.password, str | None):
+            raise TypeError(f"password must be a str, not {type(self.password).__name__}")
         parse_size(self.queue_size, "queue_size")
         connection_options(self)
 
@@ -58,6 +60,7 @@ def connection_options(remote: Redis) -> dict[str, Any]:
         options: dict[str, Any] = connection.parse_url(remote.url)
         parts = urlsplit(remote.url)
         is_clear = not parts.fragment and all(map(_URL_OPTIONS.fullmatch, options))
+        is_clear &= "@" not in parts.query
         is_clear &= parts.scheme == "unix" or bool(re.fullmatch(r"/?\d*", parts.path))
         if is_clear:
             options.setdefault("connection_class", connection.Connection)(
@@ -73,6 +76,8 @@ def connection_options(remote: Redis) -> dict[str, Any]:
         )
     if "path" not in options:
         options = {"host": "localhost", "port": 6379} | options
+    if parts.scheme == "rediss":  # redis-py 5 would take any host's certificate
+        options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
     if remote.password is not None:
         options["password"] = remote.password
     timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), remote.timeout)

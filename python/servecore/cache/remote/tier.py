@@ -78,8 +78,11 @@ class Tier:
 
     def fetch(self, keys: list[Key]) -> dict[Key, Value]:
         """Return the values that the server has, each with the TTL that is left."""
-        places = {key: place for key in keys if (place := self._place_to_read(key))}
         self._lookups += len(keys)
+        return self._fetch(keys)
+
+    def _fetch(self, keys: list[Key]) -> dict[Key, Value]:
+        places = {key: place for key in keys if (place := self._place_to_read(key))}
         if not places:
             return {}
         started = time.monotonic_ns()
@@ -108,13 +111,13 @@ class Tier:
     async def async_fetch(self, keys: list[Key]) -> dict[Key, Value]:
         import asyncio  # slow to import, and loaded already wherever this runs
 
+        self._lookups += len(keys)
         if not any(map(self._place_to_read, keys)):
-            self._lookups += len(keys)
             return {}
         deadline = time.monotonic() + self._settings.timeout
 
         def fetch_unless_late() -> dict[Key, Value]:
-            return self.fetch(keys) if time.monotonic() < deadline else {}
+            return self._fetch(keys) if time.monotonic() < deadline else {}
 
         try:
             job = self._threads.submit(fetch_unless_late)
@@ -214,7 +217,7 @@ class Tier:
         if not (scope := _core.live_scope(self._store, key, state.epoch)):
             return None
         name = self._sealer.name(_core.portable_key(self._store, key))
-        if self._servers.owner(name).failure:
+        if self._servers.owner(name).is_failing:
             return None
         seen = b"".join([tokens.get(part, _NO_TOKEN) for part in (ALL, *scope)])
         return Place(name, hashlib.blake2b(seen, digest_size=16).digest())
@@ -227,7 +230,7 @@ class Tier:
         jobs: dict[str, Callable[[], None]] = {
             "write": lambda: self._repeat(self._writer.run, 0),
             "poll": lambda: self._repeat(self._epochs.sync, poll_seconds),
-            "mend": lambda: self._repeat(self._mend, _MEND_SECONDS),
+            "mend": lambda: self._repeat(self._mend, min(poll_seconds, _MEND_SECONDS)),
         }
         self._background = [
             threading.Thread(target=job, name=f"servecore-remote-{name}", daemon=True)

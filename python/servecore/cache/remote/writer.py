@@ -17,6 +17,7 @@ _MOST_DOOMED = 4096
 class Write(NamedTuple):
     value: Value
     made_ns: int
+    number: int
 
 
 class Writer:
@@ -30,8 +31,9 @@ class Writer:
         """Start empty. A forked child leaves its parent's writes to the parent."""
         self._changed = threading.Condition()
         self._sending = threading.Lock()  # so that no write is on its way during a deletion
-        self._queue: dict[bytes, Write] = {}
-        self._accepted = self._finished = self._reported_drops = 0
+        self._queue: dict[bytes, Write] = {}  # oldest first
+        self._batch: dict[bytes, Write] = {}  # on its way, and older than the queue
+        self._accepted = self._reported_drops = 0
         self._stopping = False
         self.queued_bytes = self.written = self.dropped = 0
 
@@ -48,7 +50,7 @@ class Writer:
                 self.dropped += 1
             elif name not in self._queue or self._queue[name].value.era != value.era:
                 self._cancel(name)
-                self._queue[name] = write = Write(value, time.monotonic_ns())
+                self._queue[name] = write = Write(value, time.monotonic_ns(), self._accepted)
                 self.queued_bytes += _size_of(write)
                 self._accepted += 1
                 self._changed.notify_all()
@@ -67,6 +69,8 @@ class Writer:
             return was_queued
 
     def retry_deletions(self) -> None:
+        if not self.doomed:
+            return
         with self._sending:
             names = list(self.doomed)
             replies = self._servers.run([(b"DEL", name) for name in names]) if names else []
@@ -78,7 +82,7 @@ class Writer:
         """Wait for the writes so far. Return whether all since the last call have arrived."""
         with self._changed:
             accepted = self._accepted
-            drained = self._changed.wait_for(lambda: self._finished >= accepted, timeout)
+            drained = self._changed.wait_for(lambda: self._oldest() >= accepted, timeout)
             reported, self._reported_drops = self._reported_drops, self.dropped
             return drained and self.dropped == reported
 
@@ -90,12 +94,17 @@ class Writer:
     def run(self) -> None:
         while self._wait_for_work():
             with self._sending:
-                batch = self._take()
+                self._take()
                 written = 0
                 try:
-                    written = self._send(batch)
+                    written = self._send(self._batch)
                 finally:
-                    self._finish(batch, written)
+                    self._finish(written)
+
+    def _oldest(self) -> int:
+        """Return the number of the first write that is not finished."""
+        unfinished = (self._batch or self._queue).values()
+        return next((write.number for write in unfinished), self._accepted)
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -104,11 +113,12 @@ class Writer:
 
     def _cancel(self, name: bytes) -> bool:
         if write := self._queue.pop(name, None):
-            self._finish({name: write}, None)
+            self.queued_bytes -= _size_of(write)
+            self._changed.notify_all()
         return write is not None
 
-    def _take(self) -> dict[bytes, Write]:
-        batch, size = {}, 0
+    def _take(self) -> None:
+        batch, size = self._batch, 0
         with self._changed:
             for name, write in self._queue.items():
                 batch[name] = write
@@ -117,11 +127,10 @@ class Writer:
                     break
             for name in batch:
                 del self._queue[name]
-        return batch
 
     def _send(self, batch: dict[bytes, Write]) -> int:
         commands: list[Command] = []
-        for name, (value, made_ns) in batch.items():
+        for name, (value, made_ns, _) in batch.items():
             ttl_ns = min(value.ttl_ns or self._max_ttl_ns, self._max_ttl_ns)
             if (left_ms := (made_ns + ttl_ns - time.monotonic_ns()) // 1_000_000) > 0:
                 sealed = self._sealer.seal(name, value)
@@ -131,13 +140,12 @@ class Writer:
         self.doomed.difference_update(written)
         return len(written)
 
-    def _finish(self, batch: dict[bytes, Write], written: int | None) -> None:
+    def _finish(self, written: int) -> None:
         with self._changed:
+            batch, self._batch = self._batch, {}
             self.queued_bytes -= sum(map(_size_of, batch.values()))
-            self._finished += len(batch)
-            if written is not None:
-                self.written += written
-                self.dropped += len(batch) - written
+            self.written += written
+            self.dropped += len(batch) - written
             self._changed.notify_all()
 
 
