@@ -1,0 +1,186 @@
+"""An invalidation acts here at once and elsewhere soon, and nothing brings its entries back."""
+
+import time
+
+import pytest
+from redis_servers import eventually
+
+ENTRIES = [{"model": "m", "version": 1}, {"model": "m", "version": 2}, {"model": "other"}]
+
+
+def stays_gone(fleet, *hosts):
+    """Once the hosts are sharing again, neither they nor a new one has the old answer."""
+    fleet.wait_until_sharing(hosts[0], newcomer := fleet.polling_host())
+    for host in hosts:
+        fleet.wait_until_sharing(newcomer, host)
+    assert {fleet.get(host, "x") for host in (*hosts, fleet.host())} == {None}
+
+
+@pytest.mark.parametrize(
+    ("invalidate", "left"),
+    [
+        (lambda cache: cache.invalidate("m", 1), [None, "old", "old"]),
+        (lambda cache: cache.invalidate("m"), [None, None, "old"]),
+        (lambda cache: cache.clear(), [None, None, None]),
+    ],
+    ids=["version", "model", "all"],
+)
+def test_invalidation_acts_here_at_once_and_elsewhere_within_the_bound(fleet, invalidate, left):
+    here, there = fleet.host(), fleet.polling_host(sync_seconds=0.1)
+    for entry in ENTRIES:
+        fleet.put(here, "x", "old", **entry)
+        fleet.wait_for(there, "x", "old", **entry)
+    invalidate(here)
+    for host in (here, fleet.host()):
+        assert [fleet.get(host, "x", **entry) for entry in ENTRIES] == left
+    time.sleep(0.1)
+    fleet.wait_until_connected(there)  # at once, unless the machine has starved it
+    assert len(there) == left.count("old")
+    assert [fleet.get(there, "x", **entry) for entry in ENTRIES] == left
+    fleet.put(there, "x", "new", **ENTRIES[0])
+    assert fleet.get(here, "x", **ENTRIES[0]) == "new"
+
+
+def test_cache_clear_reaches_the_same_function_on_other_hosts(fleet):
+    weights, hosts = ["old"], (fleet.host(), fleet.polling_host())
+    first, second = (h.memoize(model="m", version=1)(lambda x: weights[0]) for h in hosts)
+    fleet.put(hosts[0], "x", "spared", version=1)
+    assert (first(1), second(1)) == ("old", "old")
+    assert all(host.flush() for host in hosts)
+    weights[0] = "new"
+    first.cache_clear()
+    assert first(1) == "new"
+    eventually(lambda: second(1) == "new")
+    assert fleet.get(fleet.host(), "x", version=1) == "spared"
+
+
+def test_key_made_before_an_invalidation_neither_finds_nor_stores(fleet):
+    here, there = fleet.host(), fleet.polling_host()
+    fleet.put(there, "x", "old")
+    keys = {host: host.key("x", model="m") for host in (here, there)}
+    here.invalidate("m")
+    fleet.wait_for(there, "x", None)
+    fleet.put(fleet.host(), "x", "new")
+    for host, key in keys.items():
+        assert (host.get(key), host.put(key, "old"), host.flush()) == (None, False, True)
+    assert fleet.get(fleet.host(), "x") == "new"
+
+
+def test_answer_from_a_host_that_has_not_heard_is_not_taken(fleet):
+    here, behind = fleet.host(), fleet.host()
+    here.invalidate("m")
+    fleet.put(behind, "x", "old")
+    assert (fleet.get(here, "x"), fleet.get(fleet.host(), "x")) == (None, None)
+
+
+def test_queued_write_keeps_the_epoch_that_it_was_made_under(fleet):
+    cache = fleet.host()
+    with cache._remote._writer._sending:  # holds the queue back
+        cache.put(cache.key("x", model="m"), "old")
+        cache.invalidate("m")
+    assert cache.flush()
+    assert (fleet.get(cache, "x"), fleet.get(fleet.host(), "x")) == (None, None)
+
+
+def test_answer_fetched_across_an_invalidation_is_not_kept(fleet, threads):
+    fleet.put(fleet.host(), "x", "old")
+    cache = fleet.host()
+    with fleet.server.frozen():
+        calls = [threads.start(fleet.get, cache, "x")]
+        threads.settle()
+        calls.append(threads.start(cache.invalidate, "m"))
+        threads.settle()
+    for call in calls:
+        call.result()
+    assert fleet.get(cache, "x") is None
+
+
+@pytest.mark.parametrize("others", [0, 300])
+def test_invalidations_in_an_outage_are_delivered_after_it(fleet, others):
+    link = fleet.link()
+    here, there = fleet.polling_host(link.url), fleet.polling_host()
+    fleet.put(here, "x", "old")
+    fleet.wait_for(there, "x", "old")
+    with link.cut():
+        here.invalidate("m")
+        for n in range(others):
+            here.invalidate(f"model {n}")
+        assert not here.flush()
+        assert (fleet.get(here, "x"), fleet.get(there, "x")) == (None, "old")
+
+    def has_arrived():
+        assert fleet.get(here, "x") is None
+        return fleet.get(there, "x") is None
+
+    eventually(has_arrived)
+    stays_gone(fleet, here, there)
+
+
+def test_cut_off_host_serves_its_own_entries_until_it_reconnects(fleet):
+    link = fleet.link()
+    cut_off = fleet.polling_host(link.url)
+    fleet.put(cut_off, "x", "old")
+    fleet.put(cut_off, "x", "spared", model="other")
+    with link.cut():
+        fleet.host().invalidate("m")
+        fleet.wait_until_connected(cut_off, False)
+        assert fleet.get(cut_off, "x") == "old"
+    fleet.wait_for(cut_off, "x", None)
+    assert fleet.get(cut_off, "x", model="other") == "spared"
+
+
+@pytest.mark.parametrize(
+    "harm", [("DEL",), ("SET", "a string"), ("HSET", "junk", "junk"), ("HSET", "-1", "short")]
+)
+def test_losing_the_epochs_brings_nothing_back(fleet, harm):
+    here, behind = fleet.polling_host(), fleet.polling_host((link := fleet.link()).url)
+    fleet.put(behind, "x", "old")
+    with link.cut():
+        here.invalidate("m")
+        fleet.server.run(harm[0], fleet.epochs(), *harm[1:])
+        assert fleet.get(fleet.host(), "x") is None
+    stays_gone(fleet, here, behind)
+
+
+def test_epochs_stay_bounded_however_many_names_are_invalidated(fleet, monkeypatch):
+    monkeypatch.setattr("servecore.cache.remote.epochs.MOST_NAMES", 8)
+    fleet.put(cache := fleet.host(), "x", "old")
+    for model in ["m", *map(str, range(30))]:
+        cache.invalidate(model)
+        assert fleet.server.client.hlen(fleet.epochs()) <= 9
+        assert fleet.get(cache, "x") is None
+    stays_gone(fleet, cache)
+
+
+@pytest.mark.parametrize("earlier", [False, True], ids=["first", "repeated"])
+@pytest.mark.parametrize("method", ["invalidate", "clear"])
+def test_server_restored_from_an_older_snapshot_brings_nothing_back(start_fleet, method, earlier):
+    fleet = start_fleet()
+    cache = fleet.polling_host()
+    invalidate = cache.clear if method == "clear" else lambda: cache.invalidate("m")
+    if earlier:
+        invalidate()
+    fleet.put(cache, "x", "old")
+    fleet.server.client.save()
+    invalidate()
+    fleet.server.restart()
+    assert len(fleet.names()) == 1
+
+    def is_mended():
+        assert fleet.get(cache, "x") is None
+        return fleet.get(fleet.host(), "x") is None
+
+    eventually(is_mended)
+    stays_gone(fleet, cache)
+
+
+def test_invalidation_passes_through_a_full_server(start_fleet):
+    fleet = start_fleet("--maxmemory-policy", "noeviction")
+    here, there = fleet.polling_host(), fleet.polling_host()
+    fleet.put(there, "x", "old")
+    fleet.server.client.config_set("maxmemory", 1)
+    here.invalidate("m")
+    fleet.wait_for(there, "x", None)
+    assert fleet.get(fleet.host(), "x") is None
+    fleet.server.client.config_set("maxmemory", 0)
+    stays_gone(fleet, here, there)
