@@ -23,6 +23,8 @@ TEST(arena_blocks_never_overlap_and_stay_put_while_pinned) {
   std::vector<std::pair<Pin, std::size_t>> readers(6);
   for (int step = 0; step < 3000; ++step) {
     Request request(store, random() % 60);
+    // Otherwise every key soon has a small entry, and no later put needs room.
+    if (random() % 2 == 0) store.erase(request.key);
     const Counters before = store.stats({});
     if (!put_in_arena(store, request, random() % (256U << (random() % 14)))) {
       CHECK(store.stats({}).entries == before.entries);

@@ -88,6 +88,7 @@ def test_tls_carries_answers(start_fleet, tmp_path):
     assert fleet.get(careless, "x") == bytes(2_000_000)
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # redis-py 5 drops its socket unclosed
 @pytest.mark.parametrize(
     ("address", "trusted", "reason"),
     [

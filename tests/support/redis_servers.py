@@ -137,7 +137,7 @@ class Cluster(contextlib.ExitStack):
             for n, node in enumerate(self.nodes):
                 node.run("CLUSTER", "SET-CONFIG-EPOCH", n + 1)
                 node.run("CLUSTER", "ADDSLOTSRANGE", SLOTS * n // 3, SLOTS * (n + 1) // 3 - 1)
-            for node, other in itertools.permutations(self.nodes, 2):
+            for node, other in itertools.combinations(self.nodes, 2):
                 node.run("CLUSTER", "MEET", HOST, other.port, other.bus_port)
             self.wait_until_whole()
             self.push(stack.pop_all())

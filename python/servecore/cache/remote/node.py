@@ -1,6 +1,7 @@
 """One server: its connections, and the circuit breaker that keeps requests away when it fails."""
 
 import collections
+import contextlib
 import logging
 import math
 import time
@@ -70,7 +71,9 @@ class Node:
         self._idle.append(connection)
 
     def disconnect(self) -> None:
-        self._idle.clear()  # each closes as it is dropped, and only in its own process
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().disconnect()  # in a forked child, this spares the parent's
 
 
 class Exchange:
