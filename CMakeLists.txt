@@ -1,9 +1,17 @@
 cmake_minimum_required(VERSION 3.26...4.4)
 project(servecore LANGUAGES CXX)
 
-# A small hit crosses most of the source files, and inlining across them counts.
-include(CheckIPOSupported)
-check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+option(SERVECORE_SANITIZE "Build with ASan and UBSan; Python must then preload libasan" OFF)
+if(SERVECORE_SANITIZE)
+  # Unoptimised, so that no access is removed before it is checked.
+  add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+                      -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+else()
+  # A small hit crosses most of the source files, and inlining across them counts.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+endif()
 
 include(cmake/core.cmake)
 

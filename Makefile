@@ -3,10 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cc csrc/*/*.cu tests/native/*.h tests/native/*.cc \
-    tests/cuda/*.cc tests/cuda/driver/native/*.h tests/cuda/driver/native/*.cc)
+    tests/cuda/*.cc tests/cuda/driver/native/*.h tests/cuda/driver/native/*.cc \
+    tests/native/kills/*)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-native bench gpu lint format install clean
+.PHONY: demo test test-native fuzz bench gpu lint format install clean
 .PRECIOUS: .venv/%.group
 
 demo: install .venv/demo.group
@@ -15,9 +16,17 @@ demo: install .venv/demo.group
 test: install .venv/test.group test-native
 	$(BIN)/python -m pytest
 
-test-native: build/address/build.ninja build/thread/build.ninja
+test-native: build/address/build.ninja build/thread/build.ninja build/none/build.ninja
 	$(BIN)/cmake --build build/address && build/address/native_tests
 	$(BIN)/cmake --build build/thread && build/thread/native_tests
+	$(BIN)/cmake --build build/none && build/none/native_tests
+
+# libstdc++ is preloaded too, or ASan cannot intercept exceptions. Python leaks at exit by design.
+fuzz: .venv/test.group build/fuzz/build.ninja
+	$(BIN)/cmake --build build/fuzz
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0:handle_abort=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	    PYTHONMALLOC=malloc PYTHONPATH=python $(BIN)/python tests/fuzz/run.py build/fuzz $(ARGS)
 
 bench: install .venv/bench.group
 	$(BIN)/python -m bench $(ARGS)
@@ -69,6 +78,12 @@ build/offline/installed: $(NATIVE_SOURCES) $(shell find python -name '*.py')
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
 	    --target $(@D) . -C build-dir=build/offline-extension \
 	    $(if $(XXHASH_INCLUDE_DIR),-C cmake.define.XXHASH_INCLUDE_DIR="$(abspath $(XXHASH_INCLUDE_DIR))")
+	touch $@
+
+build/fuzz/build.ninja: .venv/build.group
+	$(BIN)/cmake -S . -B $(@D) -G Ninja -DSERVECORE_SANITIZE=ON --log-level=WARNING \
+	    -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+	    -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 	touch $@
 
 build/%/build.ninja: .venv/build.group

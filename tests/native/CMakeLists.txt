@@ -1,4 +1,6 @@
 # Builds the core's tests under one sanitizer: -DSANITIZER=address (with UBSan) or thread.
+# With -DSANITIZER=none it builds the kill tests instead, optimised as the extension is, because
+# what a kill leaves behind depends on the order in which the compiler puts the stores.
 cmake_minimum_required(VERSION 3.26...4.4)
 project(servecore_native_tests LANGUAGES CXX)
 
@@ -7,12 +9,20 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 if(SANITIZER STREQUAL "address")
   set(SANITIZER address,undefined)
 endif()
-add_compile_options(-O1 -g1 -fsanitize=${SANITIZER} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
-add_link_options(-fsanitize=${SANITIZER})
+if(SANITIZER STREQUAL "none")
+  set(CMAKE_BUILD_TYPE Release)
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+  file(GLOB test_sources CONFIGURE_DEPENDS main.cc kills/*.cc)
+else()
+  add_compile_options(-O1 -g1 -fsanitize=${SANITIZER} -fno-sanitize-recover=all
+                      -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${SANITIZER})
+  file(GLOB test_sources CONFIGURE_DEPENDS *.cc)
+endif()
 
 include(../../cmake/core.cmake)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *.cc)
 add_executable(native_tests ${test_sources})
 target_link_libraries(native_tests PRIVATE servecore_core)
 set_target_properties(native_tests PROPERTIES UNITY_BUILD ON)
