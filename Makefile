@@ -7,7 +7,7 @@ CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cc csrc/*/*.cu tests/native/*.h test
     tests/native/kills/*)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-native fuzz bench gpu lint format install clean
+.PHONY: demo test test-native test-frameworks fuzz bench gpu lint format install clean
 .PRECIOUS: .venv/%.group
 
 demo: install .venv/demo.group
@@ -20,6 +20,9 @@ test-native: build/address/build.ninja build/thread/build.ninja build/none/build
 	$(BIN)/cmake --build build/address && build/address/native_tests
 	$(BIN)/cmake --build build/thread && build/thread/native_tests
 	$(BIN)/cmake --build build/none && build/none/native_tests
+
+test-frameworks: install .venv/frameworks.group
+	$(BIN)/python -m pytest tests/frameworks
 
 # libstdc++ is preloaded too, or ASan cannot intercept exceptions. Python leaks at exit by design.
 fuzz: .venv/test.group build/fuzz/build.ninja
