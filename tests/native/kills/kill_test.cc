@@ -64,6 +64,10 @@ std::size_t check_copies(const Change& change) {
 }
 
 void kill_at_each_step(const Change& change) {
+  if (!Victim::uses_ptrace && !Victim::kHasTrapFlag) {
+    std::printf("  SKIPPED: ptrace is refused, so only the random kills in tests/shared can run\n");
+    return;
+  }
   stay_on_this_core();
   const std::size_t steps = check_copies(change);
   const std::size_t kills = std::min(steps, change.real_kills);
@@ -156,6 +160,16 @@ TEST(a_kill_while_finding_and_releasing_does_no_harm) {
     Request request(store, 3);
     Victim::trace([&] { CHECK(store.find(request.key, {})); });
   }});
+}
+
+TEST(the_trap_flag_can_stand_in_for_ptrace) {
+  if (!Victim::kHasTrapFlag) return;
+  const bool before = std::exchange(Victim::uses_ptrace, false);
+  kill_at_each_step({[](Store& store) {
+    Request request(store, Scene::kNew);
+    Victim::trace([&] { CHECK(request.put(200)); });
+  }});
+  Victim::uses_ptrace = before;
 }
 
 TEST(a_kill_while_finding_an_expired_entry_does_no_harm) {
