@@ -19,12 +19,12 @@ class MiniLM:
     """Downloads the model (90 MB) on first use."""
 
     def __init__(self) -> None:
-        tokenizer = Tokenizer.from_file(_download("tokenizer.json"))
+        tokenizer = Tokenizer.from_file(download("tokenizer.json"))
         # The file pads every text to 128 tokens, which would slow the model and flatter the cache.
         tokenizer.padding = Padding(length=None)
         self._tokenizer = tokenizer.compile()
         self._session = onnxruntime.InferenceSession(
-            _download("onnx/model.onnx"), providers=["CPUExecutionProvider"]
+            download("onnx/model.onnx"), providers=["CPUExecutionProvider"]
         )
         self.embed(["The first call is slow, so it is made before anything is timed."])
 
@@ -40,7 +40,7 @@ class MiniLM:
         return sums
 
 
-def _download(filename: str) -> str:
+def download(filename: str) -> str:
     try:
         return hf_hub_download(NAME, filename)
     except Exception as error:  # The hub client's errors have no narrower common base.
