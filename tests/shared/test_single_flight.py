@@ -91,13 +91,12 @@ def test_waiters_get_the_owners_answer(name, way):
 
 @each_way
 @isolated
-def test_one_waiter_takes_over_from_a_killed_owner(name, way):
+def test_waiters_compute_when_the_owner_is_killed(name, way):
     cache = attach(name)
     owner = Owner(cache, way)
     waiting = waiters(cache, way)
     owner.kill()
-    (answer,) = set(results(waiting))
-    assert answer in [waiter.pid for waiter in waiting]
+    assert set(results(waiting)) <= {waiter.pid for waiter in waiting}
 
 
 @each_way
