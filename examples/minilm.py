@@ -1,5 +1,9 @@
 """A real model to put behind the cache: MiniLM sentence embeddings on onnxruntime."""
 
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read when onnxruntime is imported.
+
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
