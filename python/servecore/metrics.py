@@ -56,6 +56,11 @@ class Collector:
     """
 
     def __init__(self, cache: Cache | None, repo: Repository | None = None) -> None:
+        if not (isinstance(cache, Cache | None) and isinstance(repo, Repository | None)):
+            raise TypeError(
+                "Collector takes a servecore.Cache and a servecore.Repository, either of which may "
+                f"be None; got {type(cache).__name__} and {type(repo).__name__}"
+            )
         self._metric = require("prometheus_client", extra="serve").Metric
         self._cache, self._repo = cache, repo
 

@@ -13,7 +13,7 @@ class Cast:
         self.slots: list[Slot] = []
         for slot, inner in self.steps:
             self.slots += [slot, *(inner.slots if inner else ())]
-        self.identity = tuple([slot.fingerprint for slot in self.slots])
+        self.identity = tuple([(slot.version, slot.fingerprint) for slot in self.slots])
 
     def is_current(self) -> bool:
         """Whether no member is being replaced."""

@@ -8,7 +8,7 @@ from servecore.errors import Error, InvalidConfig, ModelNotFound, ModelUnavailab
 from servecore.models.agents import AgentChain
 from servecore.models.backends.base import Config, Tensors
 from servecore.models.cast import Cast
-from servecore.models.inference import Outputs, look_up
+from servecore.models.inference import Outputs, look_up, options_from
 from servecore.models.served import Served
 from servecore.models.signature import Signature
 from servecore.models.slot import Slot
@@ -70,8 +70,11 @@ class Ensemble(Served):
             if not names:
                 continue
             inputs = {name: tensors[t] for name, t in step.inputs.items() if t in tensors}
+            # As a direct request would ask, so that the two share the member's answers.
+            is_all = set(names) == slot.model.signature.outputs.keys()
+            options = options_from(None if is_all else names, parameters)
             try:
-                found = look_up(slot, inputs, (names, dict(parameters)), fresh, inner)
+                found = look_up(slot, inputs, options, fresh, inner)
                 made = found if isinstance(found, Outputs) else found.run()
             except Error as error:
                 raise type(error)(f"in step {step.model!r} of {self.name!r}: {error}") from error

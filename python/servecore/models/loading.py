@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -31,6 +32,8 @@ from servecore.models.tally import LOAD_NS, Tallies
 from servecore.models.upload import Upload
 
 log = logging.getLogger("servecore")
+
+_LONGEST_NAME = 255  # bytes; asking the system about a longer one is an error
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,7 +80,7 @@ class RepositoryLoad(Attempt):
         self._loaded: list[int] = []
 
     def choose(self, serving: Collection[int]) -> None:
-        if not self._source.is_dir():
+        if len(os.fsencode(self.name)) > _LONGEST_NAME or not self._source.is_dir():
             self.absent = True
             raise ModelNotFound(
                 f"there is no model named {self.name!r} in {self._environment.root}"

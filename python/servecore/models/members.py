@@ -1,7 +1,7 @@
 """Which ensembles use which models, and what their loads may ask of the repository."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 from servecore.models.ensemble import Route
@@ -16,6 +16,7 @@ class Members:
     route: Route
     load: LoadMembers
     on_loaded: Callable[[str], None]
+    implied: set[str] = dataclasses.field(default_factory=set)  # loaded only for an ensemble
     # Never pruned: an unloaded ensemble's answers may still be in the cache.
     _users: dict[str, set[str]] = dataclasses.field(default_factory=dict)
 
@@ -31,3 +32,16 @@ class Members:
             found |= new
             pending += new
         return found
+
+    def spared_by(self, name: str, uses: Mapping[str, set[str]]) -> list[str]:
+        """Return the members that nothing needs once this model has gone, at any depth.
+
+        `uses` has the members of each model that is loaded.
+        """
+        gone = [name]
+        while True:
+            ours = set[str]().union(*(uses.get(model, ()) for model in gone))
+            others = set(gone).union(*(uses[model] for model in uses.keys() - gone))
+            if not (spare := ours & self.implied - others):
+                return gone[1:]
+            gone += sorted(spare)

@@ -119,6 +119,7 @@ class Repository(Supervisor):
         check_name(name)
         if files and config is None:
             raise InvalidRequest("a load that brings files must bring a config as well")
+        self._environment.members.implied.discard(name)
         return self._load(
             RepositoryLoad(
                 self._environment,
@@ -231,13 +232,30 @@ class Repository(Supervisor):
         for name in names:
             check_name(name)
             with self._lock:
-                ready = list(self._records[name].ready.values()) if name in self._records else []
-                if self._is_busy(name) or any(slot.model.overridden for slot in ready):
+                record = self._records.get(name) or ModelRecord(name)
+                is_leaving = record.operations and record.operations[-1][0] == self._run_unload
+                ready = [] if is_leaving else list(record.ready.values())
+                if (record.operations and not is_leaving) or any(s.model.overridden for s in ready):
                     continue
-                if refresh or (self._control == "explicit" and not ready):
-                    self._load(
-                        RepositoryLoad(self._environment, name, explicit=False, refresh=refresh)
-                    )
+                if self._control == "explicit" and not ready:
+                    self._environment.members.implied.add(name)
+                elif not refresh:
+                    continue
+                self._load(RepositoryLoad(self._environment, name, explicit=False, refresh=refresh))
+
+    def _spare_members(self, name: str) -> list[str]:
+        """Return the models that were loaded for this ensemble, and that no other one uses."""
+        with self._lock:
+            uses = {
+                record.name: {
+                    step.model
+                    for slot in record.ready.values()
+                    if slot.model.has_members
+                    for step in slot.model.steps
+                }
+                for record in self._records.values()
+            }
+        return self._environment.members.spared_by(name, uses)
 
     def _on_loaded(self, name: str) -> None:
         """An ensemble may have failed only for want of this model."""

@@ -8,6 +8,8 @@ from servecore.errors import InvalidConfig
 from servecore.models.backends.base import Config
 from servecore.models.signature import Signature, TensorSpec
 
+_Form = tuple[str, list[int]]  # a data type, and a shape with any batch axis
+
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
@@ -52,9 +54,7 @@ def steps_of(config: Config) -> list[Step]:
 
 def check_members(own: Signature, steps: Sequence[Step], members: Sequence[Signature]) -> None:
     """Raise unless each step's maps fit what its member declares."""
-    sources: dict[str, tuple[TensorSpec, int]] = {
-        name: (spec, own.max_batch_size) for name, spec in own.inputs.items()
-    }
+    sources = {name: _form(own, spec, inside=True) for name, spec in own.inputs.items()}
     for step, member in zip(steps, members, strict=True):
         where = f"step {step.model!r}"
         if 0 < member.max_batch_size < own.max_batch_size:
@@ -68,11 +68,11 @@ def check_members(own: Signature, steps: Sequence[Step], members: Sequence[Signa
             if name not in step.inputs and not spec.optional:
                 raise InvalidConfig(f"{where} maps no tensor to its model's input {name!r}")
             if source := sources.get(step.inputs.get(name, "")):
-                _check_fit(step.inputs[name], source, where, (spec, member.max_batch_size))
+                _check_fit(step.inputs[name], source, where, _form(member, spec))
         for name in step.outputs.keys() & member.outputs.keys():
-            sources[step.outputs[name]] = member.outputs[name], member.max_batch_size
+            sources[step.outputs[name]] = _form(member, member.outputs[name])
     for name in own.outputs.keys() & sources.keys():
-        _check_fit(name, sources[name], "the ensemble", (own.outputs[name], own.max_batch_size))
+        _check_fit(name, sources[name], "the ensemble", _form(own, own.outputs[name], inside=True))
 
 
 def needed_for(outputs: Collection[str], steps: Sequence[Step]) -> set[str]:
@@ -102,15 +102,17 @@ def _check_names(where: str, kind: str, used: Collection[str], declared: Collect
             raise InvalidConfig(f"{where} maps the {kind} {name!r}, but it has {list(declared)}")
 
 
-def _check_fit(
-    tensor: str, source: tuple[TensorSpec, int], reader: str, target: tuple[TensorSpec, int]
-) -> None:
-    made, wanted = ([-1] * (batch > 0) + list(spec.outside) for spec, batch in (source, target))
+def _form(owner: Signature, spec: TensorSpec, *, inside: bool = False) -> _Form:
+    batch = [-1] if owner.max_batch_size else []
+    return spec.data_type, [*batch, *(spec.inside if inside else spec.outside)]
+
+
+def _check_fit(tensor: str, source: _Form, reader: str, target: _Form) -> None:
+    (made_type, made), (wanted_type, wanted) = source, target
     fits = len(made) == len(wanted) and all(
         left == right or -1 in (left, right) for left, right in zip(made, wanted, strict=True)
     )
-    if not fits or source[0].data_type != target[0].data_type:
+    if not fits or made_type != wanted_type:
         raise InvalidConfig(
-            f"tensor {tensor!r} is {source[0].data_type} {made}, but {reader} expects "
-            f"{target[0].data_type} {wanted}"
+            f"tensor {tensor!r} is {made_type} {made}, but {reader} expects {wanted_type} {wanted}"
         )

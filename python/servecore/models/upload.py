@@ -1,5 +1,6 @@
 """A model's files that came with a load, and are not in the repository."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -15,7 +16,7 @@ class Upload:
 
     def __init__(self, name: str, files: Mapping[str, bytes]) -> None:
         root = tempfile.mkdtemp(prefix="servecore-upload-")
-        weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
+        weakref.finalize(self, _remove, root, os.getpid())
         self.folder = Path(root, name)
         for relative, data in files.items():
             try:
@@ -25,3 +26,8 @@ class Upload:
             except (OSError, ValueError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
                 raise InvalidRequest(f"cannot write the file {relative!r}: {cause}") from None
+
+
+def _remove(root: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child inherits the finaliser
+        shutil.rmtree(root, ignore_errors=True)

@@ -116,6 +116,8 @@ def _from_json(text: str) -> Any:
     # Older protobufs let some values of the wrong type through to Python's own errors.
     except (protobuf.json_format.ParseError, TypeError, ValueError) as error:
         raise InvalidConfig(f"config: {_explain(str(error))}") from None
+    except RecursionError:
+        raise InvalidConfig("config: the JSON is nested too deeply") from None
 
 
 def _check_nesting(value: object, message: Any, where: str) -> None:
