@@ -137,12 +137,16 @@ PyObject* cache_delete(PyObject* self, PyObject* const* args, Py_ssize_t count,
     static const Signature<1> signature("delete", {"key"}, 1, 1);
     const auto [key] = signature.parse(args, count, keywords);
     const Access access(state_of(self));
-    const Key& doomed = key_from(key, access.cache().origin).key;
+    Store& store = access.store();
+    const bool may_wait = store.gate().is_shared();
+    Key doomed = key_from(key, access.cache().origin).key;
+    if (may_wait) doomed = without_gil([&] { return store.for_removal(doomed); });
     // The server's copy goes first, or a lookup could bring it back.
     const py::object remote = access.cache().remote;
-    const bool was_remote = remote && remote.attr("delete")(py::handle(key)).cast<bool>();
-    const auto erase = [&] { return access.store().erase(doomed); };
-    const bool was_here = access.store().gate().is_shared() ? without_gil(erase) : erase();
+    const bool was_remote =
+        remote && remote.attr("delete")(new_key(doomed, access.cache().origin)).cast<bool>();
+    const auto erase = [&] { return store.erase(doomed); };
+    const bool was_here = may_wait ? without_gil(erase) : erase();
     return py::bool_(was_here || was_remote);
   });
 }

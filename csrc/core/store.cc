@@ -13,6 +13,9 @@ namespace {
 // How many entries a long operation handles before it lets others have the lock.
 constexpr std::size_t kStepsPerLock = 256;
 
+// Epochs from here up are never current. Keys get them when the lock cannot be had.
+constexpr Epoch kFirstDeadEpoch = Epoch{1} << 63U;
+
 std::size_t checked_size(std::size_t bytes) {
   if (bytes < Ledger::kMinBytes || bytes > Ledger::kMaxBytes) {
     throw std::invalid_argument("a cache holds from 16 KiB to 256 GiB");
@@ -43,8 +46,7 @@ Store::Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes, S
 Stamp Store::stamp(const Scope& scope) {
   const Lock lock(gate_);
   if (!lock) {
-    // An epoch that is never current and never repeated, so the key is dead and equals no other.
-    static std::atomic<Epoch> next_dead = Epoch{1} << 63U;
+    static std::atomic<Epoch> next_dead = kFirstDeadEpoch;  // so that the key equals no other
     const Epoch dead = next_dead++;
     const std::uint16_t slot = ledger_.models().find(scope.model).value_or(Models::kSharedSlot);
     return {.scope = scope, .model_slot = slot, .epoch = dead, .checked_at = dead};
@@ -114,7 +116,7 @@ void Store::look_up(const Key& key, Pin& pin, Lookup lookup) {
 // Empties the pin if its entry answers another request with the same digest.
 void Store::verify(const Key& key, Pin& pin, Lookup lookup) {
   if (!pin || same_request(*pin.entry_, key)) return;
-  const Pin foreign = std::move(pin);
+  const Pin foreign = std::exchange(pin, {});
   if (const Lock lock(gate_); lock) {
     recount_as_miss(ledger_.counters(key.stamp.model_slot), *foreign.entry_, lookup);
   }
@@ -266,6 +268,16 @@ bool Store::publish(const Key& key, Pin pin, Lifetime lifetime) {
   ++(admissible ? counters.inserts : counters.rejected);
   detach(pin);
   return admissible;
+}
+
+Key Store::for_removal(Key key) {
+  const RequiredLock lock(gate_);
+  if (key.stamp.epoch >= kFirstDeadEpoch) {
+    const Epoch dead = std::exchange(key.stamp.epoch, ledger_.epoch_of(key.stamp.scope));
+    key.digest = with_epoch(with_epoch(key.digest, dead), key.stamp.epoch);
+  }
+  if (is_current(key.stamp)) key.stamp.checked_at = latest_epoch();
+  return key;
 }
 
 bool Store::erase(const Key& key) {

@@ -176,6 +176,10 @@ class Store {
   // Lists a filled reservation. Returns whether the store now has a response for the key.
   bool publish(const Key& key, Pin pin, Lifetime lifetime);
 
+  // Readies a key for a removal, which must not miss its entry because of a stall: one that was
+  // made during a stall gets its scope's present epoch, and a live one is known to be so unlocked.
+  Key for_removal(Key key);
+
   bool erase(const Key& key);
   std::size_t evict(std::size_t count);
 

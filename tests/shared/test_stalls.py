@@ -85,6 +85,20 @@ def test_removals_time_out_during_a_stall_and_do_not_seem_to_succeed(name):
 
 
 @isolated
+def test_key_made_during_a_stall_stores_nothing_but_still_deletes(name):
+    cache = sc.Cache(SIZE, shared=name)
+    cache.invalidate("m")  # so that its epoch is not the first
+    holder = stall(cache)
+    newcomer = sc.Cache(SIZE, shared=name)
+    kept, other = (newcomer.key(request, model="m") for request in ("kept", "other"))
+    holder.resume()
+    wait_until(lambda: get(cache, "kept") == "answer")
+    assert (newcomer.delete(other), newcomer.delete(kept)) == (False, True)
+    assert newcomer.put(other, "of an unknown epoch") is False
+    assert get(cache, "kept") is None
+
+
+@isolated
 def test_worker_can_start_and_close_during_a_stall(name):
     def start():
         with sc.Cache(SIZE, shared=name) as cache:
