@@ -10,6 +10,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -32,7 +33,11 @@ BARE = "redis-py GET"
 
 
 def measure() -> Iterator[Row]:
-    with server() as port:
+    program = os.environ.get("SERVECORE_REDIS_SERVER", "redis-server")
+    if not shutil.which(program):
+        print(f"skipped, since {program} is not installed", file=sys.stderr)
+        return
+    with server(program) as port:
         for size in (KIB, 64 * KIB):
             yield from hits(port, size)
 
@@ -86,10 +91,8 @@ def round_of(timer: timeit.Timer, cache: sc.Cache) -> Round:
 
 
 @contextlib.contextmanager
-def server() -> Iterator[int]:
+def server(program: str) -> Iterator[int]:
     """Yields the port of a server of our own."""
-    program = os.environ.get("SERVECORE_REDIS_SERVER", "redis-server")
-    require(shutil.which(program), f"{program} is installed")
     with tempfile.TemporaryDirectory() as folder, socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((HOST, 0))

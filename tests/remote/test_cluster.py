@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from redis_servers import Cluster, eventually
+from redis_servers import Cluster, certify, eventually
 
 REQUESTS = range(100)
 
@@ -38,6 +38,19 @@ def test_any_node_leads_to_all_the_entries(fleet, cluster, caplog):
     assert all(fleet.names(node) for node in cluster.nodes)
     assert [hits(fleet, fleet.host(node.url)) for node in cluster.nodes] == [100] * 3
     assert caplog.text == ""
+
+
+def test_password_and_tls_reach_every_node(fleet_on, tmp_path):
+    certificate = certify(tmp_path / "cluster.pem")
+    with Cluster(password="open sesame", tls=certificate) as cluster:
+        fleet, url = fleet_on(cluster), f"{cluster.url}?ssl_ca_certs={certificate}"
+        with fleet.host(url, password="open sesame") as cache:
+            for n in REQUESTS:
+                fleet.put(cache, n, -n)
+            assert all(fleet.names(node) for node in cluster.nodes)
+            assert hits(fleet, cache) == 100
+        with pytest.raises(PermissionError):
+            fleet.host(url, password="another")
 
 
 def test_batch_is_one_round_trip_a_node(fleet, cluster, round_trips):

@@ -61,6 +61,8 @@ class Server(contextlib.ExitStack):
         if clustered:
             self.bus_port = self._reserve_port()
             self._command += ["--cluster-enabled", "yes", "--cluster-port", self.bus_port]
+        if clustered and tls:
+            self._command += ["--tls-cluster", "yes", "--tls-ca-cert-file", tls]
         self.client = self.enter_context(
             redis.Redis(
                 unix_socket_path=str(self.socket),
@@ -126,13 +128,15 @@ class Server(contextlib.ExitStack):
 
 
 class Cluster(contextlib.ExitStack):
-    """Three primaries, none of which ever gives up on another."""
+    """Three primaries, none of which ever gives up on another. `settings` are `Server`'s."""
 
-    def __init__(self):
+    def __init__(self, **settings):
         super().__init__()
         with contextlib.ExitStack() as stack:
             patience = ("--cluster-node-timeout", 600_000)
-            self.nodes = [stack.enter_context(Server(*patience, clustered=True)) for _ in range(3)]
+            self.nodes = [
+                stack.enter_context(Server(*patience, clustered=True, **settings)) for _ in range(3)
+            ]
             self.url = self.nodes[0].url
             for n, node in enumerate(self.nodes):
                 node.run("CLUSTER", "SET-CONFIG-EPOCH", n + 1)

@@ -65,7 +65,10 @@ class Node:
         try:
             return self._idle.pop(), True
         except IndexError:
-            return self._connection_class(**self._options), False
+            connection = self._connection_class(**self._options)
+        # redis-py 5.0 loses this option on a Unix socket, which would then wait for ever.
+        connection.socket_timeout = self._options["socket_timeout"]
+        return connection, False
 
     def give_back(self, connection: Any) -> None:
         self._idle.append(connection)
