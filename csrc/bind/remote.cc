@@ -7,6 +7,7 @@
 #include "bind/gil.h"
 #include "bind/key.h"
 #include "bind/topics.h"
+#include "core/nh.h"
 #include "cuda/device_store.h"
 
 namespace servecore::bind {
@@ -46,12 +47,31 @@ void adopt(cuda::DeviceStore& store, py::handle given, const py::buffer& flat, s
   });
 }
 
+// What a MAC signs in place of `data`: its length, the NH sums of its whole blocks, and the rest.
+py::object condense(const py::buffer& data, const py::bytes& key) {
+  if (contents(key).size() != kNhKeyBytes) throw py::value_error("an NH key has 4096 bytes");
+  const HeldBuffer held(data);
+  const std::uint64_t size = held.bytes().size();
+  const Bytes rest = held.bytes().last(size % kNhBlockBytes);
+  const std::size_t rest_at = sizeof size + (size / kNhBlockBytes * kNhSumBytes);
+  py::object condensed =
+      own(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(rest_at + rest.size())));
+  auto* out = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(condensed.ptr()));
+  std::memcpy(out, &size, sizeof size);
+  const Bytes secret = contents(key);
+  work_on(size, [&] { nh(held.bytes(), secret.data(), out + sizeof size); });
+  copy_bytes(rest, out + rest_at);
+  return condensed;
+}
+
 }  // namespace
 
 void init_remote(py::module_& module) {
   module.def("portable_key", &portable_key);
   module.def("live_scope", &live_scope);
   module.def("adopt", &adopt);
+  module.def("condense", &condense);
+  module.attr("NH_KEY_BYTES") = kNhKeyBytes;
   module.def("count_error", [](cuda::DeviceStore& store, py::handle key) {
     store.count(key_in(store, key).stamp, &Counters::errors, 1);
   });

@@ -1,10 +1,13 @@
 """Only a value that the fleet wrote under a key answers it, and no other key is touched."""
 
 import os
+import random
 
+import numpy as np
 import pytest
 
 import servecore as sc
+from servecore import _core
 
 
 def flip(value, place):
@@ -31,6 +34,34 @@ def test_truncated_extended_altered_or_foreign_value_is_a_counted_miss(fleet):
     assert_all_missed(fleet, reader, len(bad))
     client.set(name, good, keepttl=True)
     assert fleet.get(reader, "x") == "answer"
+
+
+def test_large_value_that_is_altered_anywhere_is_a_counted_miss(fleet):
+    response = random.Random(0).randbytes(5000)
+    fleet.put(fleet.host(), "x", response)
+    (name,), client, reader = fleet.names(), fleet.server.client, fleet.host()
+    good = client.get(name)
+    bad = [flip(good, place) for place in range(0, len(good), 7)]
+    bad += [good[:-1024], good + bytes(1024)]
+    bad += [good[:200] + good[1224:2248] + good[200:1224] + good[2248:]]
+    for value in bad:
+        client.set(name, value, keepttl=True)
+        assert fleet.get(reader, "x") is None
+    assert_all_missed(fleet, reader, len(bad))
+    client.set(name, good, keepttl=True)
+    assert fleet.get(reader, "x") == response
+
+
+@pytest.mark.parametrize("size", [0, 1, 1023, 1024, 1025, 5000, 200_000])
+def test_what_the_mac_signs_follows_the_definition_of_nh(size):
+    rng = random.Random(size)
+    data, key, whole = rng.randbytes(size), rng.randbytes(4096), size - size % 1024
+    blocks = np.frombuffer(data[:whole], "<u4").reshape(-1, 1, 256)
+    words = (blocks + np.frombuffer(key, "<u4").reshape(4, 256)).astype("<u8")
+    sums = (words[..., :128] * words[..., 128:]).sum(axis=-1)
+    unaligned = memoryview(b"." + data)[1:]
+    expected = size.to_bytes(8, "little") + sums.tobytes() + data[whole:]
+    assert _core.condense(unaligned, key) == expected
 
 
 def test_value_under_another_key_is_a_counted_miss(fleet):

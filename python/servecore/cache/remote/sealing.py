@@ -2,8 +2,9 @@
 
     value = version(4) ttl_ns(8) cost_ns(4) era(16) mac(32) encoding
 
-The MAC is HMAC-SHA256 over the key's name and all the rest of the value. The era says which
-invalidations the writer had seen.
+The MAC is HMAC-SHA256 over the key's name and all the rest of the value. As in UMAC, the encoding
+is first condensed by NH under a key of its own, which is ten times as fast as SHA-256. The era
+says which invalidations the writer had seen.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from servecore import _core
 
 MIN_SECRET_BYTES = 16
 
-_VERSION = b"sc\0\1"  # raise it with any change to this layout, the codec's or that of keys
+_VERSION = b"sc\0\2"  # raise it with any change to this layout, the codec's or that of keys
 _FIELDS = struct.Struct("<4sQf16s")
 _HEADER_BYTES = _FIELDS.size + 32
 
@@ -50,6 +51,7 @@ class Sealer:
         self._prefix = f"{prefix}:{derive(secret, 'fleet', 6).hex()}:".encode()
         self._namer = hashlib.blake2b(key=derive(secret, "key names"), digest_size=20)
         self._mac = hmac.new(derive(secret, "value MAC"), digestmod="sha256")
+        self._nh_key = derive(secret, "value NH", _core.NH_KEY_BYTES)
         self.epochs_name = self._prefix + b"epochs"
 
     def name(self, portable_key: bytes) -> bytes:
@@ -74,6 +76,5 @@ class Sealer:
 
     def _sign(self, name: bytes, fields: bytes, encoding: bytes | memoryview) -> bytes:
         mac = self._mac.copy()
-        mac.update(name + fields)
-        mac.update(encoding)
+        mac.update(name + fields + _core.condense(encoding, self._nh_key))
         return mac.digest()
