@@ -21,9 +21,9 @@ HOST = "127.0.0.1"
 DEADLINE = 60  # Only a hang reaches this many seconds.
 
 
-def eventually(condition):
+def eventually(condition, seconds=DEADLINE):
     """Return what `condition` does, once that is true."""
-    deadline = time.monotonic() + DEADLINE
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.01)

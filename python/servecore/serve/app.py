@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -22,7 +22,7 @@ from servecore.metrics import Collector
 from servecore.models import ModelState, Repository
 from servecore.models.config import with_defaults
 from servecore.serve import bodies, reports
-from servecore.serve.errors import Refusal, brief, status_of
+from servecore.serve.errors import Refusal, brief, message_of, status_of
 from servecore.serve.infer import Infer
 
 _MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
@@ -63,8 +63,9 @@ def create_app(
 class _App(Starlette):
     def __init__(self, routes: list[Route], infer: Infer) -> None:
         routes += [Route(f"{path}/infer", infer, methods=["POST"]) for path in _MODEL_PATHS]
-        handlers = dict.fromkeys((Error, Refusal, HTTPException, Exception), _error_response)
-        super().__init__(routes=routes, exception_handlers=handlers)
+        errors = Error, Refusal, HTTPException, ClientDisconnect, Exception
+        super().__init__(routes=routes, exception_handlers=dict.fromkeys(errors, _error_response))
+        self.router.redirect_slashes = False  # it would send a client to any Host that it names
         self._infer = infer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -152,7 +153,7 @@ class _Routes:
     async def unload(self, request: Request) -> Response:
         parameters, names = await self._control_parameters(request), [request.path_params["name"]]
         if bodies.field(parameters, "unload_dependents", bool, False):
-            names += reports.members_of(self._repo, names[0])
+            names += self._repo._spare_members(names[0])
         unloads = [asyncio.wrap_future(self._repo.unload(name)) for name in names]
         await asyncio.shield(asyncio.gather(*unloads))
         return Response()
@@ -171,7 +172,7 @@ class _Routes:
         return parameters
 
     async def _body(self, request: Request) -> dict[str, Any]:
-        headers = dict(request.scope["headers"])
+        headers = bodies.headers_of(request.scope)
         body = await bodies.read_body(request.receive, headers, self._limit)
 
         def parse() -> dict[str, Any]:
@@ -202,4 +203,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
         response = _json({"error": message}, error.status_code)
         response.headers.update(error.headers or {})
         return response
-    return _json({"error": str(error)}, status_of(error))
+    response = _json({"error": message_of(error)}, status_of(error))
+    if isinstance(error, Refusal) and error.closes:
+        response.headers["connection"] = "close"
+    return response

@@ -1,18 +1,20 @@
 """Request and response bodies, within limits. Memory is taken only for bytes that have arrived."""
 
+import asyncio
 import json
 import re
 import zlib
 from typing import Any
 
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from servecore.errors import InvalidRequest
 from servecore.serve.errors import Refusal, brief
 
 Headers = dict[bytes, bytes]
 
+_PATIENCE_SECONDS = 30.0  # for the next piece of a body
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _INFLATE_BYTES = 1 << 20
 _ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
@@ -21,19 +23,33 @@ _FREE_CONTAINERS = 1 << 16
 _BYTES_PER_CONTAINER = 32
 
 
+def headers_of(scope: Scope) -> Headers:
+    """A header that is repeated means the list of its values."""
+    if len(headers := dict(scope["headers"])) == len(scope["headers"]):
+        return headers
+    values: dict[bytes, list[bytes]] = {}
+    for name, value in scope["headers"]:
+        values.setdefault(name, []).append(value)
+    return {name: b", ".join(listed) for name, listed in values.items()}
+
+
 async def read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
     if (declared := length_in(headers, b"content-length")) and declared > limit:
         raise _too_large("the body", limit)
-    pieces, size = [], 0
-    while True:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientDisconnect
-        pieces.append(message.get("body", b""))
-        if (size := size + len(pieces[-1])) > limit:
-            raise _too_large("the body", limit)
-        if not message.get("more_body"):
-            return b"".join(pieces)
+    pieces, size, clock = [], 0, asyncio.get_running_loop().time
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS) as deadline:
+            while (message := await receive())["type"] == "http.request":
+                pieces.append(message.get("body", b""))
+                if (size := size + len(pieces[-1])) > limit:
+                    raise _too_large("the body", limit)
+                if not message.get("more_body"):
+                    return b"".join(pieces)
+                deadline.reschedule(clock() + _PATIENCE_SECONDS)
+    except TimeoutError:
+        promised = f", but Content-Length is {declared}" if declared else ""
+        raise Refusal(408, f"the body stopped after {size} bytes{promised}", closes=True) from None
+    raise ClientDisconnect
 
 
 def length_in(headers: Headers, name: bytes) -> int | None:
@@ -55,9 +71,12 @@ def decompress(body: bytes, headers: Headers, limit: int) -> bytes:
     stream, pieces, size = zlib.decompressobj(_WINDOW_BITS[coding]), [], 0
     try:
         for start in range(0, len(body), _INFLATE_BYTES):
-            pieces.append(stream.decompress(body[start : start + _INFLATE_BYTES], limit - size + 1))
-            if (size := size + len(pieces[-1])) > limit:
-                raise _too_large("the decompressed body", limit)
+            unread = body[start : start + _INFLATE_BYTES]
+            while piece := stream.decompress(unread, _INFLATE_BYTES):
+                if (size := size + len(piece)) > limit:
+                    raise _too_large("the decompressed body", limit)
+                pieces.append(piece)
+                unread = stream.unconsumed_tail
             if stream.unused_data:
                 raise InvalidRequest(f"the body goes on after the end of its {coding} stream")
     except zlib.error as error:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import re
-from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -12,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 from servecore.errors import Error
 from servecore.models import Outputs, Repository
 from servecore.serve import bodies
-from servecore.serve.errors import Refusal, status_of
-from servecore.serve.messages import Head, format_response, parse_request
+from servecore.serve.errors import Refusal, message_of, status_of
+from servecore.serve.messages import Head, format_response, parse_head, parse_inputs, parse_raw
 
 log = logging.getLogger("servecore")
 
@@ -28,6 +27,7 @@ _CACHE_STATUS = {
     False: (b"cache-status", b"servecore; fwd=miss"),
 }
 _LONG_WORK_BYTES = 1 << 16  # of JSON or compression, beyond which a thread does it
+_LONG_WORK_STRINGS = 1 << 11
 
 
 class Infer:
@@ -46,23 +46,33 @@ class Infer:
         except ClientDisconnect:
             return
         except Exception as error:
-            status = status_of(error)
+            status, message = status_of(error), message_of(error)
             if status == 500:
-                is_known = isinstance(error, Error | Refusal)
-                log.error("a request to %r failed: %s", name, error, exc_info=not is_known)
-            body, headers = json.dumps({"error": str(error)}).encode(), [_JSON]
+                is_known = isinstance(error, Error)
+                log.error("a request to %r failed: %r", name, message, exc_info=not is_known)
+            body, headers = json.dumps({"error": message}).encode(), [_JSON]
+            if isinstance(error, Refusal) and error.closes:
+                headers.append((b"connection", b"close"))
         headers.append((b"content-length", b"%d" % len(body)))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
     async def _reply(self, name: str, version: str | None, scope: Scope, receive: Receive) -> Reply:
-        headers = dict(scope["headers"])
+        headers = bodies.headers_of(scope)
         json_length = bodies.length_in(headers, _JSON_LENGTH)
         body = await bodies.read_body(receive, headers, self._max_body)
-        if b"content-encoding" in headers or (json_length or len(body)) > _LONG_WORK_BYTES:
-            head, inputs = await asyncio.to_thread(self._parse, body, json_length, headers)
+        if b"content-encoding" in headers:
+            body = await asyncio.to_thread(bodies.decompress, body, headers, self._max_body)
+        if json_length == 0:
+            with self._repo.acquire(name, version) as held:
+                head, inputs = parse_raw(body, held.model.signature)
+        elif (json_length or len(body)) > _LONG_WORK_BYTES:
+            head = await asyncio.to_thread(parse_head, body, json_length, self._max_body)
+            inputs = await asyncio.to_thread(parse_inputs, head, body)
+        elif (head := parse_head(body, json_length, self._max_body)).strings > _LONG_WORK_STRINGS:
+            inputs = await asyncio.to_thread(parse_inputs, head, body)
         else:
-            head, inputs = parse_request(body, json_length, self._max_body)
+            inputs = parse_inputs(head, body)
         outputs = await self._repo.ainfer(
             name,
             inputs,
@@ -72,17 +82,23 @@ class Infer:
             fresh=b"cache-control" in headers and bool(_NO_CACHE.search(headers[b"cache-control"])),
             queue_limit=self._max_queue,
         )
-        if (coding := bodies.accepted_coding(headers)) or not head.is_all_binary:
-            size = sum(array.nbytes for array in outputs.values())
-            if size > _LONG_WORK_BYTES:
-                return await asyncio.to_thread(_format, name, head, outputs, coding)
+        coding = bodies.accepted_coding(headers)
+        if _is_long_work(outputs, is_copied=head.is_all_binary and not coding):
+            return await asyncio.to_thread(_format, name, head, outputs, coding)
         return _format(name, head, outputs, coding)
 
-    def _parse(
-        self, body: bytes, json_length: int | None, headers: bodies.Headers
-    ) -> tuple[Head, dict[str, Any]]:
-        body = bodies.decompress(body, headers, self._max_body)
-        return parse_request(body, json_length, self._max_body)
+
+def _is_long_work(outputs: Outputs, *, is_copied: bool) -> bool:
+    """Copying numbers is quick at any size. JSON, compression and many strings are not."""
+    size = 0
+    for array in outputs.values():
+        if getattr(array.dtype, "kind", "f") in "OSUT":  # PyTorch's dtypes have no kind
+            if array.size > _LONG_WORK_STRINGS:
+                return True
+            size += sum(map(len, array.flat))
+        else:
+            size += array.nbytes
+    return size > _LONG_WORK_BYTES and not is_copied
 
 
 def _format(name: str, head: Head, outputs: Outputs, coding: str | None) -> Reply:

@@ -10,7 +10,9 @@ import numpy as np
 
 from servecore.errors import InferenceError, InvalidRequest
 from servecore.models import Outputs
+from servecore.models.datatypes import numpy_dtype
 from servecore.models.device_tensors import host_copies
+from servecore.models.signature import Signature
 from servecore.serve import tensors
 from servecore.serve.bodies import field, parse_object
 from servecore.serve.errors import Refusal, brief
@@ -36,20 +38,21 @@ class _Input:
 class Head:
     """The JSON part of a request. One may serve many requests, so nothing changes it."""
 
-    id: str | None
+    length: int
     inputs: list[_Input]
-    outputs: list[str] | None
-    binary_outputs: dict[str, bool]
     binary_by_default: bool
-    parameters: dict[str, Any] | None
+    id: str | None = None
+    strings: int = 0  # how many BYTES elements the inputs have
+    outputs: list[str] | None = None
+    binary_outputs: dict[str, bool] = dataclasses.field(default_factory=dict)
+    parameters: dict[str, Any] | None = None
 
     @property
     def is_all_binary(self) -> bool:
         return all(self.binary_outputs.values()) if self.outputs else self.binary_by_default
 
 
-def parse_request(body: bytes, json_length: int | None, limit: int) -> tuple[Head, dict[str, Any]]:
-    """Return the head and the inputs, which may be views of the body."""
+def parse_head(body: bytes, json_length: int | None, limit: int) -> Head:
     end = len(body) if json_length is None else json_length
     if end > len(body):
         raise InvalidRequest(
@@ -57,8 +60,12 @@ def parse_request(body: bytes, json_length: int | None, limit: int) -> tuple[Hea
         )
     # With binary tensors, a client sends the same head again and again.
     remember = end < len(body) and end <= _REMEMBERED_BYTES
-    head = (_remembered_head if remember else _parse_head)(body[:end], limit)
-    inputs, view = {}, memoryview(body)
+    return (_remembered_head if remember else _parse_head)(body[:end], limit)
+
+
+def parse_inputs(head: Head, body: bytes) -> dict[str, Any]:
+    """The arrays may be views of the body."""
+    inputs, view, end = {}, memoryview(body), head.length
     for tensor in head.inputs:
         try:
             if isinstance(tensor.data, list):
@@ -74,7 +81,25 @@ def parse_request(body: bytes, json_length: int | None, limit: int) -> tuple[Hea
             raise InvalidRequest(f"input {brief(tensor.name)}: {error}") from None
     if end < len(body):
         raise InvalidRequest(f"the body has {len(body) - end} bytes that belong to no input")
-    return head, inputs
+    return inputs
+
+
+def parse_raw(body: bytes, signature: Signature) -> tuple[Head, dict[str, Any]]:
+    """Read a body that has no JSON: one row of a model's only input."""
+    specs = list(signature.inputs.items())
+    if len(specs) != 1 or specs[0][1].outside.count(-1) > 1:
+        raise InvalidRequest(
+            "Inference-Header-Content-Length is 0, which needs a model that declares one input, "
+            "with one variable extent at most"
+        )
+    name, spec = specs[0]
+    dtype, dims = numpy_dtype(spec.data_type), (1,) * (signature.max_batch_size > 0) + spec.outside
+    count = 1 if dtype.kind == "O" else len(body) // dtype.itemsize
+    shape = tuple(count // (abs(math.prod(dims)) or 1) if n == -1 else n for n in dims)
+    if dtype.kind == "O":
+        body = len(body).to_bytes(4, "little") + body
+    head = Head(length=0, inputs=[_Input(name, dtype, shape, len(body))], binary_by_default=True)
+    return head, parse_inputs(head, body)
 
 
 def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, int | None]:
@@ -116,7 +141,8 @@ def _parse_head(text: bytes, limit: int) -> Head:
                 f"the parameter {name} is not supported: no model keeps a sequence"
             )
     inputs = [_parse_input(*named) for named in _entries(request, "inputs", ...).items()]
-    if sum(math.prod(one.shape) for one in inputs if one.dtype.kind == "O") > tensors.MOST_STRINGS:
+    strings = sum(math.prod(one.shape) for one in inputs if one.dtype.kind == "O")
+    if strings > tensors.MOST_STRINGS:
         raise Refusal(413, f"a request may have {tensors.MOST_STRINGS} BYTES elements")
     binary = field(parameters, "binary_data_output", bool, False)
     outputs = {
@@ -125,6 +151,8 @@ def _parse_head(text: bytes, limit: int) -> Head:
     }
     ours = _TRANSPORT_PARAMETERS.union(_SEQUENCE_PARAMETERS)
     return Head(
+        length=len(text),
+        strings=strings,
         id=field(request, "id", str, None),
         inputs=inputs,
         outputs=list(outputs) or None,

@@ -1,5 +1,6 @@
 """What the protocol says about a repository and its models."""
 
+import contextlib
 from typing import Any
 
 from servecore.errors import ModelNotFound, ModelUnavailable
@@ -45,11 +46,13 @@ def is_ready(repo: Repository) -> bool:
     """Whether each model has a ready version, but for those that were unloaded on request."""
     failures = repo.failures()
     for name, versions in repo.states().items():
-        if any(known.state is ModelState.READY for known in versions.values()):
+        states = {known.state for known in versions.values()}
+        if ModelState.READY in states:
             continue
-        reasons = {known.reason for known in versions.values()}
-        if name in failures or "unloaded" not in reasons or "" in reasons:
+        if name in failures or ModelState.LOADING in states or not states:
             return False
+        with contextlib.suppress(ModelNotFound, ModelUnavailable), repo.acquire(name):
+            return False  # it is loaded, so it is an ensemble that lacks a member
     return True
 
 
@@ -63,18 +66,6 @@ def statistics(repo: Repository, name: str | None, version: Version) -> Report:
                 if key[0] == name and (version is None or key[1] == held.version)
             }
     return {"model_stats": [_model_statistics(*key, stats) for key, stats in found.items()]}
-
-
-def members_of(repo: Repository, name: str) -> list[str]:
-    """Return the models that an ensemble uses, at any depth."""
-    found = [name]
-    for model in found:
-        try:
-            steps = repo.config(model).get("ensemble_scheduling", {}).get("step", [])
-        except (ModelNotFound, ModelUnavailable):
-            continue
-        found += {step["model_name"] for step in steps} - set(found)
-    return found[1:]
 
 
 def _tensors(config: Config, kind: str) -> list[Report]:

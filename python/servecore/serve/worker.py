@@ -16,11 +16,13 @@ from servecore.extras import require
 from servecore.models import Repository
 from servecore.serve import reports
 from servecore.serve.app import create_app
+from servecore.serve.protocol import Protocol
 
 log = logging.getLogger("servecore")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _KEEP_ALIVE_SECONDS = 600  # longer than clients and balancers keep theirs, so they close first
+_LEAST_CLOSE_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +36,11 @@ class Settings:
     repository: dict[str, Any]
     app: dict[str, Any]
 
+    @property
+    def close_timeout(self) -> float:
+        """For models to be finalised, once requests have had `exit_timeout`."""
+        return max(self.exit_timeout, _LEAST_CLOSE_SECONDS)
+
 
 def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
     """Serve until a stop signal. `on_ready` gets a table of the models once they are loaded."""
@@ -44,8 +51,9 @@ def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], N
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(Cache(**settings.cache)) if settings.cache else None
         repo = Repository(cache=cache, **settings.repository)
-        timeout = settings.exit_timeout
+        timeout = settings.close_timeout
         stack.callback(lambda: _close(repo, timeout))
+        stack.enter_context(listener)  # closed first, or it would queue connections meanwhile
         app = create_app(repo.__enter__(), **settings.app)
         if settings.exit_on_error and (failures := repo.failures()):
             raise ModelUnavailable(
@@ -54,6 +62,7 @@ def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], N
             )
         config = uvicorn.Config(
             app,
+            http=Protocol,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -86,7 +95,8 @@ def table(repo: Repository) -> str:
             reason = f": {' '.join(row['reason'].split())}" if "reason" in row else ""
             rows.append((row["name"], row.get("version", ""), row["state"] + reason))
     name, version = (max(len(row[column]) for row in rows) for column in (0, 1))
-    return "\n".join(f"{row[0]:<{name}}  {row[1]:<{version}}  {row[2]}" for row in rows)
+    text = "\n".join(f"{row[0]:<{name}}  {row[1]:<{version}}  {row[2]}" for row in rows)
+    return text.encode(errors="backslashreplace").decode()  # a folder's name may be any bytes
 
 
 def _close(repo: Repository, timeout: float) -> None:

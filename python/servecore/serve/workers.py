@@ -24,7 +24,7 @@ from servecore.serve.worker import STOP_SIGNALS, Settings
 log = logging.getLogger("servecore")
 
 _RESTART_SECONDS = 1  # between starts of one worker
-_GRACE_SECONDS = 15  # beyond the exit timeout, for models to close and queues to be flushed
+_GRACE_SECONDS = 15  # beyond a worker's own timeouts, for its cache's queue to be flushed
 
 
 def serve(settings: Settings) -> int:
@@ -41,7 +41,7 @@ def serve(settings: Settings) -> int:
             return 0
         worker.log_to_stderr()
         for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: sys.exit(0))
+            signal.signal(number, _exit_once)
         with _sharing(settings) as shared:
             pool = _Pool(shared, listener)
             try:
@@ -52,6 +52,17 @@ def serve(settings: Settings) -> int:
             finally:
                 status = pool.stop()
             return status
+
+
+def _exit_once(*_: object) -> None:
+    _ignore_stop_signals()
+    sys.exit(0)
+
+
+def _ignore_stop_signals() -> None:
+    """Another would cut short the wait for the workers."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -130,25 +141,26 @@ class _Pool:
                 self._spawn(settings)
 
     def stop(self) -> int:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
+        _ignore_stop_signals()
         self._listener.close()
-        for one in self._workers:
-            one.process.terminate()
-        deadline = time.monotonic() + self._settings.exit_timeout + _GRACE_SECONDS
-        for one in self._workers:
-            one.process.join(max(0, deadline - time.monotonic()))
-            one.process.kill()
-            one.process.join()
-        return int(any(one.process.exitcode not in (0, -signal.SIGTERM) for one in self._workers))
+        started = [one.process for one in self._workers if one.process.pid]
+        for process in started:
+            process.terminate()
+        timeout = self._settings.exit_timeout + self._settings.close_timeout + _GRACE_SECONDS
+        deadline = time.monotonic() + timeout
+        for process in started:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.join()
+        return int(any(process.exitcode not in (0, -signal.SIGTERM) for process in started))
 
     def _spawn(self, settings: Settings) -> None:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe(duplex=False)
         process = context.Process(target=_work, args=(settings, self._listener, theirs))
+        self._workers.append(_Worker(process, ours, time.monotonic()))  # a signal may come next
         with theirs:
             process.start()
-        self._workers.append(_Worker(process, ours, time.monotonic()))
 
 
 def _work(settings: Settings, listener: socket.socket, news: Any) -> None:
