@@ -24,6 +24,7 @@ QUESTIONS = (
     "row_hits",
     "real_model",
     "repository",
+    "http",
 )
 ON_REQUEST = ("gpu",)  # needs hardware that most machines lack
 

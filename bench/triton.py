@@ -26,6 +26,7 @@ from bench.harness import require
 REQUIREMENT = "nvidia-pytriton==0.7.0"
 HOME = Path(__file__).resolve().parents[1] / "build" / "triton"
 HOST = "127.0.0.1"
+CACHE_BYTES = 256 << 20
 INSTALL_SECONDS = 900
 WAIT_SECONDS = 60
 
@@ -109,7 +110,7 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def serve(repository: Path) -> Iterator[Triton]:
+def serve(repository: Path, *flags: str) -> Iterator[Triton]:
     """Serves every model in a repository over HTTP. Raises TritonUnavailableError."""
     install()
     with socket.create_server((HOST, 0)) as probe:
@@ -119,10 +120,11 @@ def serve(repository: Path) -> Iterator[Triton]:
         f"--model-repository={repository}",
         f"--backend-directory={HOME / 'backends'}",
         f"--cache-directory={_SERVER / 'caches'}",
-        f"--cache-config=local,size={256 << 20}",
+        f"--cache-config=local,size={CACHE_BYTES}",
         f"--http-address={HOST}",
         f"--http-port={port}",
         *(f"--allow-{service}=false" for service in ("grpc", "metrics", "sagemaker", "vertex-ai")),
+        *flags,
     ]
     environment = os.environ | {
         # Unless its venv is first, the backend finds another NumPy and returns empty tensors.
@@ -147,10 +149,10 @@ def serve(repository: Path) -> Iterator[Triton]:
             with contextlib.closing(triton.connection):
                 yield triton
         finally:
-            _stop(server)
+            stop(server)
 
 
-def _stop(server: subprocess.Popen[bytes]) -> None:
+def stop(server: subprocess.Popen[bytes]) -> None:
     server.terminate()  # Gently first, so that the backend removes its shared memory.
     try:
         server.wait(WAIT_SECONDS)

@@ -1,0 +1,162 @@
+"""How long does a request take over HTTP, beside a real Triton, and is its answer right?
+
+Both servers read one repository of Python models, with caches of one size. An unchanged
+`tritonclient.http` sends binary tensors to each in turn, one request at a time on a connection
+that stays open. A figure is the client's whole `infer` call, and every answer is checked.
+"""
+
+import contextlib
+import itertools
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.http import InferenceServerClient
+
+from bench import probes, triton
+from bench.harness import Round, interleave, require
+from bench.table import KIB, MIB, Row, Timing, duration, speed_up
+from bench.workloads import IMAGE_BYTES, IMAGE_LABEL, LOGITS_BYTES, random_workload
+
+# label: request bytes, response bytes, requests in a round, and the target for hits
+SIZES = {
+    "1 KiB": (KIB, KIB, 8, 1),
+    IMAGE_LABEL: (IMAGE_BYTES, LOGITS_BYTES, 4, 1.5),
+    "4 MiB": (4 * MIB, 4 * MIB, 1, 1.5),
+}
+ROUNDS = 101
+OURS = "servecore"
+FLAGS = ("--model-control-mode=explicit", "--load-model=*")
+
+CONFIG = """
+backend: "python"
+input {{ name: "input" data_type: TYPE_FP32 dims: -1 }}
+output {{ name: "output" data_type: TYPE_FP32 dims: {count} }}
+instance_group {{ kind: KIND_CPU }}
+response_cache {{ enable: true }}
+"""
+MODEL = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        arrays = [pb_utils.get_input_tensor_by_name(r, "input").as_numpy() for r in requests]
+        tensors = [pb_utils.Tensor("output", array[:{count}] * 2) for array in arrays]
+        return [pb_utils.InferenceResponse([tensor]) for tensor in tensors]
+"""
+
+
+def measure() -> Iterator[Row]:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for _, response_bytes, _, _ in SIZES.values():
+            config, model = (text.format(count=response_bytes // 4) for text in (CONFIG, MODEL))
+            probes.write_model(folder / model_name(response_bytes), config, model)
+        probes.write_models(folder)
+
+        ports, absent = {OURS: stack.enter_context(serve(folder))}, ""
+        try:
+            server = stack.enter_context(triton.serve(folder, *FLAGS))
+            ports[f"Triton {server.get('/v2')['version']}"] = server.port
+        except triton.TritonUnavailableError as error:
+            absent = f"not measured: {error}"
+        clients = {name: stack.enter_context(connect(port)) for name, port in ports.items()}
+        peer = next((name for name in clients if name != OURS), None)
+
+        for kind, label in itertools.product(("hit", "miss"), SIZES):
+            medians, title = race(clients, label, hits=kind == "hit"), f"HTTP {kind}, {label}"
+            if peer is None:
+                yield Row(title, duration(medians[OURS]), absent, "-")
+                continue
+            target = SIZES[label][3] if kind == "hit" else None
+            yield speed_up(title, medians[OURS], Timing(peer, medians[peer]), at_least=target)
+
+        for title, (probe, wanted) in probes.PROBES.items():
+            ours = probe(clients[OURS], folder)
+            theirs = f"{probe(clients[peer], folder)} ({peer})" if peer else absent
+            yield Row(title, ours, theirs, "-", wanted, ours == wanted)
+
+
+def model_name(response_bytes: int) -> str:
+    return f"double_{response_bytes}"
+
+
+def race(clients: dict[str, Any], label: str, *, hits: bool) -> dict[str, float]:
+    request_bytes, response_bytes, passes, _ = SIZES[label]
+    model = model_name(response_bytes)
+    arrays = [request["input"] for request in random_workload(request_bytes, 0).requests]
+
+    def send(client: Any, array: NDArray[np.float32]) -> float:
+        inputs = probes.inputs_of(array)
+        start = time.perf_counter()
+        answer = client.infer(model, inputs).as_numpy("output")
+        seconds = time.perf_counter() - start
+        require(np.array_equal(answer, array[: response_bytes // 4] * 2), f"{model} doubles")
+        return seconds
+
+    def round_of(client: Any) -> Round:
+        requests = itertools.cycle(arrays) if hits else never_repeating(arrays[0])
+        for _ in arrays:
+            send(client, next(requests))
+
+        def run() -> float:
+            send(client, next(requests))  # The other server has displaced this one's data.
+            return sum(send(client, next(requests)) for _ in range(passes)) / passes
+
+        return run
+
+    def count_hits(client: Any) -> int:
+        (statistics,) = client.get_inference_statistics(model)["model_stats"]
+        return int(statistics["inference_stats"]["cache_hit"]["count"])
+
+    rounds = {name: round_of(client) for name, client in clients.items()}
+    before = {name: count_hits(client) for name, client in clients.items()}
+    medians = interleave(rounds, ROUNDS)
+    expected = ROUNDS * (passes + 1) if hits else 0
+    for name, client in clients.items():
+        require(count_hits(client) - before[name] == expected, f"{name} counts {expected} hits")
+    return medians
+
+
+def never_repeating(array: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
+    array = array.copy()
+    for number in itertools.count(1):
+        array[0] = number
+        yield array
+
+
+def connect(port: int) -> Any:
+    return InferenceServerClient(f"{triton.HOST}:{port}", concurrency=probes.CROWD)
+
+
+@contextlib.contextmanager
+def serve(repository: Path) -> Iterator[int]:
+    """Runs `servecore serve`, and yields its port."""
+    with socket.create_server((triton.HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "servecore", "serve", f"--model-repository={repository}"]
+    command += [f"--cache-config=local,size={triton.CACHE_BYTES}", f"--http-port={port}", *FLAGS]
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        server = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        try:
+            deadline = time.monotonic() + triton.WAIT_SECONDS
+            while not is_listening(port):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    require(False, f"servecore starts, but it said {log.read()[-2000:]}")
+                time.sleep(0.05)
+            yield port
+        finally:
+            triton.stop(server)
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((triton.HOST, port)) == 0
