@@ -16,7 +16,7 @@ _REMEMBERED_VERSIONS = 1024
 
 @dataclasses.dataclass(slots=True)
 class ModelRecord:
-    """Guarded by the supervisor's lock."""
+    """Guarded by the scheduler's lock."""
 
     name: str
     ready: dict[int, Slot] = dataclasses.field(default_factory=dict)

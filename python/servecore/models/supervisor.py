@@ -1,4 +1,4 @@
-"""Carries out loads and unloads on a pool of threads, while requests go on.
+"""Swaps the versions that requests reach, as loads and unloads ask, while those requests go on.
 
 The lock guards the records and nothing else: no loader, hook, finaliser or future's callback runs
 under it. Requests do not take it at all. They read `_routes`, whose values are replaced whole.
@@ -6,20 +6,18 @@ under it. Requests do not take it at all. They read `_routes`, whose values are 
 
 import concurrent.futures
 import logging
-import os
 import threading
-import traceback
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import Counter
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self, overload
 
-from servecore.errors import Error, InvalidConfig, ModelNotFound, ModelUnavailable
-from servecore.models import forks
+from servecore.errors import Error, ModelNotFound, ModelUnavailable
 from servecore.models.attempt import Attempt
-from servecore.models.record import ModelRecord, Operation
+from servecore.models.record import ModelRecord
+from servecore.models.scheduler import Postponed, Scheduler
 from servecore.models.slot import Handle, Slot
 from servecore.models.states import ModelState, Version, VersionState, plan, version_number
 
@@ -28,47 +26,15 @@ log = logging.getLogger("servecore")
 States = dict[str, dict[int, VersionState]]
 
 
-class _OperationFuture(Future[None]):
-    """Asks `before_wait` first, which raises if the wait could never end."""
-
-    def __init__(self, before_wait: Callable[[Future[None]], None]) -> None:
-        super().__init__()
-        self._before_wait = before_wait
-
-    def result(self, timeout: float | None = None) -> None:
-        self._before_wait(self)
-        return super().result(timeout)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._before_wait(self)
-        return super().exception(timeout)
-
-
-class _Postponed(Exception):
-    """The operation runs again once these futures are done, and holds no thread till then."""
-
-    def __init__(self, futures: list[Future[None]]) -> None:
-        self.futures = futures
-
-
-class _InCharge(threading.local):
-    record: ModelRecord | None = None  # whose operation, or its callbacks, this thread is running
-
-
 class Supervisor:
     def __init__(self, load_threads: int) -> None:
         if not isinstance(load_threads, int) or load_threads < 1:
             raise ValueError(f"load_threads must be 1 or more, not {load_threads!r}")
-        self._pool = concurrent.futures.ThreadPoolExecutor(load_threads, "servecore-load")
-        self._lock = threading.RLock()
-        self._records: dict[str, ModelRecord] = {}
+        self._scheduler = Scheduler(load_threads)
+        self._records = self._scheduler.records
         self._routes: dict[str, dict[int | None, Slot]] = {}  # None is the latest
         self._stopped = False
         self._finalisers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._pid = os.getpid()
-        self._load_threads = load_threads
-        self._in_charge = _InCharge()
-        forks.repair_in_child(self, Supervisor._after_fork)
 
     @property
     def stopped(self) -> bool:
@@ -76,7 +42,7 @@ class Supervisor:
 
     def unload(self, name: str) -> Future[None]:
         """Stop serving a model. The future completes once its last instance is finalised."""
-        return self._submit(name, self._run_unload)
+        return self._scheduler.submit(name, self._run_unload)
 
     def acquire(self, name: str, version: Version = None) -> Handle:
         """Hold a ready version, by default the latest, until the handle is released."""
@@ -141,15 +107,14 @@ class Supervisor:
         Those models are finalised when they end.
         """
         self.stop()
-        if os.getpid() != self._pid:
+        if self._scheduler.is_inherited:
             return  # the models are the parent's to finalise
-        if self._in_charge.record:
-            raise _deadlock("close")
+        self._scheduler.refuse_in_operation("close")
         with self._lock:
             names = list(self._records)
         unloads = {self.unload(name): name for name in names}
         late = concurrent.futures.wait(unloads, timeout).not_done
-        self._pool.shutdown(wait=not late)
+        self._scheduler.shutdown(wait=not late)
         if not late:
             with self._lock:
                 finalisers = set(self._finalisers) - {threading.current_thread()}
@@ -172,12 +137,13 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _lock(self) -> AbstractContextManager[bool]:
+        return self._scheduler.lock
+
     def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
         """Requires: the lock."""
         return record.states()
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()  # its holder may have stayed in the parent
 
     def _route(self, name: str, version: Version) -> Slot:
         """Return the slot that serves a request. It may be retired at any moment."""
@@ -207,77 +173,7 @@ class Supervisor:
     def _load(self, attempt: Attempt) -> Future[None]:
         if self._stopped:
             raise ModelUnavailable(f"cannot load {attempt.name!r}: the server is stopping")
-        return self._submit(attempt.name, partial(self._run_load, attempt))
-
-    def _submit(self, name: str, operation: Operation) -> Future[None]:
-        if os.getpid() != self._pid:
-            raise ModelUnavailable("load threads do not survive a fork; start them in each worker")
-        future = _OperationFuture(partial(self._refuse_deadlock, name))
-        with self._lock:
-            record = self._records.setdefault(name, ModelRecord(name))
-            record.operations.append((operation, future))
-            was_busy, record.busy = record.busy, True
-        if not was_busy:
-            self._resume(record)
-        return future
-
-    def _resume(self, record: ModelRecord) -> None:
-        record.waiting_for = ()
-        if not self._schedule(record):
-            self._run_operations(record)
-
-    def _refuse_deadlock(self, name: str, future: Future[None]) -> None:
-        """Raise if only the calling thread could run the future's operation."""
-        if (ours := self._in_charge.record) is None or future.done():
-            return
-        with self._lock:
-            record = self._records.get(name)
-            queued = record and any(future is waiting for _, waiting in record.operations)
-        if queued and (record is ours or self._load_threads == 1):
-            raise _deadlock(f"wait for an operation on model {name!r}")
-
-    def _schedule(self, record: ModelRecord) -> bool:
-        try:
-            self._pool.submit(self._run_operations, record)
-        except RuntimeError:  # we or the interpreter have shut the pool down
-            return False
-        return True
-
-    def _run_operations(self, record: ModelRecord) -> None:
-        """Run the model's next operation, and go to the back of the pool's queue for the rest."""
-        while True:
-            outer, self._in_charge.record = self._in_charge.record, record
-            try:
-                self._run_first(record)
-            except _Postponed as postponed:
-                return _after_all(deque(postponed.futures), partial(self._resume, record))
-            finally:
-                self._in_charge.record = outer
-            with self._lock:
-                record.busy = bool(record.operations)
-                if not record.busy:
-                    if record.is_blank():
-                        del self._records[record.name]
-                    return
-            if self._schedule(record):
-                return
-
-    def _run_first(self, record: ModelRecord) -> None:
-        operation, future = record.operations[0]
-        finish: Callable[[], None] | None = None
-        if future.running() or future.set_running_or_notify_cancel():
-            try:
-                draining = deque(slot.finalised for slot in operation(record))
-                finish = partial(_after_all, draining, partial(future.set_result, None))
-            except _Postponed:
-                raise
-            except BaseException as error:
-                _forget_locals(error)
-                finish = partial(future.set_exception, error)
-        with self._lock:
-            record.operations.popleft()
-        if finish:
-            finish()
+        return self._scheduler.submit(attempt.name, partial(self._run_load, attempt))
 
     def _run_load(self, attempt: Attempt, record: ModelRecord) -> list[Slot]:
         if self._stopped:
@@ -290,7 +186,7 @@ class Supervisor:
                 attempt.begun = True
                 attempt.choose(serving.keys())
                 self._show_loading(record, attempt)
-                self._postpone_for(record, tuple(attempt.needs()))
+                self._scheduler.postpone_for(record, attempt.needs())
             wanted = attempt.prepare()
             self._show_loading(record, attempt)
             steps = plan(wanted, serving, explicit=attempt.explicit)
@@ -300,7 +196,7 @@ class Supervisor:
             models = {version: slot.model for version, slot in record.ready.items()}
             retiring = [models.pop(version) for version in steps.retire]
             attempt.before_swap(kept=list(models.values()), retiring=retiring)
-        except _Postponed:
+        except Postponed:
             raise
         except BaseException as error:  # a model's code may even call sys.exit
             for slot in loaded.values():
@@ -315,26 +211,6 @@ class Supervisor:
         for slot in idle:
             self._finalise(slot)
         return []
-
-    def _postpone_for(self, record: ModelRecord, names: tuple[str, ...]) -> None:
-        """Raise _Postponed if any of these models has an operation to finish."""
-        with self._lock:
-            paths: list[tuple[str, ...]] = [(record.name, name) for name in names]
-            seen = set()
-            while paths:
-                path = paths.pop()
-                if path[-1] == record.name:
-                    raise InvalidConfig(f"the models form a cycle: {' -> '.join(map(repr, path))}")
-                if path[-1] not in seen and (other := self._records.get(path[-1])):
-                    seen.add(path[-1])
-                    paths += [(*path, name) for name in other.waiting_for]
-            if busy := [self._records[name] for name in names if self._is_busy(name)]:
-                record.waiting_for = tuple(other.name for other in busy)
-                raise _Postponed([other.operations[-1][1] for other in busy])
-
-    def _is_busy(self, name: str) -> bool:
-        with self._lock:
-            return name in self._records and bool(self._records[name].operations)
 
     def _show_loading(self, record: ModelRecord, attempt: Attempt) -> None:
         with self._lock:
@@ -408,27 +284,3 @@ def _close(slot: Slot) -> None:
     except BaseException:
         log.exception("version %d of model %r failed to close", slot.version, slot.name)
     slot.model = None
-
-
-def _forget_locals(error: BaseException | None) -> None:
-    """A future may outlive its load, and its traceback must not keep half a model in memory."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
-
-
-def _deadlock(action: str) -> RuntimeError:
-    return RuntimeError(
-        f"cannot {action} in a loader, hook or done-callback: it would wait for the load thread "
-        "that is running this code. Use add_done_callback, or another thread"
-    )
-
-
-def _after_all(futures: deque[Future[None]], then: Callable[[], None]) -> None:
-    while futures:
-        if not (future := futures.popleft()).done():
-            future.add_done_callback(lambda _: _after_all(futures, then))
-            return
-    then()
