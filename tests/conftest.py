@@ -12,6 +12,7 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
+from children import Children
 
 import servecore as sc
 
@@ -158,6 +159,12 @@ class Threads:
 @pytest.fixture
 def threads():
     return Threads()
+
+
+@pytest.fixture
+def children():
+    with Children() as children:
+        yield children
 
 
 @pytest.fixture

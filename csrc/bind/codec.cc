@@ -5,6 +5,21 @@
 #include "bind/topics.h"
 
 namespace servecore::bind {
+namespace {
+
+py::object decode(py::handle flat, py::handle donor) {
+  const HeldBuffer held(flat);
+  DeviceSource device;
+  Encoded encoded = Encoded::from_flat(held.bytes());
+  encoded.device = &device;
+  Decoder decoder(encoded);
+  decoder.adopt(donor);
+  py::object tree = decoder.whole();
+  if (!device.transfer.empty()) without_gil([&] { device.transfer.wait(); });
+  return tree;
+}
+
+}  // namespace
 
 void init_codec(py::module_& module) {
   module.def("install_hooks", [](const py::kwargs& given) {
@@ -28,15 +43,17 @@ void init_codec(py::module_& module) {
     return encoder.flat();
   });
 
-  module.def("decode", [](const py::buffer& flat) {
-    const HeldBuffer held(flat);
-    DeviceSource device;
-    Encoded encoded = Encoded::from_flat(held.bytes());
-    encoded.device = &device;
-    py::object tree = Decoder(encoded).whole();
-    if (!device.transfer.empty()) without_gil([&] { device.transfer.wait(); });
-    return tree;
+  module.def("encode_pieces", [](py::handle tree) -> py::object {
+    ResponseEncoder encoder;
+    encoder.tree(tree.ptr(), [] { return "value"; });
+    if (encoder.body_size(false) < kSharedBytes || !encoder.device_buffers().empty()) {
+      return encoder.flat();
+    }
+    return encoder.pieces();
   });
+
+  module.def("decode", [](const py::buffer& flat) { return decode(flat, {}); });
+  module.def("decode_in_place", [](const py::buffer& flat) { return decode(flat, flat); });
 }
 
 }  // namespace servecore::bind

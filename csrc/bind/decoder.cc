@@ -6,6 +6,7 @@
 #include "bind/gil.h"
 #include "bind/hooks.h"
 #include "bind/tensor.h"
+#include "bind/torch.h"
 
 namespace servecore::bind {
 namespace {
@@ -170,6 +171,7 @@ py::object Decoder::value(std::size_t depth) {
   head_ = in;
   const Bytes bytes = buffer(size);
   if (lender_) return borrow_array(dtype, {extents.data(), rank}, bytes.data(), lender_);
+  if (size >= kSharedBytes && donor_) return adopted(dtype, {extents.data(), rank}, bytes);
   py::object array = new_array(dtype, {extents.data(), rank}, nullptr);
   copy(Source(bytes), data_of(array));
   return array;
@@ -208,12 +210,25 @@ py::object Decoder::value(std::size_t depth) {
   return codec.attr("rebuild")(children);
 }
 
+[[gnu::noinline]] py::object Decoder::adopted(PyArray_Descr* dtype, Extents shape,
+                                              Bytes bytes) const {
+  py::object array = borrow_array(dtype, shape, bytes.data(), donor_);
+  PyArray_ENABLEFLAGS(reinterpret_cast<PyArrayObject*>(array.ptr()), NPY_ARRAY_WRITEABLE);
+  return array;
+}
+
 // Not inlined, to keep a Tensor out of every level's stack frame.
 [[gnu::noinline, gnu::flatten]] py::object Decoder::tensor(Kind kind) {
   Tensor described;
   const Bytes bytes = buffer(read_tensor_head(head_, kind, described));
   if (lender_ && kind == Kind::kArray) {
     return borrow_array(dtype_of(described.type), described.shape(), bytes.data(), lender_);
+  }
+  if (bytes.size() >= kSharedBytes && donor_ && kind != Kind::kScalar) {
+    if (kind == Kind::kArray) return adopted(dtype_of(described.type), described.shape(), bytes);
+    const std::int64_t size = std::ssize(bytes);
+    return torch_over(adopted(coded_dtype(NPY_UBYTE), {&size, 1}, bytes), described.type,
+                      described.shape());
   }
   NewTensor made = new_tensor(described.type, described.shape());
   copy(Source(bytes), made.data);

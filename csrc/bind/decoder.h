@@ -35,6 +35,10 @@ class Decoder {
   // With a `lender`, NumPy arrays are read-only views of the body, and keep the lender alive.
   explicit Decoder(const Encoded& encoded, py::handle lender = {});
 
+  // Lets tensors of kSharedBytes or more take over their part of the body, which `owner` keeps
+  // alive. Requires: the body is writable and aligned, and nothing else will use it.
+  void adopt(py::handle owner) { donor_ = owner; }
+
   // The one tree that the encoding holds.
   py::object whole();
 
@@ -61,6 +65,7 @@ class Decoder {
   py::object try_plain_array();
   py::object node(std::size_t depth);
   py::object tensor(Kind kind);
+  py::object adopted(PyArray_Descr* dtype, Extents shape, Bytes bytes) const;
   py::object device_tensor();
   void find_device_part(const Encoded& encoded);
 
@@ -69,6 +74,7 @@ class Decoder {
   std::size_t body_size_;
   std::size_t values_ = 0;
   py::handle lender_;
+  py::handle donor_;
   DeviceSource* device_ = nullptr;
   const std::byte* device_part_ = nullptr;
   std::size_t device_size_ = 0;

@@ -316,4 +316,43 @@ py::bytes ResponseEncoder::flat(bool with_device_part) const {
   return flat;
 }
 
+py::list ResponseEncoder::pieces() const {
+  const auto is_shared = [](const Buffer& buffer) {
+    return buffer.source.size() >= kSharedBytes && buffer.source.contiguous();
+  };
+  const std::uint64_t head_bytes = head_.size();
+  const std::size_t body_start = align_up(sizeof head_bytes + head_bytes);
+  std::size_t copied_size = body_start + body_size_;
+  for (const Buffer& buffer : buffers_) copied_size -= is_shared(buffer) ? buffer.source.size() : 0;
+
+  // All that is not shared goes into one allocation, and the pieces between are views of that.
+  const py::object copied =
+      own(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(copied_size)));
+  auto* start = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(copied.ptr()));
+  std::memcpy(start, &head_bytes, sizeof head_bytes);
+  std::byte* out = std::ranges::copy(head_.bytes(), start + sizeof head_bytes).out;
+  py::list pieces;
+  const auto add = [&](Bytes bytes, py::handle owner) {
+    const std::int64_t size = std::ssize(bytes);
+    if (size > 0)
+      pieces.append(borrow_array(coded_dtype(NPY_UBYTE), {&size, 1}, bytes.data(), owner));
+  };
+  out = std::fill_n(out, start + body_start - out, std::byte{});
+  std::size_t end = 0;
+  for (const Buffer& buffer : buffers_) {
+    out = std::fill_n(out, align_up(end) - end, std::byte{});
+    end = align_up(end) + buffer.source.size();
+    if (is_shared(buffer)) {
+      add({start, out}, copied);
+      add(*buffer.source.contiguous(), buffer.owner);
+      start = out;
+    } else {
+      copy(buffer.source, out);
+      out += buffer.source.size();
+    }
+  }
+  add({start, out}, copied);
+  return pieces;
+}
+
 }  // namespace servecore::bind

@@ -156,6 +156,10 @@ class ResponseEncoder final : public Encoder {
   // The whole encoding as one bytes object: the head's size, the head, padding and the body.
   [[nodiscard]] py::bytes flat(bool with_device_part = true) const;
 
+  // The same bytes as a list of buffers. Contiguous data of kSharedBytes or more is not copied: its
+  // piece is a view that keeps it alive. Requires: no device buffers.
+  [[nodiscard]] py::list pieces() const;
+
  private:
   struct Buffer {
     Source source;

@@ -28,6 +28,7 @@ inline constexpr std::uint8_t kFormatVersion = 1;
 inline constexpr std::uint8_t kHasDevicePart = 0x80;
 inline constexpr std::uint8_t kNamedDtype = 255;
 inline constexpr std::size_t kInlineBytes = 1024;
+inline constexpr std::size_t kSharedBytes = 65536;  // from here, RPC shares data and does not copy
 inline constexpr std::size_t kMaxDepth = 64;
 inline constexpr std::size_t kMaxValues = std::size_t{1} << 24U;
 

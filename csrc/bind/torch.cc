@@ -201,4 +201,11 @@ bool view_torch(PyObject* object, Tensor& out) {
   return {.object = own(static_cast<PyObject*>(object)), .data = data};
 }
 
+[[gnu::noinline]] py::object torch_over(py::handle bytes, const ElementType& type, Extents shape) {
+  py::list extents;
+  for (const std::int64_t extent : shape) extents.append(extent);
+  const py::object flat = hooks.find_torch().attr("from_numpy")(bytes);
+  return flat.attr("view")(torch.dtypes[type.code]).attr("view")(extents).attr("detach")();
+}
+
 }  // namespace servecore::bind
