@@ -234,7 +234,8 @@ class Channel:
         size = wire.size_of(payload)
         header = HEADER.pack(kind, item.sequence, self.received, self._freed, call, size)
         if isinstance(payload, bytes):
-            return emit(header + payload)
+            emit(header + payload)
+            return
         emit(header)
         for piece in payload:
             for start in range(0, len(piece), wire.CHUNK_BYTES):

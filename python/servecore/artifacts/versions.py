@@ -1,0 +1,168 @@
+"""Writes the next version of a model into a repository."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+from servecore.artifacts import folders
+from servecore.artifacts.manifest import BYTECODE, MANIFEST_NAME, seal, sync
+from servecore.errors import InvalidConfig, InvalidRequest
+
+WEIGHTS_NAME = "model.safetensors"
+CONFIG_NAME = "config.pbtxt"
+
+StrPath = str | os.PathLike[str]
+Plan = dict[PurePosixPath, Path | bytes]  # each file of a version, and what goes in it
+
+_WEIGHTS = PurePosixPath(WEIGHTS_NAME)
+_NAME_MAX = 255
+
+
+class Publisher:
+    """Checks its arguments at once, so that a mistake is found before anything is written.
+
+    `config` is pbtxt text or a Path to it, and is not parsed.
+    """
+
+    def __init__(
+        self,
+        repository: StrPath,
+        name: str,
+        *,
+        files: Mapping[str, StrPath | bytes] | None = None,
+        config: StrPath | None = None,
+        keep: int | None = None,
+        has_tensors: bool = True,
+    ) -> None:
+        folders.check_name(name)
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise InvalidRequest(f"keep must be None or an int of at least 1, not {keep!r}")
+        self._model, self._keep = Path(repository, name).absolute(), keep
+        self._config = None if config is None else _config_text(config)
+        self._plan = _plan({} if files is None else files, has_tensors=has_tensors)
+
+    def publish(
+        self,
+        write_weights: Callable[[Path], object],
+        has_config: Callable[[Path], bool] | None = None,
+    ) -> int:
+        """Return the new number. `has_config` says if a model's config means the same already."""
+        model = self._model
+        with folders.staging(model) as stage:
+            folder = stage / "version"
+            folder.mkdir()
+            if _WEIGHTS not in self._plan:
+                write_weights(folder / WEIGHTS_NAME)
+            _write_files(self._plan, folder)
+            seal(folder)
+            with folders.locked(model):
+                # First, so that no reader sees the version without it.
+                self._replace_config(stage, has_config or self._has_same_text)
+                version = folders.commit(folder, model)
+                if self._keep is not None:
+                    try:
+                        folders.prune(model, self._keep, stage)
+                    except OSError as error:
+                        error.add_note(f"Version {version} was published. Only pruning failed.")
+                        raise
+        return version
+
+    def _has_same_text(self, model: Path) -> bool:
+        return (model / CONFIG_NAME).read_text(encoding="utf-8-sig") == self._config
+
+    def _replace_config(self, stage: Path, has_config: Callable[[Path], bool]) -> None:
+        # A new file would reload every version. One that is absent or broken is replaced.
+        with contextlib.suppress(ValueError, FileNotFoundError):
+            if self._config is None or has_config(self._model):
+                return
+        (stage / CONFIG_NAME).write_text(self._config or "", encoding="utf-8")
+        sync(stage / CONFIG_NAME)
+        (stage / CONFIG_NAME).replace(self._model / CONFIG_NAME)
+        sync(self._model)
+
+
+def refuse_path_as_text(config: object) -> None:
+    if isinstance(config, str) and config.endswith(".pbtxt") and "\n" not in config:
+        raise InvalidConfig(f"a str is taken as a config's text. Pass pathlib.Path({config!r}).")
+
+
+def _config_text(config: StrPath) -> str:
+    refuse_path_as_text(config)
+    if isinstance(config, os.PathLike):
+        return Path(config).read_text(encoding="utf-8-sig")
+    if not isinstance(config, str) or config.lstrip().startswith("{"):
+        raise InvalidConfig("config must be the text of a config.pbtxt, or a Path to one")
+    return config
+
+
+def _plan(files: Mapping[str, StrPath | bytes], *, has_tensors: bool) -> Plan:
+    """List every file to be written."""
+    if not isinstance(files, Mapping):
+        raise InvalidRequest(
+            f"files must map names to paths or bytes, not be {type(files).__name__}"
+        )
+    plan: Plan = {}
+    for name, source in files.items():
+        if not (found := list(_expand(_check_target(name), source))):
+            raise InvalidRequest(f"files: {name} is to come from {source!r}, which holds no files")
+        for target, content in found:
+            if target in plan:
+                raise InvalidRequest(f"files gives {target} twice")
+            plan[target] = content
+    for target in plan:
+        if not target.parts:
+            raise InvalidRequest("files['.'] must be a folder")
+        top = target.parts[0]
+        own_weights = target == _WEIGHTS and not has_tensors
+        if top in (MANIFEST_NAME, WEIGHTS_NAME) and not own_weights:
+            raise InvalidRequest(f"files cannot hold {top}, which publish writes")
+        if clash := next((folder for folder in target.parents if folder in plan), None):
+            raise InvalidRequest(f"files gives {clash} as a file, and as the folder of {target}")
+    return plan
+
+
+def _check_target(name: object) -> PurePosixPath:
+    if not isinstance(name, str | os.PathLike) or name == "":
+        raise InvalidRequest(f"files: {name!r} is not a file's name")
+    target = PurePosixPath(name)
+    if target.is_absolute() or ".." in target.parts:
+        raise InvalidRequest(f"files: {name!r} must be relative, and stay in the version's folder")
+    if any("\0" in part or len(os.fsencode(part)) > _NAME_MAX for part in target.parts):
+        raise InvalidRequest(f"files: {name!r} has a NUL, or is too long for a file's name")
+    if BYTECODE in target.parts:
+        raise InvalidRequest(f"files: {name!r} is refused, because manifests leave out bytecode")
+    return target
+
+
+def _expand(target: PurePosixPath, source: object) -> Iterator[tuple[PurePosixPath, Path | bytes]]:
+    """Yield the files that one source stands for. Links are followed, so a version has none."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        yield target, bytes(source)
+    elif not isinstance(source, str | os.PathLike):
+        raise InvalidRequest(
+            f"files: {target} must be a path or bytes, not {type(source).__name__}"
+        )
+    elif os.path.isdir(source) and os.access(source, os.R_OK):
+        for name in sorted(os.listdir(source)):
+            if name != BYTECODE:
+                yield from _expand(target / name, Path(source, name))
+    elif os.path.isfile(source) and os.access(source, os.R_OK):
+        yield target, Path(source)
+    else:
+        hint = " To give a file's contents, pass bytes." if isinstance(source, str) else ""
+        raise InvalidRequest(
+            f"files: {target} is to come from {os.fspath(source)!r:.300}, "
+            f"which is not a readable file or folder.{hint}"
+        )
+
+
+def _write_files(plan: Plan, folder: Path) -> None:
+    for target, content in plan.items():
+        path = folder / target
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            path.write_bytes(content)
+        else:
+            shutil.copyfile(content, path)

@@ -1,0 +1,73 @@
+"""Requests as records, each kind with one handler and one type of reply. Not public."""
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar, dataclass_transform
+
+from servecore.errors import InvalidRequest
+from servecore.rpc.client import Client
+from servecore.rpc.errors import Busy, PeerLost, Refused, RemoteError, Timeout
+from servecore.rpc.groups import Member
+from servecore.rpc.handlers import Request
+from servecore.rpc.server import Server
+from servecore.values import register_node
+
+_Class = TypeVar("_Class", bound=type)
+_Reply = TypeVar("_Reply")
+_Ask = TypeVar("_Ask", bound="Ask[Any]")
+
+_SHARED_ERRORS: tuple[type[Exception], ...] = (InvalidRequest, Busy, PeerLost, Refused, Timeout)
+
+
+@dataclass_transform(frozen_default=True)
+def record(cls: _Class) -> _Class:
+    """Make a frozen dataclass that can be read from the wire."""
+    dataclasses.dataclass(frozen=True)(cls)
+    return register_node(cls)
+
+
+class Ask(Generic[_Reply]):
+    """The base of a request. Its parameter is the type of the reply."""
+
+
+def handle(server: Server, kind: type[_Ask], handler: Callable[[Member, _Ask], object]) -> None:
+    def run(request: Request, ask: object) -> object:
+        if not isinstance(ask, kind):
+            raise InvalidRequest(f"expected a {kind.__name__}, not a {type(ask).__name__}")
+        return handler(request.client, ask)
+
+    server.register(kind.__name__, run, request=True)
+
+
+class Caller:
+    """Raises a handler's exception as itself, if it is one of ours or of `errors`."""
+
+    def __init__(self, client: Client, *errors: type[Exception]) -> None:
+        self.client = client
+        self._errors = {error.__name__: error for error in (*_SHARED_ERRORS, *errors)}
+
+    def call(self, ask: Ask[_Reply], server: int = 0, timeout: float | None = None) -> _Reply:
+        try:
+            reply: _Reply = self.client.call(
+                type(ask).__name__, ask, server=server, timeout=timeout
+            )
+        except RemoteError as error:
+            raise self._restored(error) from None
+        return reply
+
+    def submit(
+        self, ask: Ask[_Reply], server: int = 0, timeout: float | None = None
+    ) -> Future[_Reply]:
+        """Start a request, whose outcome `result` gives."""
+        return self.client.submit(type(ask).__name__, ask, server=server, timeout=timeout)
+
+    def result(self, future: Future[_Reply]) -> _Reply:
+        try:
+            return future.result()
+        except RemoteError as error:
+            raise self._restored(error) from None
+
+    def _restored(self, error: RemoteError) -> Exception:
+        known = self._errors.get(error.type_name)
+        return known(error.message) if known else error
