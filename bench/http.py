@@ -24,6 +24,7 @@ from bench import probes, triton
 from bench.harness import Round, interleave, require
 from bench.table import KIB, MIB, Row, Timing, duration, speed_up
 from bench.workloads import IMAGE_BYTES, IMAGE_LABEL, LOGITS_BYTES, random_workload
+from servecore.serve.worker import keep_freed_memory
 
 # label: request bytes, response bytes, requests in a round, and the target for hits
 SIZES = {
@@ -54,6 +55,7 @@ class TritonPythonModel:
 
 
 def measure() -> Iterator[Row]:
+    keep_freed_memory()  # Or the client's own page faults would be most of either figure.
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for _, response_bytes, _, _ in SIZES.values():

@@ -125,6 +125,9 @@ class Miss:
         for slot in self._slots:
             slot.leave()
 
+    def look_again(self, slot: Slot) -> "Outputs | Miss":
+        return look_up(slot, self._inputs, self._options, self._fresh)
+
     def run(self) -> Outputs:
         try:
             if self._destination is None or self._fresh:

@@ -20,6 +20,7 @@ from servecore.models.files import Snapshot
 from servecore.models.inference import (
     NO_OPTIONS,
     Inputs,
+    Miss,
     ModelHandle,
     Names,
     Outputs,
@@ -172,17 +173,10 @@ class Repository(Supervisor):
 
         A miss raises ModelUnavailable if its version has `queue_limit` others waiting or running.
         """
-        plain = outputs is None and parameters is None
-        options = NO_OPTIONS if plain else options_from(outputs, parameters)
-        while True:
-            found = look_up(self._route(name, version), inputs, options, fresh)
-            if isinstance(found, Outputs):
-                return found
-            if found.enter():
-                try:
-                    return await found.async_run(queue_limit)
-                finally:
-                    found.leave()
+        found = self._look_up(name, version, inputs, outputs, parameters, fresh)
+        if isinstance(found, Outputs):
+            return found
+        return await self._async_run(found, version, queue_limit)
 
     def acquire(self, name: str, version: Version = None) -> ModelHandle:
         """Hold a ready version, by default the latest, until the handle is released."""
@@ -214,6 +208,30 @@ class Repository(Supervisor):
     def __enter__(self) -> Self:
         concurrent.futures.wait(self._first_loads)
         return self
+
+    def _look_up(
+        self,
+        name: str,
+        version: Version,
+        inputs: Inputs,
+        outputs: Names,
+        parameters: Parameters,
+        fresh: bool,
+    ) -> Outputs | Miss:
+        """The half of `ainfer` that needs no task. A miss holds nothing, and may be dropped."""
+        plain = outputs is None and parameters is None
+        options = NO_OPTIONS if plain else options_from(outputs, parameters)
+        return look_up(self._route(name, version), inputs, options, fresh)
+
+    async def _async_run(self, miss: Miss, version: Version, queue_limit: int | None) -> Outputs:
+        while not miss.enter():  # the version was swapped under us
+            if isinstance(found := miss.look_again(self._route(miss.slot.name, version)), Outputs):
+                return found
+            miss = found
+        try:
+            return await miss.async_run(queue_limit)
+        finally:
+            miss.leave()
 
     def _load_found(
         self,

@@ -66,14 +66,14 @@ class _App(Starlette):
         errors = Error, Refusal, HTTPException, ClientDisconnect, Exception
         super().__init__(routes=routes, exception_handlers=dict.fromkeys(errors, _error_response))
         self.router.redirect_slashes = False  # it would send a client to any Host that it names
-        self._infer = infer
+        self.infer = infer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Inference skips the router, unless there is middleware that it must pass through."""
         if scope.get("method") == "POST" and not self.user_middleware:
             path = scope["path"].removeprefix(scope.get("root_path", ""))
             if match := _INFER_PATH.fullmatch(path):
-                return await self._infer.answer(match[1], match[2], scope, receive, send)
+                return await self.infer.answer(match[1], match[2], scope, receive, send)
         await super().__call__(scope, receive, send)
 
 

@@ -87,7 +87,7 @@ def decompress(body: bytes, headers: Headers, limit: int) -> bytes:
 
 
 def accepted_coding(headers: Headers) -> str | None:
-    match = _ACCEPTED.search(headers.get(b"accept-encoding", b""))
+    match = _ACCEPTED.search(headers[b"accept-encoding"]) if b"accept-encoding" in headers else None
     return match[1].decode().lower() if match else None
 
 

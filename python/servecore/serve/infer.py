@@ -4,12 +4,14 @@ import asyncio
 import json
 import logging
 import re
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from servecore.errors import Error
 from servecore.models import Outputs, Repository
+from servecore.models.inference import Miss
 from servecore.serve import bodies
 from servecore.serve.errors import Refusal, message_of, status_of
 from servecore.serve.messages import Head, format_response, parse_head, parse_inputs, parse_raw
@@ -18,6 +20,7 @@ log = logging.getLogger("servecore")
 
 Reply = tuple[bytes, list[tuple[bytes, bytes]]]
 
+_FOUND = "servecore.found"  # in a scope: the head, and the result of a lookup that has been counted
 _JSON_LENGTH = b"inference-header-content-length"
 _NO_CACHE = re.compile(rb"(?:^|,)\s*no-cache\s*(?:,|$)", re.IGNORECASE)
 _JSON = b"content-type", b"application/json"
@@ -57,8 +60,43 @@ class Infer:
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
+    def answer_hit(self, name: str, version: str | None, scope: Scope, body: bytes) -> Reply | None:
+        """Answer a small hit with no task. For anything else, `answer` must get the same scope."""
+        headers = bodies.headers_of(scope)
+        if b"content-encoding" in headers or len(body) > self._max_body:
+            return None
+        try:
+            json_length = bodies.length_in(headers, _JSON_LENGTH)
+            if json_length == 0 or (json_length or len(body)) > _LONG_WORK_BYTES:
+                return None
+            if (head := parse_head(body, json_length, self._max_body)).strings > _LONG_WORK_STRINGS:
+                return None
+            found = self._look_up(name, version, headers, head, parse_inputs(head, body))
+            scope[_FOUND] = head, found
+            coding = bodies.accepted_coding(headers)
+            if isinstance(found, Miss) or _is_long_work(head, found, coding):
+                return None
+            return _format(name, head, found, coding)
+        except Exception:  # `answer` will meet it again, and report it
+            return None
+
     async def _reply(self, name: str, version: str | None, scope: Scope, receive: Receive) -> Reply:
         headers = bodies.headers_of(scope)
+        if _FOUND in scope:
+            head, found = scope.pop(_FOUND)
+        else:
+            head, inputs = await self._read(name, version, headers, receive)
+            found = self._look_up(name, version, headers, head, inputs)
+        if isinstance(found, Miss):
+            found = await self._repo._async_run(found, version, self._max_queue)
+        coding = bodies.accepted_coding(headers)
+        if _is_long_work(head, found, coding):
+            return await asyncio.to_thread(_format, name, head, found, coding)
+        return _format(name, head, found, coding)
+
+    async def _read(
+        self, name: str, version: str | None, headers: bodies.Headers, receive: Receive
+    ) -> tuple[Head, dict[str, Any]]:
         json_length = bodies.length_in(headers, _JSON_LENGTH)
         body = await bodies.read_body(receive, headers, self._max_body)
         if b"content-encoding" in headers:
@@ -73,22 +111,21 @@ class Infer:
             inputs = await asyncio.to_thread(parse_inputs, head, body)
         else:
             inputs = parse_inputs(head, body)
-        outputs = await self._repo.ainfer(
-            name,
-            inputs,
-            version=version,
-            outputs=head.outputs,
-            parameters=head.parameters,
-            fresh=b"cache-control" in headers and bool(_NO_CACHE.search(headers[b"cache-control"])),
-            queue_limit=self._max_queue,
-        )
-        coding = bodies.accepted_coding(headers)
-        if _is_long_work(outputs, is_copied=head.is_all_binary and not coding):
-            return await asyncio.to_thread(_format, name, head, outputs, coding)
-        return _format(name, head, outputs, coding)
+        return head, inputs
+
+    def _look_up(
+        self,
+        name: str,
+        version: str | None,
+        headers: bodies.Headers,
+        head: Head,
+        inputs: dict[str, Any],
+    ) -> Outputs | Miss:
+        fresh = b"cache-control" in headers and bool(_NO_CACHE.search(headers[b"cache-control"]))
+        return self._repo._look_up(name, version, inputs, head.outputs, head.parameters, fresh)
 
 
-def _is_long_work(outputs: Outputs, *, is_copied: bool) -> bool:
+def _is_long_work(head: Head, outputs: Outputs, coding: str | None) -> bool:
     """Copying numbers is quick at any size. JSON, compression and many strings are not."""
     size = 0
     for array in outputs.values():
@@ -98,7 +135,7 @@ def _is_long_work(outputs: Outputs, *, is_copied: bool) -> bool:
             size += sum(map(len, array.flat))
         else:
             size += array.nbytes
-    return size > _LONG_WORK_BYTES and not is_copied
+    return size > _LONG_WORK_BYTES and (coding is not None or not head.is_all_binary)
 
 
 def _format(name: str, head: Head, outputs: Outputs, coding: str | None) -> Reply:

@@ -24,6 +24,7 @@ _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _UNSUPPORTED = ("classification", "shared_memory_region")
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
+_quote = json.encoder.encode_basestring_ascii
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -104,31 +105,30 @@ def parse_raw(body: bytes, signature: Signature) -> tuple[Head, dict[str, Any]]:
 
 def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, int | None]:
     """Return the body, and the length of its JSON if binary data follows that."""
+    # Only data goes through the encoder, which takes longer to start than a hit takes.
     described, pieces = [], []
-    for name, array in host_copies(outputs).items():
+    for name, array in outputs.items():
+        if type(array) is not np.ndarray:
+            array = host_copies({name: array})[name]
         if (datatype := tensors.name_of(array.dtype)) is None:
             raise InferenceError(
                 f"output {name!r} has dtype {array.dtype}, which HTTP cannot carry"
             )
-        entry = {"name": name, "datatype": datatype, "shape": array.shape}
+        entry = f'"name":{_quote(name)},"datatype":"{datatype}","shape":{list(array.shape)}'
         if head.binary_outputs.get(name, head.binary_by_default):
             pieces.append(tensors.to_bytes(array))
-            entry["parameters"] = {"binary_data_size": len(pieces[-1])}
-        else:
-            try:
-                entry["data"] = tensors.to_list(array)
-            except UnicodeDecodeError:
-                raise InvalidRequest(f"output {name!r} is not UTF-8; ask for binary data") from None
-        described.append(entry)
-    response = {
-        "model_name": model,
-        "model_version": str(outputs.version),
-        "parameters": {"cached": outputs.cached},
-        "outputs": described,
-    }
-    if head.id is not None:
-        response["id"] = head.id
-    text = _to_json(response).encode()
+            described.append(f'{{{entry},"parameters":{{"binary_data_size":{len(pieces[-1])}}}}}')
+            continue
+        try:
+            described.append(f'{{{entry},"data":{_to_json(tensors.to_list(array))}}}')
+        except UnicodeDecodeError:
+            raise InvalidRequest(f"output {name!r} is not UTF-8; ask for binary data") from None
+    request_id = "" if head.id is None else f'"id":{_quote(head.id)},'
+    text = (
+        f'{{{request_id}"model_name":{_quote(model)},"model_version":"{outputs.version}",'
+        f'"parameters":{{"cached":{"true" if outputs.cached else "false"}}},'
+        f'"outputs":[{",".join(described)}]}}'
+    ).encode()
     return (b"".join([text, *pieces]), len(text)) if pieces else (text, None)
 
 

@@ -16,6 +16,7 @@ Array = NDArray[Any]
 
 MOST_STRINGS = 1 << 20  # in one request
 _MOST_AXES = 32
+_QUICKER_TO_COPY_BYTES = 1 << 14
 _JSON_TYPES: dict[str, set[type]] = {"O": {str}, "b": {bool}, "i": {int}, "u": {int}}
 _LENGTH = struct.Struct("<I")
 
@@ -36,7 +37,9 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 def name_of(dtype: np.dtype[Any]) -> str | None:
-    if dtype not in _protocol_names and (data_type := data_type_of(dtype)):
+    if name := _protocol_names.get(dtype):
+        return name
+    if data_type := data_type_of(dtype):
         if dtype.kind in "SU":  # there is no end to these
             return "BYTES"
         _protocol_names[dtype] = protocol_name(data_type)
@@ -86,6 +89,8 @@ def from_list(data: list[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> 
 
 def to_bytes(array: Array) -> bytes | memoryview:
     if array.dtype.kind not in "OSUT":
+        if array.nbytes <= _QUICKER_TO_COPY_BYTES:
+            return array.tobytes()
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     items = [x if isinstance(x, bytes) else x.encode() for x in array.ravel().tolist()]
     return b"".join([_LENGTH.pack(len(item)) + item for item in items])

@@ -46,6 +46,7 @@ def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], N
     """Serve until a stop signal. `on_ready` gets a table of the models once they are loaded."""
     uvicorn = require("uvicorn", extra="serve")
     log_to_stderr()
+    keep_freed_memory()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
     with contextlib.ExitStack() as stack:
@@ -86,6 +87,14 @@ def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], N
 def log_to_stderr() -> None:
     logging.basicConfig(format="%(asctime)s %(process)d %(levelname)s %(message)s")
     log.setLevel(logging.INFO)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large body to the kernel, and faulting the next one in.
+
+    It keeps twice as much as the largest block that has been freed, of up to 32 MiB.
+    """
+    bytes(31 << 20)
 
 
 def table(repo: Repository) -> str:

@@ -1,0 +1,110 @@
+"""Hits and misses on one connection, however its bytes are divided among reads."""
+
+import http.client
+import json
+
+import numpy as np
+import pytest
+from serving import eventually
+
+LOOKUPS, HITS = ("nv_cache_num_lookups",), ("nv_cache_num_hits",)
+
+
+class Wire:
+    """A connection that sends each write as it is, where a client would send the headers first."""
+
+    def __init__(self, server, cleanup):
+        sock = server.connect().sock
+        self.send, self.file = sock.sendall, cleanup.enter_context(sock.makefile("rb"))
+
+    def reply(self):
+        status = int(self.file.readline().split()[1])
+        headers = http.client.parse_headers(self.file)
+        return status, headers, self.file.read(int(headers.get("content-length", 0)))
+
+    def answer(self):
+        status, _, body = self.reply()
+        assert status == 200, body
+        found = json.loads(body)
+        return found["outputs"][0]["data"], found["parameters"]["cached"]
+
+
+@pytest.fixture
+def wire(server, cleanup):
+    return Wire(server, cleanup)
+
+
+def post(body, *headers, model="double", http="1.1"):
+    text = json.dumps(body)
+    lines = f"POST /v2/models/{model}/infer HTTP/{http}", "Host: here", *headers
+    return "\r\n".join([*lines, f"Content-Length: {len(text)}", "", text]).encode()
+
+
+def test_pipelined_hits_wait_their_turn_and_each_lookup_counts_once(server, wire, as_json, gate, x):
+    known, slow = post(as_json(x)), post(as_json(x + 1, **gate.parameters))
+    before = server.metrics()
+    wire.send(known)
+    assert wire.answer() == (list(2 * x), False)
+    wire.send(known * 2 + slow + known + post({}) + known)
+    gate.wait_until_reached()
+    gate.open()
+    hit = list(2 * x), True
+    assert [wire.answer() for _ in range(4)] == [hit, hit, (list(2 * x + 2), False), hit]
+    assert (wire.reply()[0], wire.answer()) == (400, hit)
+    after = server.metrics()
+    assert [after[name] - before[name] for name in (LOOKUPS, HITS)] == [6, 4]
+
+
+def test_a_hit_is_the_same_wherever_its_request_is_cut(wire, as_json, x):
+    request = post(as_json(x))
+    wire.send(request)
+    wire.reply()
+    for cut in range(len(request)):
+        wire.send(request + request[:cut])
+        status, headers, body = wire.reply()  # so the server has read the first part alone
+        wire.send(request[cut:])
+        again = wire.reply()
+        assert (again[0], again[1].items(), again[2]) == (status, headers.items(), body)
+    assert json.loads(body)["outputs"][0]["data"] == list(2 * x)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_body_may_come_in_chunks(wire, as_json, x, count):
+    head, text = post(as_json(x)).split(b"\r\n\r\n")
+    size = len(text) // count + 1
+    parts = [text[start : start + size] for start in range(0, len(text), size)]
+    chunks = b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in (*parts, b""))
+    for cached in (False, True):
+        wire.send(head.split(b"Content-Length")[0] + b"Transfer-Encoding: chunked\r\n\r\n" + chunks)
+        assert wire.answer() == (list(2 * x), cached)
+
+
+def test_a_client_that_expects_to_be_told_to_continue_is(wire, as_json, x):
+    head, end, text = post(as_json(x), "Expect: 100-continue").partition(b"\r\n\r\n")
+    wire.send(head + end)
+    assert wire.reply()[0] == 100
+    wire.send(text)
+    assert wire.answer() == (list(2 * x), False)
+
+
+@pytest.mark.parametrize(("headers", "http"), [(["Connection: close"], "1.1"), ([], "1.0")])
+def test_a_hit_closes_a_connection_that_is_not_to_be_kept(wire, as_json, x, headers, http):
+    wire.send(post(as_json(x)))
+    wire.reply()
+    wire.send(post(as_json(x), *headers, http=http))
+    assert wire.answer() == (list(2 * x), True)
+    assert wire.file.read() == b""
+
+
+def test_hits_for_a_client_that_does_not_read_are_not_piled_up(models, start, cleanup, as_json):
+    size, count = 1 << 20, 200
+    source = models.source(1).rpartition("return ")[0] + f'return {{"y": np.ones({size}, "u1")}}'
+    models.write("m", source, "response_cache { enable: true }")
+    server = start("--cache-config=local,size=8MiB")
+    wire, request = Wire(server, cleanup), post(as_json([1], binary_data_output=True), model="m")
+    wire.send(request)
+    wire.reply()
+    wire.send(request * count)
+    assert eventually(lambda: server.metrics()[HITS]) < count / 2
+    for _ in range(count):
+        assert np.frombuffer(wire.reply()[2][-size:], "u1").all()
