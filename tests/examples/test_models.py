@@ -11,6 +11,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 import onnxruntime
 import pytest
+from serving import Server, as_inputs
 from tokenizers import Tokenizer
 
 import servecore as sc
@@ -73,6 +74,14 @@ def test_a_repeat_is_a_hit_and_another_text_is_not(repo):
     first, again, other = (repo.infer("embed", request([text])) for text in ("one", "one", "two"))
     assert (first.cached, again.cached, other.cached) == (False, True, False)
     assert again["vector"].tobytes() == first["vector"].tobytes() != other["vector"].tobytes()
+
+
+def test_tritons_client_sends_text_and_gets_vectors(models):
+    with Server(models, "--cache-config=local,size=8MiB") as server:
+        first, again = (server.client().infer("embed", as_inputs(request(TEXTS))) for _ in range(2))
+    assert [one.get_response()["parameters"]["cached"] for one in (first, again)] == [False, True]
+    expected = list(embed_alone(models, TEXTS))
+    np.testing.assert_allclose(again.as_numpy("vector"), expected, atol=1e-5)
 
 
 def test_bytes_that_are_not_text_are_the_callers_mistake(repo):
