@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import importlib
+import os
 import sys
 import tempfile
 import threading
@@ -16,6 +17,8 @@ import pytest
 import safetensors.numpy
 
 import servecore as sc
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # Only a hang reaches this many seconds.
 DEADLINE = 30
