@@ -1,0 +1,73 @@
+"""Uses an installed servecore, with no test runner. .ci/check-installs and cibuildwheel run this.
+
+With `--extras`, it also imports the parts that need them.
+"""
+
+import importlib
+import importlib.metadata
+import pkgutil
+import platform
+import subprocess
+import sys
+import sysconfig
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+import servecore as sc
+
+
+def check_files():
+    assert Path(sc.__file__).is_relative_to(sysconfig.get_path("platlib")), sc.__file__
+    shipped = {file.name for file in importlib.metadata.files("servecore")}
+    assert {"py.typed", "_core.pyi", "xxhash-LICENSE"} <= shipped, shipped
+
+
+def check_values():
+    cache = sc.Cache("1MiB")
+    key = cache.key({"x": np.arange(3), "text": np.array(["a", "bc"])}, model="m")
+    assert cache.put(key, {"y": np.ones(2, ">f4"), "n": np.int8(3)})
+    assert cache.get(key)["y"].tolist() == [1, 1] and cache.get(key, copy=False)["n"] == 3
+
+
+def check_rows():
+    batches = []
+
+    @sc.Cache("1MiB").memoize_rows("x")
+    def negate(x):
+        batches.append(x.tolist())
+        return -x
+
+    negate(np.array([1, 2]))
+    assert negate(np.array([2, 3])).tolist() == [-2, -3]
+    assert batches == [[1, 2], [3]]
+
+
+def check_command_and_shared_cache():
+    name, command = f"smoke-{uuid.uuid4().hex}", Path(sysconfig.get_path("scripts"), "servecore")
+    try:
+        cache = sc.Cache("1MiB", shared=name)
+        assert cache.put(cache.key("request", model="m"), "answer")
+        subprocess.run([command, "cache", "clear", name], check=True, stdout=subprocess.DEVNULL)
+        assert len(cache) == 0
+    finally:
+        sc.Cache.unlink(name)
+
+
+def check_public_names():
+    for part in pkgutil.iter_modules(sc.__path__, "servecore."):
+        if part.ispkg:
+            module = importlib.import_module(part.name)
+            for name in getattr(module, "__all__", ()):
+                assert hasattr(module, name), (part.name, name)
+
+
+if __name__ == "__main__":
+    check_files()
+    check_values()
+    check_rows()
+    check_command_and_shared_cache()
+    if "--extras" in sys.argv:
+        check_public_names()
+    print(f"works on Python {platform.python_version()} with NumPy {np.__version__}")
