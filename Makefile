@@ -5,6 +5,8 @@ NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt
 CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cc csrc/*/*.cu tests/native/*.h tests/native/*.cc \
     tests/cuda/*.cc tests/cuda/driver/native/*.h tests/cuda/driver/native/*.cc \
     tests/native/kills/*)
+# A test that hangs prints every thread's stack and fails.
+PYTEST := $(BIN)/python -m pytest -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-native test-frameworks fuzz bench gpu lint format install clean
@@ -14,7 +16,7 @@ demo: install .venv/demo.group
 	$(BIN)/python examples/embed.py
 
 test: install .venv/test.group test-native
-	$(BIN)/python -m pytest
+	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-native: build/address/build.ninja build/thread/build.ninja build/none/build.ninja
 	$(BIN)/cmake --build build/address && build/address/native_tests
@@ -22,7 +24,7 @@ test-native: build/address/build.ninja build/thread/build.ninja build/none/build
 	$(BIN)/cmake --build build/none && build/none/native_tests
 
 test-frameworks: install .venv/frameworks.group
-	$(BIN)/python -m pytest tests/frameworks
+	$(PYTEST) tests/frameworks $(ARGS)
 
 # libstdc++ is preloaded too, or ASan cannot intercept exceptions. Python leaks at exit by design.
 fuzz: .venv/test.group build/fuzz/build.ninja
