@@ -1,4 +1,4 @@
-"""Four ways for a server's cache to go wrong. Each probe says what one server did.
+"""Ways for a server's cache to go wrong. Each probe says what one server did.
 
 A probe also makes a request that no cache can have seen, so that a fault is the cache's and not
 the model's.
@@ -6,6 +6,7 @@ the model's.
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,21 @@ class TritonPythonModel:
         return pb_utils.InferenceResponse(tensors)
 """
 
+ENSEMBLE = """
+platform: "ensemble"
+input { name: "input" data_type: TYPE_FP32 dims: [-1, -1] }
+output { name: "sums" data_type: TYPE_FP32 dims: -1 }
+response_cache { enable: true }
+ensemble_scheduling {
+  step {
+    model_name: "retrained"
+    model_version: -1
+    input_map { key: "input" value: "input" }
+    output_map { key: "sums" value: "sums" }
+  }
+}
+"""
+
 Array = NDArray[np.float32]
 
 _starts = itertools.count(1, 6)
@@ -65,6 +81,8 @@ def write_models(repository: Path) -> None:
     for name in ("steady", "retrained"):
         write_model(repository / name, CONFIG, MODEL)
         (repository / name / "1" / "weight").write_text("1")
+    (repository / "ensemble" / "1").mkdir(parents=True)
+    (repository / "ensemble" / "config.pbtxt").write_text(ENSEMBLE)
 
 
 def inputs_of(array: Array) -> list[Any]:
@@ -79,13 +97,13 @@ def another_shape(client: Any, repository: Path) -> str:
     return _verdict(second, array.reshape(3, 2).sum(axis=1), first, "the first shape's answer")
 
 
-def new_weights(client: Any, repository: Path) -> str:
+def new_weights(client: Any, repository: Path, asked: str = "retrained") -> str:
     array, answers = _unseen(), []
     for weight in (2, 3):
         (repository / "retrained" / "1" / "weight").write_text(str(weight))
         client.load_model("retrained")
-        _check_model(client, "retrained", _unseen(), weight)
-        answers.append(_sums(client, "retrained", array))
+        _check_model(client, asked, _unseen(), weight)
+        answers.append(_sums(client, asked, array))
     return _verdict(answers[1], array.sum(axis=1) * 3, answers[0], "the old weights' answer")
 
 
@@ -112,6 +130,7 @@ def crowd(client: Any, repository: Path) -> str:
 PROBES: dict[str, tuple[Callable[[Any, Path], str], str]] = {
     "same bytes as (2, 3), then (3, 2)": (another_shape, RIGHT),
     "new weights, same version, reloaded": (new_weights, RIGHT),
+    "the same, through an ensemble": (partial(new_weights, asked="ensemble"), RIGHT),
     "parameter k=2, then k=5": (another_parameter, RIGHT),
     f"{CROWD} identical requests at once": (crowd, "1 execution"),
 }
