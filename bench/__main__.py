@@ -25,6 +25,7 @@ QUESTIONS = (
     "real_model",
     "repository",
     "http",
+    "rpc",
 )
 ON_REQUEST = ("gpu",)  # needs hardware that most machines lack
 
