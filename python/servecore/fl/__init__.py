@@ -1,0 +1,32 @@
+"""Federated learning: a coordinator that runs rounds, and clients that dial it."""
+
+from servecore.fl.averaging import fedavg
+from servecore.fl.client import Client
+from servecore.fl.coordinator import Coordinator
+from servecore.fl.errors import RoundFailed, UpdateRefused
+from servecore.fl.publishing import Publish
+from servecore.fl.records import Action, Assignment, Report, Round, Stats, Strategy, Update
+from servecore.fl.selection import ByCapacity, RandomFraction
+
+JOIN, WAIT, FINISH = Action.JOIN, Action.WAIT, Action.FINISH
+
+__all__ = [
+    "FINISH",
+    "JOIN",
+    "WAIT",
+    "Action",
+    "Assignment",
+    "ByCapacity",
+    "Client",
+    "Coordinator",
+    "Publish",
+    "RandomFraction",
+    "Report",
+    "Round",
+    "RoundFailed",
+    "Stats",
+    "Strategy",
+    "Update",
+    "UpdateRefused",
+    "fedavg",
+]

@@ -1,0 +1,83 @@
+"""FedAvg. Sums run in the order of the clients' ids, so the order of arrival changes no bit."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from servecore.fl import checks, trees
+from servecore.fl.records import Update
+from servecore.fl.trees import Arrays
+
+_BLOCK = 1 << 14  # elements, so that the sum and its next term stay in the CPU's cache
+
+
+def fedavg(weights: Any, updates: Iterable[Update]) -> Any:
+    """Return the mean of the updates, weighted by examples, in the structure of `weights`.
+
+    Floats are summed in double precision. Integers and bools get the exact mean, rounded to the
+    nearest. A value on which all updates agree comes back as it was.
+    """
+    model = trees.split(weights)
+    ordered = sorted(updates, key=lambda update: update.client_id)
+    if len({update.client_id for update in ordered}) < len(ordered):
+        raise ValueError("two updates have the same client_id")
+    terms = []
+    for update in ordered:
+        try:
+            arrays = trees.conform(trees.split(update.weights).arrays, model.arrays)
+            terms.append((arrays, checks.examples("examples", update.examples)))
+        except ValueError as error:
+            raise ValueError(f"in the update of {update.client_id!r}, {error}") from None
+    return model.build(weighted_mean(terms))
+
+
+def weighted_mean(terms: Iterable[tuple[Arrays, int]]) -> Arrays:
+    """Requires: every term has the same names, dtypes and shapes."""
+    if not (counted := [(arrays, count) for arrays, count in terms if count]):
+        raise ValueError("the updates have no examples")
+    counts, result = [count for _, count in counted], {}
+    for name, like in counted[0][0].items():
+        mean = np.empty(like.shape, like.dtype)
+        average = _average_floats if trees.kind_of(like.dtype) in "fc" else _average_integers
+        average([arrays[name].reshape(-1) for arrays, _ in counted], counts, mean.reshape(-1))
+        result[name] = mean
+    return result
+
+
+def _average_floats(
+    columns: Sequence[NDArray[Any]], counts: Sequence[int], out: NDArray[Any]
+) -> None:
+    wide = np.result_type(out.dtype if out.dtype.kind in "fc" else np.float32, np.float64)
+    if wide.kind == "c":  # or a product would mix the parts, and make NaN of an infinity
+        part = out.real.dtype
+        return _average_floats([column.view(part) for column in columns], counts, out.view(part))
+    examples = sum(counts)
+    shares = [wide.type(count) / wide.type(examples) for count in counts]
+    room = np.empty((2, min(_BLOCK, len(out))), wide)
+    for start in range(0, len(out), _BLOCK):
+        first, *others = (column[start : start + _BLOCK] for column in columns)
+        total, term = room[:, : len(first)]
+        with np.errstate(over="ignore", under="ignore"):
+            total[:] = first
+            total *= shares[0]
+            for block, share in zip(others, shares[1:], strict=True):
+                term[:] = block
+                term *= share
+                total += term
+            if wide == out.dtype:  # no spare bits absorb the rounding, so frozen layers would drift
+                np.copyto(total, first, where=np.all([first == block for block in others], axis=0))
+            out[start : start + _BLOCK] = total
+
+
+def _average_integers(
+    columns: Sequence[NDArray[Any]], counts: Sequence[int], out: NDArray[Any]
+) -> None:
+    examples = sum(counts)
+    for start in range(0, len(out), _BLOCK):
+        blocks = [column[start : start + _BLOCK] for column in columns]
+        largest = max(max(int(block.max()), -int(block.min())) for block in blocks)
+        exact: Any = np.int64 if (largest + 1) * examples < 1 << 62 else object
+        total = sum(block.astype(exact) * n for block, n in zip(blocks, counts, strict=True))
+        out[start : start + _BLOCK] = (2 * total + examples) // (2 * examples)

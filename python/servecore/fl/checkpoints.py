@@ -1,0 +1,145 @@
+"""Checkpoints: numbered folders, each written whole, that every later release must open.
+
+    7/weights.safetensors       by name; a dtype that is not in _PLAIN is stored as its bytes
+    7/state.json                format, round, model, tensors, clients, counts, history
+    7/servecore-manifest.json
+
+A change to what a field means needs a new FORMAT, and a reader for the old one.
+"""
+
+import dataclasses
+import fcntl
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from servecore import artifacts
+from servecore.artifacts.versions import StrPath
+from servecore.errors import InvalidRequest
+from servecore.extras import require
+from servecore.fl.model import Model
+from servecore.fl.records import Round
+
+FORMAT = 1
+
+_WEIGHTS, _STATE, _LOCK = "weights.safetensors", "state.json", ".lock"
+_PLAIN = {"bool", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_log = logging.getLogger("servecore.fl")
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class State:
+    round: int  # the next to be run
+    model: Model
+    clients: dict[str, Any]
+    counts: dict[str, int]
+    history: list[Round]
+
+
+class Checkpoints:
+    def __init__(self, folder: StrPath, keep: int) -> None:
+        self._folder, self._keep = Path(folder).absolute(), keep
+        self._safetensors = require("safetensors.numpy", extra="rpc")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._lock = open(self._folder / _LOCK, "ab")  # noqa: SIM115
+        try:
+            # Not flock, which a forked client would keep after the coordinator's death.
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            self.close()
+            raise InvalidRequest(f"another coordinator is using {self._folder}") from None
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def save(self, state: State) -> None:
+        fields = {
+            "format": FORMAT,
+            "round": state.round,
+            "model": state.model.token,
+            "tensors": _describe(state.model),
+            "clients": state.clients,
+            "counts": state.counts,
+            "history": [_fields_of(entry) for entry in state.history],
+        }
+        with artifacts.staging(self._folder) as stage:
+            (folder := stage / "checkpoint").mkdir()
+            arrays = {name: _stored(array) for name, array in state.model.arrays.items()}
+            artifacts.save_arrays(arrays, folder / _WEIGHTS)
+            (folder / _STATE).write_text(json.dumps(fields) + "\n", encoding="ascii")
+            artifacts.seal(folder)
+            with artifacts.locked(self._folder):
+                artifacts.commit(folder, self._folder)
+                artifacts.prune(self._folder, self._keep, stage)
+
+    def load(self, like: Model) -> State | None:
+        """Return the newest that is intact, in the structure of `like`, if there are any."""
+        damage = []
+        for number in reversed(artifacts.version_numbers(self._folder)):
+            folder = self._folder / str(number)
+            try:
+                if not artifacts.verify(folder):
+                    raise artifacts.CorruptArtifact(f"{folder} has no manifest")
+            except artifacts.CorruptArtifact as error:
+                damage.append(error)
+                continue
+            for fault in damage:
+                _log.warning("resuming from the older checkpoint %s: %s", folder, fault)
+            return self._read(folder, like)
+        if damage:
+            raise artifacts.CorruptArtifact(f"no checkpoint is intact: {damage[0]}")
+        return None
+
+    def _read(self, folder: Path, like: Model) -> State:
+        if not (folder / _STATE).is_file() or not (folder / _WEIGHTS).is_file():
+            raise InvalidRequest(f"{folder} is not a checkpoint of a federated coordinator")
+        fields = json.loads((folder / _STATE).read_bytes())
+        if fields.get("format") != FORMAT:
+            raise InvalidRequest(
+                f"{folder} has format {fields.get('format')}, and this servecore reads format "
+                f"{FORMAT}. Upgrade servecore."
+            )
+        saved, given = fields["tensors"], _describe(like)
+        for name in saved | given:
+            if saved.get(name) != given.get(name):
+                raise InvalidRequest(
+                    f"{folder} is of another model: {name!r} is {saved.get(name, 'absent')} there, "
+                    f"and {given.get(name, 'absent')} in the weights given"
+                )
+        stored = self._safetensors.load_file(folder / _WEIGHTS)
+        arrays = {
+            name: stored[name].reshape(-1).view(array.dtype).reshape(array.shape).copy()
+            for name, array in like.arrays.items()
+        }
+        return State(
+            round=fields["round"],
+            model=Model(arrays, like.build, fields["model"]),
+            clients=fields["clients"],
+            counts=fields["counts"],
+            history=[_entry_of(entry) for entry in fields["history"]],
+        )
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    return {
+        name: {"dtype": array.dtype.name, "shape": list(array.shape)}
+        for name, array in model.arrays.items()
+    }
+
+
+def _stored(array: NDArray[Any]) -> NDArray[Any]:
+    return array if array.dtype.name in _PLAIN else array.reshape(-1).view(np.uint8)
+
+
+def _fields_of(entry: Round) -> dict[str, Any]:
+    return {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
+
+
+def _entry_of(fields: dict[str, Any]) -> Round:
+    return dataclasses.replace(Round(**fields), participants=tuple(fields["participants"]))

@@ -1,0 +1,94 @@
+"""Checks of what a client says. It runs them for its caller, and the coordinator does again."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from servecore.rpc import checks, wire
+
+MAX_ID = 200
+MAX_TEXT = 1000
+MAX_METRICS = 1000
+MAX_EXAMPLES = 1 << 53
+
+
+def client_id(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"a client's id must be a str, not {type(value).__name__}")
+    if not (0 < len(value) <= MAX_ID and value.isprintable()):
+        raise ValueError(
+            f"a client's id must be 1 to {MAX_ID} printable characters: {value!r:.300}"
+        )
+    return str(value)
+
+
+def examples(name: str, value: object) -> int:
+    if (result := checks.count(name, _plain(value), lowest=0)) > MAX_EXAMPLES:
+        raise ValueError(f"{name} must be at most {MAX_EXAMPLES:,}")
+    return result
+
+
+def metrics(name: str, value: object) -> dict[str, float | str]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
+    if len(value) > MAX_METRICS:
+        raise ValueError(f"{name} has {len(value):,} items, and the limit is {MAX_METRICS:,}")
+    return {
+        _text(f"a name in {name}", key): (_text if isinstance(item, str) else _number)(
+            f"{name}[{key!r}]", item
+        )
+        for key, item in value.items()
+    }
+
+
+def facts(given: object) -> dict[str, Any]:
+    """Return the fields of a report that were given."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"a report must be a dict, not {type(given).__name__}")
+    if strange := [name for name in given if name not in FACTS]:
+        raise TypeError(f"a report has no {strange[0]!r:.200}, only {', '.join(FACTS)}")
+    return {name: FACTS[name](name, item) for name, item in given.items() if item is not None}
+
+
+def config(value: object) -> dict[str, Any]:
+    """Return a copy that can be sent, and that the caller's later changes do not reach."""
+    if not isinstance(value, Mapping):
+        raise TypeError(f"config must be a dict, not {type(value).__name__}")
+    return wire.unpack(wire.hand_over(wire.pack(dict(value), "config"))) if value else {}
+
+
+def _plain(value: Any) -> object:
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    if len(value) > MAX_TEXT:
+        raise ValueError(f"{name} has {len(value):,} characters, and the limit is {MAX_TEXT:,}")
+    return str(value)
+
+
+def _number(name: str, value: object) -> float:
+    if not isinstance(plain := _plain(value), numbers.Real):
+        raise TypeError(f"{name} must be one number, not {type(value).__name__}")
+    try:
+        return float(plain)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
+
+
+def _capacity(name: str, value: object) -> float:
+    if not 0 <= (result := _number(name, value)) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {result}")
+    return result
+
+
+FACTS: dict[str, Callable[[str, Any], Any]] = {
+    "device": _text,
+    "compute": _capacity,
+    "bandwidth": _capacity,
+    "examples": examples,
+    "metrics": metrics,
+}

@@ -1,0 +1,166 @@
+"""Takes a tree of weights apart into named NumPy arrays, and puts it together again.
+
+Numeric tensors and numbers are the weights. All else, such as strings and a state_dict's metadata,
+is part of the structure, and always comes from the tree that the layout was made from.
+"""
+
+import copy
+import dataclasses
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from servecore import artifacts
+from servecore.extras import imported
+from servecore.values import frameworks, gpu, nodes
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+Build: TypeAlias = Callable[[Arrays], Any]
+
+_MAX_DEPTH = 48  # the codec allows 64, and a message adds a few
+_RESERVED = "__metadata__"  # by safetensors
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Parts:
+    """`arrays` may share memory with the tree, as may what `build` returns with its argument."""
+
+    arrays: Arrays
+    build: Build
+
+
+def split(tree: Any) -> Parts:
+    arrays: Arrays = {}
+    return Parts(arrays, _walk(tree, (), arrays, 0))
+
+
+def copies(arrays: Arrays) -> Arrays:
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """Return NumPy's letter for the kind, with "f" for bfloat16 and its like."""
+    if dtype.type.__module__ == "ml_dtypes":
+        return "f" if "float" in dtype.name else "i"
+    return dtype.kind
+
+
+def conform(given: object, model: Arrays) -> Arrays:
+    """Return arrays in the model's order and dtypes, or raise a ValueError that names a fault."""
+    if not isinstance(given, Mapping):
+        raise ValueError(f"the weights are a {type(given).__name__}, and not named arrays")
+    if absent := [name for name in model if name not in given]:
+        raise ValueError(f"{absent[0]!r} is missing")
+    if extra := [name for name in given if name not in model]:
+        raise ValueError(f"{extra[0]!r:.200} is not in the model")
+    with np.errstate(all="ignore"):
+        return {name: _conform(name, given[name], like) for name, like in model.items()}
+
+
+def _conform(name: str, array: object, like: NDArray[Any]) -> NDArray[Any]:
+    if type(array) is not np.ndarray:
+        raise ValueError(f"{name!r} is a {type(array).__name__}, and not a tensor")
+    if array.shape != like.shape:
+        raise ValueError(f"{name!r} has shape {array.shape}, and the model's has {like.shape}")
+    kind, result = kind_of(like.dtype), array
+    if array.dtype != like.dtype:
+        sources = {"c": "iufc", "f": "iuf", "b": ""}.get(kind, "iu")
+        mismatch = f"{name!r} has dtype {array.dtype}, and the model's has {like.dtype}"
+        if kind_of(array.dtype) not in sources:
+            raise ValueError(mismatch)
+        result = array.astype(like.dtype)
+        if kind in "iu" and not np.array_equal(result, array):
+            raise ValueError(f"{mismatch}, which cannot hold its values")
+    if kind in "fc" and not (finite := np.isfinite(result)).all():
+        if np.isnan(result).any():
+            raise ValueError(f"{name!r} has NaNs")
+        if not (finite | (result == like)).all():  # a mask may have infinities of its own
+            raise ValueError(f"{name!r} has infinities")
+    return result
+
+
+def _walk(node: Any, path: tuple[object, ...], arrays: Arrays, depth: int) -> Build:
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"the weights have a cycle, or are nested past {_MAX_DEPTH} levels")
+    cls = type(node)
+
+    def walk(child: Any, *steps: object) -> Build:
+        return _walk(child, (*path, *steps), arrays, depth + 1)
+
+    if cls in (dict, OrderedDict):
+        items = {key: walk(child, key) for key, child in node.items()}
+        return partial(_mapping, cls, items, copy.deepcopy(getattr(node, "__dict__", {})))
+    if cls in (list, tuple):
+        return partial(_sequence, cls, [walk(child, at) for at, child in enumerate(node)])
+    name = ".".join(map(str, path)) if path else "weights"
+    try:
+        leaf = _leaf(node)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"cannot use {name!r} as weights: {error}") from None
+    if leaf:
+        while name in arrays or name == _RESERVED:  # as with {"a.b": x, "a": {"b": y}}
+            name += "'"
+        arrays[name], wrap = leaf
+        return lambda found: wrap(found[name])
+    if node is None or cls in (str, bytes, int, np.ndarray) or isinstance(node, np.generic):
+        constant = copy.copy(node)
+        return lambda _: copy.copy(constant)
+    if isinstance(parts := nodes.split(node), str):
+        why = parts.replace(", or pass key= to memoize", "")
+        raise TypeError(f"cannot use {name!r} as weights: {why}")
+    class_name, children, fields = parts
+    steps: list[tuple[str, ...]] = [(field,) for field in fields] or [()] * len(children)
+    builds = [walk(child, *step) for child, step in zip(children, steps, strict=True)]
+    rebuild = nodes.resolve(class_name).rebuild
+    return lambda found: rebuild(_sequence(tuple, builds, found))
+
+
+def _mapping(cls: type, items: dict[Any, Build], attributes: dict[str, Any], found: Arrays) -> Any:
+    result = cls((key, build(found)) for key, build in items.items())
+    if attributes:
+        vars(result).update(copy.deepcopy(attributes))
+    return result
+
+
+def _sequence(cls: type, builds: list[Build], found: Arrays) -> Any:
+    return cls([build(found) for build in builds])
+
+
+def _leaf(node: Any) -> tuple[NDArray[Any], Callable[[NDArray[Any]], Any]] | None:
+    """Return a weight's values on the host, and what turns such values back into its type."""
+    cls, torch = type(node), imported("torch")
+    if cls in (float, bool) or (cls is int and -(1 << 63) <= node < 1 << 63):
+        return np.array(node), np.ndarray.item
+    if cls is np.ndarray or isinstance(node, np.generic):
+        if kind_of(node.dtype) not in "biufc":
+            return None
+        array = artifacts.to_array(node)
+        native = array.astype(array.dtype.newbyteorder("="), copy=False)
+        return native, np.asarray if cls is np.ndarray else lambda values: values[()]
+    if torch and isinstance(node, torch.Tensor):
+        return artifacts.to_array(node), partial(_to_torch, node.dtype, cls is torch.nn.Parameter)
+    if frameworks.is_jax_array(node):
+        return np.asarray(node, order="C"), _to_jax
+    if gpu.is_device_tensor(node):
+        return np.asarray(gpu.to_host(node), order="C"), np.asarray
+    return None
+
+
+def _to_torch(dtype: Any, is_parameter: bool, values: NDArray[Any]) -> Any:
+    torch = sys.modules["torch"]
+    if values.dtype.type.__module__ == "ml_dtypes":
+        tensor = torch.from_numpy(values.view(f"i{values.itemsize}")).view(dtype)
+    else:
+        tensor = torch.from_numpy(values)
+    return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+def _to_jax(values: NDArray[Any]) -> Any:
+    jax = sys.modules["jax"]
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        return jax.numpy.asarray(values)
