@@ -4,10 +4,12 @@ Some peers poll when idle, which on a small machine would slow whoever's turn it
 """
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import signal
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeAlias
 
@@ -81,8 +83,9 @@ def join_torch_rpc(rank: int, world_size: int, store: str, *, tcp_only: bool) ->
     """Returns torch.distributed.rpc, with this process named by its rank."""
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     import torch
-    from torch.distributed import rpc
 
+    rpc = importlib.import_module("torch.distributed.rpc")
+    warnings.filterwarnings("ignore", "You are using a Backend")  # about its own call
     torch.set_num_threads(1)
     channels: Any = {"_transports": ["uv"], "_channels": ["basic"]} if tcp_only else {}
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}", **channels)

@@ -16,6 +16,10 @@ add_library(servecore_core STATIC ${core_sources})
 target_include_directories(servecore_core PUBLIC ${csrc})
 target_link_libraries(servecore_core PUBLIC Threads::Threads)
 
+# Updates must give the same bits on every machine, and errno would keep sqrt from vectorizing.
+set_source_files_properties(${csrc}/core/optimizer.cc PROPERTIES
+                            COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno;-fno-lto")
+
 # One build of the hash for each instruction set. digest.cc chooses among them at run time.
 function(add_digest_path name symbol)
   add_library(digest_${name} OBJECT ${csrc}/core/digest_path.cc)

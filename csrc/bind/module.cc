@@ -22,4 +22,5 @@ PYBIND11_MODULE(_core, module) {
   init_call_site(module);
   init_batch(module);
   init_remote(module);
+  init_table(module);
 }

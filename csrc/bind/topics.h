@@ -9,5 +9,6 @@ void init_store(py::module_& module);
 void init_batch(py::module_& module);
 void init_remote(py::module_& module);
 void init_codec(py::module_& module);
+void init_table(py::module_& module);
 
 }  // namespace servecore::bind

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import servecore
-from servecore.cli import cache, keygen, serve
+from servecore.cli import cache, keygen, ps, serve
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="servecore")
     parser.add_argument("--version", action="version", version=servecore.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for topic in (serve, cache, keygen):
+    for topic in (serve, cache, ps, keygen):
         topic.add_to(commands)
     args = parser.parse_args(argv)
     try:

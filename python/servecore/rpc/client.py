@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, Self
 
+from servecore.errors import InvalidRequest
 from servecore.rpc import addresses, checks, context, process, wire
 from servecore.rpc.channel import Outgoing
 from servecore.rpc.driver import Driver, Pending
@@ -42,6 +43,8 @@ class Client:
             addresses.check_dialable(address)
         if not self._addresses:
             raise ValueError("a client needs the address of at least one server")
+        if len(set(self._addresses)) < len(self._addresses):
+            raise InvalidRequest(f"a server is listed twice in {self._addresses}")
         if transport not in ("auto", "tcp"):
             raise ValueError(f"transport must be 'auto' or 'tcp', not {transport!r}")
         server_keys = _server_keys(keys, server_key, len(self._addresses))

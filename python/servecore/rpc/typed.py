@@ -53,7 +53,7 @@ class Caller:
                 type(ask).__name__, ask, server=server, timeout=timeout
             )
         except RemoteError as error:
-            raise self._restored(error) from None
+            raise self.restored(error) from None
         return reply
 
     def submit(
@@ -66,8 +66,8 @@ class Caller:
         try:
             return future.result()
         except RemoteError as error:
-            raise self._restored(error) from None
+            raise self.restored(error) from None
 
-    def _restored(self, error: RemoteError) -> Exception:
+    def restored(self, error: RemoteError) -> Exception:
         known = self._errors.get(error.type_name)
         return known(error.message) if known else error

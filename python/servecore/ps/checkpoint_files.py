@@ -1,0 +1,142 @@
+"""What a checkpoint holds. docs/training.md describes the format."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from servecore import artifacts
+from servecore.extras import require
+from servecore.ps import specs
+from servecore.ps.arrays import Routing
+from servecore.ps.errors import BadCheckpoint
+from servecore.ps.messages import Saved
+from servecore.ps.specs import Array, DenseSpec, Spec, TableSpec
+from servecore.ps.variables import DensePiece, TableRows, Variable
+
+FORMAT = 1
+_INDEX_NAME = "checkpoint.json"
+_PAGE_FLOATS = 1 << 21
+
+
+def pages(count: int, dim: int) -> Iterator[slice]:
+    """Cut rows into runs that are small enough to copy."""
+    size = max(1, _PAGE_FLOATS // dim)
+    return (slice(start, min(count, start + size)) for start in range(0, count, size))
+
+
+def _shard_file(folder: Path, index: int) -> Path:
+    return folder / f"shard-{index}.safetensors"
+
+
+def save_shard(folder: Path, index: int, variables: Mapping[str, Variable]) -> list[Saved]:
+    streams = {}
+    for name, variable in variables.items():
+        if isinstance(variable, DensePiece):
+            for part, values in enumerate(variable.values):
+                streams[f"{name}/{part}"] = artifacts.Stream(values.dtype, values.shape, [values])
+            continue
+        ids = np.sort(variable.rows.ids())  # so that the file does not depend on who came first
+        streams[f"{name}/ids"] = artifacts.Stream(ids.dtype, ids.shape, [ids])
+        for part in range(variable.spec.parts):
+            streams[f"{name}/{part}"] = artifacts.Stream(
+                np.dtype(np.float32), (len(ids), variable.spec.dim), _rows(variable, ids, part)
+            )
+    artifacts.save_streams(streams, _shard_file(folder, index))
+    artifacts.sync(_shard_file(folder, index))  # The leader's host cannot do that for this one.
+    return [
+        Saved(each.spec, each.updates, each.start if isinstance(each, DensePiece) else 0)
+        for each in variables.values()
+    ]
+
+
+def _rows(table: TableRows, ids: Array, part: int) -> Iterator[Array]:
+    return (table.rows.gather(ids[page], part, False) for page in pages(len(ids), table.spec.dim))
+
+
+def save_index(folder: Path, step: int, shards: list[list[Saved]]) -> None:
+    by_name: dict[str, list[Saved]] = {}
+    for saved in (saved for shard in shards for saved in shard):
+        by_name.setdefault(saved.spec.name, []).append(saved)
+    variables = [
+        {
+            "spec": specs.to_json(parts[0].spec),
+            "updates": max(part.updates for part in parts),
+            "starts": [part.start for part in parts],
+        }
+        for _, parts in sorted(by_name.items())
+        if len(parts) == len(shards)  # or its declaration was cut short
+    ]
+    index = {"format": FORMAT, "step": step, "shards": len(shards), "variables": variables}
+    (folder / _INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n", encoding="ascii")
+
+
+def load_shard(
+    folder: Path, declared: Mapping[str, Variable], *, index: int, count: int, task: int
+) -> tuple[int, dict[str, Variable]]:
+    """Return the step, and what shard `index` of `count` is to hold."""
+    safetensors = require("safetensors", extra="rpc")
+    loaded: dict[str, Variable] = {}
+    try:
+        contents = json.loads((folder / _INDEX_NAME).read_bytes())
+        if contents["format"] != FORMAT:
+            raise ValueError(f"its format is {contents['format']!r}. Upgrade servecore.")
+        with contextlib.ExitStack() as stack:
+            files = [
+                stack.enter_context(safetensors.safe_open(_shard_file(folder, i), "numpy"))
+                for i in range(contents["shards"])
+            ]
+            for entry in contents["variables"]:
+                saved = specs.from_json(entry["spec"])
+                held = declared.get(saved.name)
+                spec = _reconciled(held.spec, saved) if held else saved
+                variable: Variable
+                if isinstance(spec, TableSpec):
+                    variable = _load_table(files, TableRows(spec, task), index, count)
+                else:
+                    digest = held.digest if isinstance(held, DensePiece) else ""
+                    variable = DensePiece(spec, spec.pieces(count).get(index, slice(0, 0)), digest)
+                    _load_dense(files, entry["starts"], variable)
+                variable.updates, loaded[spec.name] = int(entry["updates"]), variable
+        if missing := declared.keys() - loaded.keys():
+            raise ValueError(f"it has no {min(missing)!r}. Declare new variables after restoring.")
+        return int(contents["step"]), loaded
+    except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+        name = folder.parent.name
+        raise BadCheckpoint(f"cannot restore the checkpoint {name!r}: {error}") from error
+
+
+def _reconciled(declared: Spec, saved: Spec) -> Spec:
+    if not specs.can_hold(declared, saved):
+        raise ValueError(f"its {saved.name!r} does not fit: {specs.difference(saved, declared)}")
+    return declared
+
+
+def _load_table(files: list[Any], table: TableRows, index: int, count: int) -> TableRows:
+    name = table.spec.name
+    for file in files:
+        ids = file.get_slice(f"{name}/ids")
+        for page in pages(ids.get_shape()[0], table.spec.dim):
+            routing = Routing.of(ids[page], count)
+            run = routing.run(index)
+            ours = np.flatnonzero((run.start <= routing.places) & (routing.places < run.stop))
+            for part in range(table.spec.parts if len(ours) else 0):
+                rows = file.get_slice(f"{name}/{part}")[page][ours]
+                table.rows.assign(routing.ids[run], part, rows)
+    return table
+
+
+def _load_dense(files: list[Any], starts: list[int], piece: DensePiece) -> None:
+    spec: DenseSpec = piece.spec
+    sizes = [file.get_slice(f"{spec.name}/0").get_shape()[0] for file in files]
+    if sum(sizes) != math.prod(spec.shape):
+        raise ValueError(f"{spec.name!r} has {sum(sizes)} elements, and its shape is {spec.shape}")
+    for file, start, size in zip(files, starts, sizes, strict=True):
+        low, high = max(start, piece.start), min(start + size, piece.start + piece.values.shape[1])
+        for part in range(spec.parts if low < high else 0):
+            values = file.get_slice(f"{spec.name}/{part}")[low - start : high - start]
+            piece.values[part, low - piece.start : high - piece.start] = values

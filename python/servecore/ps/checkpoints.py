@@ -1,0 +1,99 @@
+"""The folder of checkpoints, which every shard shares.
+
+    FOLDER/NAME/NUMBER/
+
+A checkpoint is staged, sealed and renamed into place. Its number is above all others in the folder,
+so a name can be written again with no moment at which it is absent, and the latest is known.
+"""
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+from servecore import artifacts
+from servecore.errors import InvalidRequest
+from servecore.ps import checkpoint_files
+from servecore.ps import messages as m
+from servecore.ps.errors import BadCheckpoint
+from servecore.rpc import Member
+
+_CONTENTS = "checkpoint"
+
+
+class Checkpoints:
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        self._given = None if folder is None else Path(folder).absolute()
+        self._lock = threading.Lock()
+        self._staging = contextlib.ExitStack()
+
+    @property
+    def _folder(self) -> Path:
+        if self._given is None:
+            raise InvalidRequest("a shard has no folder for checkpoints. Give it checkpoints=.")
+        return self._given
+
+    def begin(self, _: Member, ask: m.BeginCheckpoint) -> str:
+        with self._lock:
+            self._staging.close()
+            stage = self._staging.enter_context(artifacts.staging(self._folder))
+            (stage / _CONTENTS).mkdir()
+            return stage.name
+
+    def abandon(self) -> None:
+        with self._lock:
+            self._staging.close()
+
+    def staged(self, stage: str) -> Path:
+        if not self._folder.is_dir() or stage not in os.listdir(self._folder):
+            raise InvalidRequest(f"{self._folder} is not the folder that shard 0 has. Share one.")
+        return self._folder / stage / _CONTENTS
+
+    def commit(self, _: Member, ask: m.CommitCheckpoint) -> None:
+        with self._lock:
+            contents, named = self.staged(ask.stage), self._named(ask.name)
+            checkpoint_files.save_index(contents, ask.step, ask.shards)
+            artifacts.seal(contents)
+            with artifacts.locked(self._folder):
+                number = max(self._numbers().values(), default=0) + 1
+                named.mkdir(exist_ok=True)
+                contents.rename(named / str(number))
+                for folder in (named, self._folder):
+                    artifacts.sync(folder)
+                artifacts.prune(named, 1, contents.parent)
+            self._staging.close()
+
+    def list_names(self, _: Member, ask: m.ListCheckpoints) -> list[str]:
+        numbers = self._numbers()
+        return sorted(numbers, key=numbers.__getitem__)
+
+    def verify(self, _: Member, ask: m.VerifyCheckpoint) -> tuple[str, int]:
+        numbers = self._numbers()
+        name = max(numbers, key=numbers.__getitem__, default=None) if ask.name is None else ask.name
+        if name is None or name not in numbers:
+            which = "" if name is None else f" {name!r}"
+            raise BadCheckpoint(f"there is no checkpoint{which} in {self._folder}")
+        try:
+            if not artifacts.verify(self.numbered(name, numbers[name])):
+                raise artifacts.CorruptArtifact("its manifest is missing")
+        except artifacts.CorruptArtifact as error:
+            raise BadCheckpoint(f"cannot restore the checkpoint {name!r}: {error}") from None
+        return name, numbers[name]
+
+    def numbered(self, name: str, number: int) -> Path:
+        return self._named(name) / f"{number:d}"
+
+    def _named(self, name: str) -> Path:
+        artifacts.check_name(name)
+        if (folder := self._folder / name).is_symlink():
+            raise InvalidRequest(f"{folder} is a link, and checkpoints stay inside their folder")
+        return folder
+
+    def _numbers(self) -> dict[str, int]:
+        folders = self._folder.iterdir() if self._folder.exists() else ()
+        return {
+            folder.name: numbers[-1]
+            for folder in folders
+            if folder.is_dir() and not folder.name.startswith(".") and os.access(folder, os.R_OK)
+            if (numbers := artifacts.version_numbers(folder))
+        }

@@ -1,0 +1,100 @@
+"""The optimizers' settings, and the native rule that each gives for one update."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import TypeAlias
+
+from servecore._core import Method, Rule
+from servecore.errors import InvalidRequest
+from servecore.ps.schedules import Schedule
+from servecore.ps.settings import real, settle
+from servecore.rpc.typed import record
+
+_SMALLEST_EPS = 1e-30  # which leaves room above float32's zero for Adam's correction
+
+
+@record
+class _Optimizer:
+    lr: float
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    schedule: Schedule | None = None
+
+    def __post_init__(self) -> None:
+        settle(self, lr=real("lr", self.lr), weight_decay=real("weight_decay", self.weight_decay))
+        if not isinstance(self.schedule, Schedule | None):
+            raise InvalidRequest(
+                "schedule must be a StepDecay, an ExponentialDecay or a CosineDecay, "
+                f"not {type(self.schedule).__name__}"
+            )
+
+
+@record
+class SGD(_Optimizer):
+    """As torch.optim.SGD. In a table, momentum moves only the rows that have a gradient."""
+
+    _: KW_ONLY
+    momentum: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settle(self, momentum=real("momentum", self.momentum, below=1))
+
+
+@record
+class Adagrad(_Optimizer):
+    """As torch.optim.Adagrad."""
+
+    _: KW_ONLY
+    eps: float = 1e-10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settle(self, eps=_eps(self.eps))
+
+
+@record
+class Adam(_Optimizer):
+    """As torch.optim.Adam, and in a table as torch.optim.SparseAdam."""
+
+    _: KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise InvalidRequest(f"betas must be two numbers, not {self.betas!r}")
+        betas = tuple(real("betas", beta, below=1) for beta in self.betas)
+        settle(self, betas=betas, eps=_eps(self.eps))
+
+
+Optimizer: TypeAlias = SGD | Adagrad | Adam
+
+
+def _eps(value: object) -> float:
+    if (eps := real("eps", value)) < _SMALLEST_EPS:
+        raise InvalidRequest(f"eps must be at least {_SMALLEST_EPS}, or a zero gradient gives NaN")
+    return eps
+
+
+def method_of(optimizer: Optimizer) -> Method:
+    if isinstance(optimizer, SGD):
+        return Method.MOMENTUM if optimizer.momentum else Method.SGD
+    return Method.ADAGRAD if isinstance(optimizer, Adagrad) else Method.ADAM
+
+
+def rule_of(optimizer: Optimizer, *, step: int, update: int, is_sparse: bool) -> Rule:
+    """`step` is the global one, from 0. `update` counts this variable's, from 1."""
+    rate = optimizer.lr * (optimizer.schedule.factor(step) if optimizer.schedule else 1)
+    first = second = eps = 0.0
+    if isinstance(optimizer, SGD):
+        first = optimizer.momentum
+    elif isinstance(optimizer, Adagrad):
+        eps = optimizer.eps
+    else:
+        first, second = optimizer.betas
+        correction = math.sqrt(1 - second**update)
+        rate *= correction / (1 - first**update)
+        eps = optimizer.eps * (1 if is_sparse else correction)
+    return Rule(method_of(optimizer), rate, first, second, eps, optimizer.weight_decay)

@@ -1,0 +1,81 @@
+"""Factors for the learning rate, as functions of the global step."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import TypeAlias
+
+from servecore.errors import InvalidRequest
+from servecore.ps.settings import integer, real, settle
+from servecore.rpc.typed import record
+
+
+def _gamma(value: object) -> float:
+    if (gamma := real("gamma", value, zero=False)) > 1:
+        raise InvalidRequest(f"gamma must be at most 1, not {value!r}")
+    return gamma
+
+
+class _Schedule:
+    warmup: int
+
+    def factor(self, step: int) -> float:
+        """The rate rises in a line over `warmup` steps, and the decay counts from there."""
+        return (step + 1) / self.warmup if step < self.warmup else self._decay(step - self.warmup)
+
+    def _decay(self, step: int) -> float:
+        raise NotImplementedError
+
+
+@record
+class StepDecay(_Schedule):
+    """Multiplies the rate by `gamma` after each `every` steps."""
+
+    every: int
+    _: KW_ONLY
+    gamma: float = 0.1
+    warmup: int = 0
+
+    def __post_init__(self) -> None:
+        settle(self, every=integer("every", self.every, 1), gamma=_gamma(self.gamma))
+        settle(self, warmup=integer("warmup", self.warmup, 0))
+
+    def _decay(self, step: int) -> float:
+        return self.gamma ** (step // self.every)
+
+
+@record
+class ExponentialDecay(_Schedule):
+    """Multiplies the rate by `gamma` after every step."""
+
+    gamma: float
+    _: KW_ONLY
+    warmup: int = 0
+
+    def __post_init__(self) -> None:
+        settle(self, gamma=_gamma(self.gamma), warmup=integer("warmup", self.warmup, 0))
+
+    def _decay(self, step: int) -> float:
+        return self.gamma**step
+
+
+@record
+class CosineDecay(_Schedule):
+    """Lowers the rate along half a cosine, to `floor` times itself after `steps` and from then."""
+
+    steps: int
+    _: KW_ONLY
+    floor: float = 0.0
+    warmup: int = 0
+
+    def __post_init__(self) -> None:
+        settle(
+            self, steps=integer("steps", self.steps, 1), floor=real("floor", self.floor, below=1)
+        )
+        settle(self, warmup=integer("warmup", self.warmup, 0))
+
+    def _decay(self, step: int) -> float:
+        height = (1 + math.cos(math.pi * min(step / self.steps, 1))) / 2
+        return self.floor + (1 - self.floor) * height
+
+
+Schedule: TypeAlias = StepDecay | ExponentialDecay | CosineDecay

@@ -1,0 +1,144 @@
+"""One shard's variables, which change only by a whole step, push or restore."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from servecore.errors import InvalidRequest
+from servecore.ps import checkpoint_files, specs
+from servecore.ps import messages as m
+from servecore.ps.checkpoints import Checkpoints
+from servecore.ps.specs import TableSpec
+from servecore.ps.variables import DensePiece, TableRows, Variable
+from servecore.rpc import Member, PeerLost
+
+
+class Shard:
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self.index, self.count = 0, 1
+        self._checkpoints = checkpoints
+        self._lock = threading.Lock()
+        self._variables: dict[str, Variable] = {}
+        self._tick = self._step = 0
+        self._staged: dict[int, m.Stage] = {}  # by rank
+        self._loaded: tuple[int, dict[str, Variable]] = 0, {}
+        self._failure = ""
+
+    def declare(self, _: Member, ask: m.Declare) -> None:
+        spec = ask.spec
+        with self._after(None):
+            if held := self._variables.get(spec.name):
+                why = specs.difference(held.spec, spec)
+                if not why and isinstance(held, DensePiece) and held.digest not in ("", ask.digest):
+                    why = "its init has other values. Seed every trainer alike, or leave init out"
+                if why:
+                    raise InvalidRequest(f"{spec.name!r} is already declared differently: {why}")
+            elif isinstance(spec, TableSpec):
+                self._variables[spec.name] = TableRows(spec)
+            else:
+                run = spec.pieces(self.count).get(self.index, slice(0, 0))
+                piece = DensePiece(spec, run, ask.digest)
+                piece.values[0] = ask.piece
+                self._variables[spec.name] = piece
+
+    def advance(self, _: Member, ask: m.Advance) -> None:
+        with self._after(ask.decision):
+            pass
+
+    def list_variables(self, _: Member, ask: m.ListVariables) -> m.Reading:
+        with self._after(ask.decision):
+            return self._reading([variable.spec for variable in self._variables.values()])
+
+    def pull(self, _: Member, ask: m.Pull) -> m.Reading:
+        with self._after(ask.decision):
+            return self._reading(self._find(ask.name).pull(ask.ids, ask.create))
+
+    def list_ids(self, _: Member, ask: m.ListIds) -> m.Reading:
+        with self._after(ask.decision):
+            return self._reading(self._table(ask.name).rows.ids())
+
+    def pull_changes(self, _: Member, ask: m.PullChanges) -> m.Reading:
+        with self._after(ask.decision):
+            return self._reading(self._table(ask.name).changes(ask.cursor))
+
+    def push(self, _: Member, ask: m.Push) -> None:
+        with self._after(ask.decision):
+            variable = self._find(ask.name)
+            variable.check(ask.gradient)
+            self._step = max(self._step, ask.step)
+            variable.apply([ask.gradient], 1, self._step)
+
+    def stage(self, trainer: Member, ask: m.Stage) -> None:
+        with self._after(ask.decision):
+            for name, gradient in ask.gradients.items():
+                self._find(name).check(gradient)
+            held = self._staged.get(trainer.rank)
+            if not held or held.ticket < ask.ticket:  # An attempt that was given up may come late.
+                self._staged[trainer.rank] = ask
+
+    def save(self, _: Member, ask: m.Save) -> list[m.Saved]:
+        with self._after(ask.decision):
+            folder = self._checkpoints.staged(ask.stage)
+            return checkpoint_files.save_shard(folder, self.index, self._variables)
+
+    def load(self, _: Member, ask: m.Load) -> int:
+        """Read a checkpoint into new variables, which a decision then puts in place."""
+        with self._after(ask.decision):
+            declared = dict(self._variables)
+            self._loaded = max(self._loaded, (ask.task, {}), key=_task)
+        step, loaded = checkpoint_files.load_shard(
+            self._checkpoints.numbered(ask.name, ask.number),
+            declared,
+            index=self.index,
+            count=self.count,
+            task=ask.task,
+        )
+        with self._lock:
+            self._loaded = max((ask.task, loaded), self._loaded, key=_task)
+        return step
+
+    @contextlib.contextmanager
+    def _after(self, decision: m.Decision | None) -> Iterator[None]:
+        """Hold the lock, having carried out the decision."""
+        with self._lock:
+            if decision and decision.tick > self._tick and not self._failure:
+                try:
+                    self._carry_out(decision)
+                except Exception as error:  # such as MemoryError, which may leave half a step
+                    self._failure = f"shard {self.index} failed at step {decision.step}: {error!r}"
+            if self._failure:
+                raise PeerLost(f"{self._failure}. Restart the shards, and restore a checkpoint.")
+            yield
+
+    def _carry_out(self, decision: m.Decision) -> None:
+        if decision.tick != self._tick + 1:
+            raise LookupError("it has missed a decision")
+        task, loaded = self._loaded
+        if decision.restored not in (0, task):
+            raise LookupError("it has not loaded the checkpoint")
+        self._variables |= loaded if decision.restored else {}
+        self._loaded = task, {}
+        stages = [self._staged.pop(rank) for rank, _ in decision.tickets]
+        if [stage.ticket for stage in stages] != [ticket for _, ticket in decision.tickets]:
+            raise LookupError("it lacks a trainer's gradients")
+        for name in {name for stage in stages for name in stage.gradients}:
+            gradients = [stage.gradients[name] for stage in stages if name in stage.gradients]
+            self._variables[name].apply(gradients, len(stages), decision.step - 1)
+        self._tick, self._step = decision.tick, decision.step
+
+    def _reading(self, value: object) -> m.Reading:
+        return m.Reading(self._tick, self._step, value)
+
+    def _find(self, name: str) -> Variable:
+        if name not in self._variables:
+            raise InvalidRequest(f"no variable named {name!r} has been declared")
+        return self._variables[name]
+
+    def _table(self, name: str) -> TableRows:
+        if not isinstance(variable := self._find(name), TableRows):
+            raise InvalidRequest(f"{name!r} is not a table")
+        return variable
+
+
+def _task(loaded: tuple[int, object]) -> int:
+    return loaded[0]

@@ -1,0 +1,213 @@
+"""Barriers and the exchange, and trainers and shards that finish, die or come back."""
+
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from children import eventually
+from proxy import Proxy
+from ps_jobs import serve
+
+import servecore as sc
+from servecore import ps, rpc
+
+
+def scalar(trainer):
+    return trainer.dense("w", init=0.0, optimizer=ps.SGD(1))
+
+
+def idle(addresses, rank):
+    with ps.Client(addresses, rank=rank) as trainer:
+        scalar(trainer).push(1000.0)
+        yield
+        trainer.step()
+
+
+def start_idle(children, job, rank):
+    child = children.start(idle, job.addresses, rank)
+    child.get()
+    return child
+
+
+@pytest.mark.parametrize("finish", [ps.Client.complete, ps.Client.close, ps.Client.barrier])
+def test_trainers_with_uneven_data_finish(start_job, threads, finish):
+    def train(trainer):
+        w = scalar(trainer)
+        for _ in range(trainer.rank + 1):
+            w.push(6.0 * trainer.rank)
+            trainer.step()
+        finish(trainer)
+
+    job = start_job(trainers=3)
+    threads.map(train, job.join_all())
+    assert job.join().dense("w").pull() == -((0 + 6 + 12) / 3 + (6 + 12) / 2 + 12)
+
+
+def test_after_complete_a_trainer_only_reads(trainer):
+    w = scalar(trainer)
+    w.push(1.0)
+    with pytest.raises(sc.InvalidRequest, match="needs a step"):
+        trainer.complete()
+    trainer.step()
+    trainer.complete()
+    assert w.pull() == -1
+    with pytest.raises(sc.InvalidRequest, match="complete"):
+        trainer.step()
+
+
+def test_a_timeout_names_the_missing_and_applies_nothing(start_job, threads):
+    job = start_job(trainers=3)
+    first = job.join(0)
+    scalar(first).push(1000.0)
+    with pytest.raises(rpc.Timeout, match=r"step\(\) timed out.*ranks 1, 2"):
+        first.step(timeout=0.05)
+    scalar(first).push(3.0)
+    assert threads.map(ps.Client.step, [first, job.join(1), job.join(2)]) == [1, 1, 1]
+    assert scalar(first).pull() == -1
+
+
+def test_trainers_that_wait_for_different_things_are_told(start_job, threads):
+    first, second = start_job().join_all()
+    for call in (threads.start(first.barrier), threads.start(second.checkpoint, "a")):
+        with pytest.raises(sc.InvalidRequest, match=r"rank 0 called barrier.*1 called checkpoint"):
+            call.result()
+    threads.map(ps.Client.barrier, [first, second])
+
+
+@pytest.mark.parametrize("has_arrived", [False, True])
+def test_a_death_fails_the_step_for_each_survivor_once(start_job, children, threads, has_arrived):
+    job = start_job(trainers=3)
+    early, late, victim = job.join(0), job.join(2), start_idle(children, job, 1)
+    if has_arrived:
+        victim.go()
+    scalar(early).push(1000.0)
+    waiting = threads.start(early.step)
+    eventually(lambda: len(job.shards[0]._quorum._waiters) == 1 + has_arrived)
+    victim.kill()
+    for fail in (waiting.result, late.step):
+        with pytest.raises(rpc.PeerLost, match="lost rank 1"):
+            fail()
+    with pytest.raises(rpc.PeerLost, match="rank 1 did not rejoin"):
+        late.step(timeout=0.05)
+
+    scalar(back := job.join(1)).push(3.0)
+    assert threads.map(ps.Client.step, [early, back, late]) == [1, 1, 1]
+    assert scalar(late).pull() == -1
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_trainer_can_be_dropped_and_rejoin(start_job, children, threads, fate):
+    job = start_job(on_lost="drop", peer_timeout=1.5)
+    survivor = job.join(0)
+    start_idle(children, job, 1).signal(fate)
+    scalar(survivor).push(1.0)
+    assert (survivor.step(), scalar(survivor).pull()) == (1, -1)
+    back = job.join(1, takeover=True)
+    assert back.global_step == 1
+    scalar(back).push(4.0)
+    assert threads.map(ps.Client.step, [survivor, back]) == [2, 2]
+    assert scalar(back).pull() == -3
+
+
+def test_a_trainer_that_was_cut_off_cannot_apply_a_stale_gradient(start_job, threads):
+    job = start_job(1, on_lost="drop")
+    survivor, proxy = job.join(0), job.enter_context(Proxy(job.addresses[0]))
+    job.addresses = [proxy.address]
+    scalar(cut_off := job.join(1)).push(1000.0)
+    with proxy.outage():
+        assert survivor.step() == 1
+    with pytest.raises(rpc.PeerLost, match="went on while rank 1 was lost"):
+        cut_off.step()
+    assert threads.map(ps.Client.step, [survivor, cut_off]) == [2, 2]
+    assert scalar(survivor).pull() == 0
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_dead_shard_fails_every_waiter(start_job, threads, victim):
+    job = start_job(trainers=6, apart=True)
+    a, b, c, d, e = (job.join(rank, peer_timeout=1, timeout=1000) for rank in range(5))
+    table = e.table("t", dim=1, optimizer=ps.SGD(1))
+    waits = [threads.start(a.step), threads.start(b.barrier), threads.start(c.all_gather, 1)]
+    waits += [threads.start(d.read, "x", rank=5), e.offer("x", 1)]
+    job.shards[victim].kill()
+    for wait in [*waits, table.prefetch(np.arange(50))]:
+        with pytest.raises(rpc.PeerLost, match=job.addresses[victim]):
+            wait.result(50)
+
+
+def test_a_restarted_shard_is_never_taken_for_the_old_one(start_job, children):
+    job = start_job(trainers=1, apart=True)
+    table = job.join(0).table("t", dim=1, optimizer=ps.SGD(1))
+    job.shards[1].kill()
+    children.start(serve, job.addresses[1]).get()
+    for _ in range(2):
+        with pytest.raises(rpc.PeerLost, match="restarted"):
+            table.pull(np.arange(50))
+    with pytest.raises(sc.InvalidRequest, match="restart them all"):
+        job.join()
+
+
+def test_shutdown_ends_the_shards_and_wakes_the_waiters(start_job, threads):
+    job = start_job(trainers=3, apart=True)
+    waits = [threads.start(job.join(0).step), threads.start(job.join(1).all_gather, 1)]
+    threads.settle()
+    job.join().shutdown()
+    for wait in waits:
+        with pytest.raises(rpc.PeerLost, match=r"shut down|clos"):
+            wait.result()
+    assert [shard.go().get() for shard in job.shards] == [True, True]
+
+
+def test_an_offer_lasts_until_every_peer_has_read_it(start_job, assert_same):
+    first, second, third = start_job(trainers=3).join_all()
+    value = {"x": np.arange(100_000), "note": "hello"}
+    offered = first.offer("stats", value)
+    value["x"] += 1
+    assert_same(second.read("stats", rank=0), {"x": np.arange(100_000), "note": "hello"})
+    with pytest.raises(rpc.Timeout, match="rank 0"):
+        second.read("stats", rank=0, timeout=0.05)
+    assert not offered.done()
+    assert third.read("stats", rank=0)["note"] == "hello"
+    assert offered.result(50) is None
+    with pytest.raises(rpc.Timeout, match=r"offer\('stats'\).*ranks 1, 2"):
+        first.offer("stats", 1, timeout=0.05).result(50)
+
+
+def test_all_gather_can_be_reused_at_once_and_skips_those_who_left(start_job, threads):
+    *trainers, leaver = start_job(trainers=4).join_all()
+    leaver.complete()
+
+    def gather(trainer):
+        return [trainer.all_gather((trainer.rank, turn)) for turn in range(30)]
+
+    expected = [[(0, turn), (1, turn), (2, turn), None] for turn in range(30)]
+    assert threads.map(gather, trainers) == [expected] * 3
+    with pytest.raises(rpc.PeerLost, match="rank 3 has left"):
+        trainers[0].read("x", rank=3)
+
+
+def test_a_death_fails_an_exchange(start_job, children, threads):
+    job = start_job()
+    victim, waiting = start_idle(children, job, 1), threads.start(job.join(0).all_gather, 1)
+    victim.kill()
+    with pytest.raises(rpc.PeerLost, match="lost rank 1"):
+        waiting.result()
+
+
+@pytest.mark.parametrize("ending", ["shutdown", "SIGTERM"])
+def test_a_shard_runs_from_the_shell(tmp_path, monkeypatch, ending):
+    command = [sys.executable, "-m", "servecore", "ps", "--trainers=1", "--checkpoints", tmp_path]
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as shard:
+        try:
+            with ps.Client([shard.stdout.readline().strip()]) as trainer:
+                scalar(trainer).push(2.0)
+                assert (trainer.step(), trainer.checkpoint("one")) == (1, 1)
+                trainer.shutdown() if ending == "shutdown" else shard.terminate()
+            assert shard.wait(50) == 0
+        finally:
+            shard.kill()
+    assert (tmp_path / "one").is_dir()
