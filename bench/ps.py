@@ -7,7 +7,6 @@ a turn, and Ray's does not wait for its push, since an actor keeps its calls in 
 
 import contextlib
 import itertools
-import runpy
 import signal
 import tempfile
 from collections.abc import Callable, Iterator
@@ -133,6 +132,8 @@ def drive_ray() -> Program:
     import ray
     import torch
 
+    from local_ray import local_ray
+
     class Actor:  # Ray moves NumPy arrays without pickling their data.
         def __init__(self) -> None:
             self.table = TorchTable()
@@ -144,8 +145,7 @@ def drive_ray() -> Program:
             self.table.push(torch.from_dlpack(ids), torch.from_dlpack(gradients))
 
     torch.set_num_threads(1)
-    local_ray = runpy.run_path(str(Path(__file__).parents[1] / "examples/local_ray.py"))
-    with local_ray["local_ray"](cpus=1):
+    with local_ray(cpus=1):
         actor: Any = ray.remote(Actor).remote()
         turn = _peer_turn(
             lambda ids: torch.from_dlpack(ray.get(actor.pull.remote(ids.numpy()))),
