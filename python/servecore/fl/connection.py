@@ -51,9 +51,9 @@ class Connection:
                     return self._caller.result(future)
                 except rpc.Busy as error:
                     busy_until = busy_until or time.monotonic() + self._busy_seconds
-                    if time.monotonic() >= min(busy_until, deadline):
-                        raise rpc.Refused(str(error)) from None
                     time.sleep(_RETRY_SECONDS)
+                    if time.monotonic() + _GLANCE_SECONDS >= min(busy_until, deadline):
+                        raise rpc.Refused(str(error)) from None
                 except rpc.PeerLost:
                     time.sleep(_RETRY_SECONDS)
             if self._has_dismissal():

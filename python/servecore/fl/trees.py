@@ -7,7 +7,7 @@ is part of the structure, and always comes from the tree that the layout was mad
 import copy
 import dataclasses
 import sys
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
@@ -22,6 +22,10 @@ from servecore.values import frameworks, gpu, nodes
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 Build: TypeAlias = Callable[[Arrays], Any]
 
+_Path: TypeAlias = tuple[object, ...]
+_Leaves: TypeAlias = dict[_Path, NDArray[Any]]
+_Build: TypeAlias = Callable[[_Leaves], Any]
+
 _MAX_DEPTH = 48  # the codec allows 64, and a message adds a few
 _RESERVED = "__metadata__"  # by safetensors
 
@@ -34,9 +38,28 @@ class Parts:
     build: Build
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Part:
+    """A step to a child that has no name of its own."""
+
+    index: int
+
+
 def split(tree: Any) -> Parts:
-    arrays: Arrays = {}
-    return Parts(arrays, _walk(tree, (), arrays, 0))
+    leaves: _Leaves = {}
+    build = _walk(tree, (), leaves)
+    names = {path: _name(path) for path in leaves}
+    uses = Counter([*names.values(), _RESERVED])
+    # Those that clash, as in {"a.b": x, "a": {"b": y}}, must not be told apart by their order.
+    names |= {path: repr(list(path)) for path, name in names.items() if uses[name] > 1}
+    return Parts(
+        {name: leaves[path] for path, name in names.items()},
+        lambda arrays: build({path: arrays[name] for path, name in names.items()}),
+    )
+
+
+def _name(path: _Path) -> str:
+    return ".".join(str(step) for step in path if type(step) is not _Part) or "weights"
 
 
 def copies(arrays: Arrays) -> Arrays:
@@ -84,50 +107,48 @@ def _conform(name: str, array: object, like: NDArray[Any]) -> NDArray[Any]:
     return result
 
 
-def _walk(node: Any, path: tuple[object, ...], arrays: Arrays, depth: int) -> Build:
-    if depth > _MAX_DEPTH:
+def _walk(node: Any, path: _Path, leaves: _Leaves) -> _Build:
+    if len(path) > _MAX_DEPTH:
         raise ValueError(f"the weights have a cycle, or are nested past {_MAX_DEPTH} levels")
     cls = type(node)
 
-    def walk(child: Any, *steps: object) -> Build:
-        return _walk(child, (*path, *steps), arrays, depth + 1)
+    def walk(child: Any, step: object) -> _Build:
+        return _walk(child, (*path, step), leaves)
 
     if cls in (dict, OrderedDict):
         items = {key: walk(child, key) for key, child in node.items()}
         return partial(_mapping, cls, items, copy.deepcopy(getattr(node, "__dict__", {})))
     if cls in (list, tuple):
         return partial(_sequence, cls, [walk(child, at) for at, child in enumerate(node)])
-    name = ".".join(map(str, path)) if path else "weights"
     try:
         leaf = _leaf(node)
     except (TypeError, RuntimeError) as error:
-        raise TypeError(f"cannot use {name!r} as weights: {error}") from None
+        raise TypeError(f"cannot use {_name(path)!r} as weights: {error}") from None
     if leaf:
-        while name in arrays or name == _RESERVED:  # as with {"a.b": x, "a": {"b": y}}
-            name += "'"
-        arrays[name], wrap = leaf
-        return lambda found: wrap(found[name])
+        leaves[path], wrap = leaf
+        return lambda found: wrap(found[path])
     if node is None or cls in (str, bytes, int, np.ndarray) or isinstance(node, np.generic):
         constant = copy.copy(node)
         return lambda _: copy.copy(constant)
     if isinstance(parts := nodes.split(node), str):
         why = parts.replace(", or pass key= to memoize", "")
-        raise TypeError(f"cannot use {name!r} as weights: {why}")
+        raise TypeError(f"cannot use {_name(path)!r} as weights: {why}")
     class_name, children, fields = parts
-    steps: list[tuple[str, ...]] = [(field,) for field in fields] or [()] * len(children)
-    builds = [walk(child, *step) for child, step in zip(children, steps, strict=True)]
+    builds = [walk(child, fields[at] if fields else _Part(at)) for at, child in enumerate(children)]
     rebuild = nodes.resolve(class_name).rebuild
     return lambda found: rebuild(_sequence(tuple, builds, found))
 
 
-def _mapping(cls: type, items: dict[Any, Build], attributes: dict[str, Any], found: Arrays) -> Any:
+def _mapping(
+    cls: type, items: dict[Any, _Build], attributes: dict[str, Any], found: _Leaves
+) -> Any:
     result = cls((key, build(found)) for key, build in items.items())
     if attributes:
         vars(result).update(copy.deepcopy(attributes))
     return result
 
 
-def _sequence(cls: type, builds: list[Build], found: Arrays) -> Any:
+def _sequence(cls: type, builds: list[_Build], found: _Leaves) -> Any:
     return cls([build(found) for build in builds])
 
 

@@ -1,0 +1,96 @@
+"""Checkpoints as stored data."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import servecore as sc
+from servecore import artifacts, fl
+
+# Written by servecore 0.1.0. Never write it again: add a folder for each new format.
+FORMAT_1 = Path(__file__).with_name("checkpoint_format_1")
+
+
+def model(n=0):
+    return {
+        "w": np.full((2, 2), n, np.float32),
+        "steps": n,
+        "layers": [np.full(2, n, ml_dtypes.bfloat16)],
+    }
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FORMAT_1, tmp_path / "checkpoints")
+
+
+def test_a_checkpoint_of_format_1_opens(coordinate, connect, folder, assert_same):
+    coordinator = coordinate(model(), clients=2, checkpoints=folder)
+    assert_same(coordinator.weights, model(3))
+    assert coordinator.stats() == fl.Stats(accepted=3, invalid=1)
+    good, failed = coordinator.history
+    assert good == fl.Round(
+        number=1,
+        participants=("a", "b"),
+        missing={},
+        examples=4,
+        metrics={"auc": 0.875},
+        client_metrics={"a": {"auc": 0.5}, "b": {"auc": 1.0}},
+        seconds=good.seconds,
+    )
+    assert "min_clients is 2" in failed.failure
+    assert connect(coordinator, "a").report() == 3
+    connect(coordinator, "b").report()
+    assert coordinator.collect_reports()["a"].device == "phone"
+
+
+def test_every_round_is_saved_and_old_ones_are_pruned(coordinate, connect, threads, tmp_path):
+    coordinator = coordinate(clients=1, checkpoints=tmp_path, keep_checkpoints=3)
+    threads.start(connect(coordinator, "a").run, lambda weights, config: (weights, 1, {}))
+    coordinator.run(rounds=4)
+    states = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*/state.json"))]
+    assert [len(state["history"]) for state in states] == [2, 3, 4]
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(coordinate, folder, caplog):
+    (folder / "3" / "weights.safetensors").write_bytes(b"torn")
+    with coordinate(model(), clients=2, checkpoints=folder) as coordinator:
+        assert coordinator.round == 2
+        coordinator.close(finish=False)
+    assert "resuming from the older checkpoint" in caplog.text
+    (folder / "2" / artifacts.MANIFEST_NAME).unlink()
+    with pytest.raises(sc.Error, match="no checkpoint is intact"):
+        coordinate(model(), clients=2, checkpoints=folder)
+
+
+def test_another_models_checkpoint_is_refused(coordinate, folder):
+    with pytest.raises(sc.InvalidRequest, match=r"another model: 'w' is .*\[2, 2\].*\[5\]"):
+        coordinate(model() | {"w": np.zeros(5, np.float32)}, clients=2, checkpoints=folder)
+
+
+def test_a_newer_format_asks_for_an_upgrade(coordinate, folder):
+    (folder / "3" / "state.json").write_text('{"format": 2}')
+    artifacts.seal(folder / "3")
+    with pytest.raises(sc.InvalidRequest, match=r"format 2.*Upgrade servecore"):
+        coordinate(model(), clients=2, checkpoints=folder)
+
+
+def test_a_round_that_cannot_be_saved_does_not_happen_until_it_can(
+    coordinate, connect, open_round, tmp_path
+):
+    folder = tmp_path / "checkpoints"
+    coordinator = coordinate(clients=1, checkpoints=folder)
+    open_round(coordinator, client := connect(coordinator, "a"))
+    client.send_update({"w": np.ones(3)}, 1)
+    folder.rename(tmp_path / "away")
+    folder.touch()
+    with pytest.raises(OSError, match="checkpoints"):
+        coordinator.complete_round()
+    assert (coordinator.history, coordinator.weights["w"][0]) == ((), 0)
+    folder.unlink()
+    assert coordinator.complete_round().participants == ("a",)
+    assert coordinator.weights["w"][0] == 1
