@@ -26,6 +26,7 @@ QUESTIONS = (
     "repository",
     "http",
     "rpc",
+    "federated",
     "ps",
 )
 ON_REQUEST = ("gpu",)  # needs hardware that most machines lack
