@@ -6,6 +6,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import manual
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -64,3 +65,8 @@ def test_the_second_batch_computes_only_its_new_sentence(python):
 
 def test_known_sentences_skip_the_model_and_get_its_answers(python):
     assert run(python, "-c", COMPARE).strip() == "compared"
+
+
+@pytest.mark.parametrize("block", manual.needing("sentence_transformers"), ids=str)
+def test_the_manuals_snippet_prints_what_it_says(python, block):
+    assert run(python, manual.__file__, block.page, str(block.line))
