@@ -155,6 +155,6 @@ def test_a_restart_finds_a_client_that_is_still_training(children, coordinate, c
 
     second = coordinate({"w": np.zeros(3)}, address=address, clients=1, checkpoints=tmp_path)
     eventually(lambda: second.client_ids() == ["a"])
-    with pytest.raises(fl.UpdateRefused, match="late"):
+    with pytest.raises(fl.UpdateRefused, match="late: round 1 is being repeated"):
         client.send_update({"w": np.ones(3)}, 1)
     assert client.report() == 1

@@ -250,7 +250,9 @@ class Board:
         if seat.accepted[0] == stamp.ticket:
             raise UpdateRefused("duplicate", f"round {stamp.round} already has an update of {who}")
         if not turn or turn.ticket != stamp.ticket:
-            raise UpdateRefused("late", f"the update of {who} is late: round {stamp.round} is over")
+            is_undone = stamp.round >= (turn.number if turn else self.round)
+            fate = "is being repeated after a restart" if is_undone else "is over"
+            raise UpdateRefused("late", f"the update of {who} is late: round {stamp.round} {fate}")
         if turn.joiners.get(seat.client_id) is not seat:
             raise UpdateRefused("unselected", f"{who} was not told to join round {stamp.round}")
         return seat, turn
