@@ -131,6 +131,7 @@ def drive_torch(store: str, tcp_only: bool) -> Program:
 def drive_ray() -> Program:
     import ray
     import torch
+    from torch.utils.dlpack import from_dlpack
 
     from local_ray import local_ray
 
@@ -139,16 +140,16 @@ def drive_ray() -> Program:
             self.table = TorchTable()
 
         def pull(self, ids: Any) -> Any:
-            return self.table.pull(torch.from_dlpack(ids)).numpy()
+            return self.table.pull(from_dlpack(ids)).numpy()
 
         def push(self, ids: Any, gradients: Any) -> None:
-            self.table.push(torch.from_dlpack(ids), torch.from_dlpack(gradients))
+            self.table.push(from_dlpack(ids), from_dlpack(gradients))
 
     torch.set_num_threads(1)
     with local_ray(cpus=1):
         actor: Any = ray.remote(Actor).remote()
         turn = _peer_turn(
-            lambda ids: torch.from_dlpack(ray.get(actor.pull.remote(ids.numpy()))),
+            lambda ids: from_dlpack(ray.get(actor.pull.remote(ids.numpy()))),
             lambda ids, gradients: actor.push.remote(ids.numpy(), gradients.numpy()),
         )
         rounds = _drive(turn, torch.from_numpy)

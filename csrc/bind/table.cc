@@ -67,10 +67,8 @@ py::object sum_rows(py::handle given, py::handle where, std::size_t count, std::
     throw py::value_error("a place is out of range");
   }
   const auto sums = empty_array<float>(count, dim);
-  work_on(places.size() * dim, [&] {
-    std::fill_n(sums.second, count * dim, 0.0F);
-    sparse::add_rows(rows, places, dim, sums.second);
-  });
+  work_on(places.size() * dim,
+          [&] { sparse::sum_rows(rows, places, dim, {sums.second, count * dim}); });
   return sums.first;
 }
 
@@ -84,6 +82,12 @@ void optimize_as(const sparse::Rule& rule, py::handle values, py::handle gradien
   }
   work_on(held.size_bytes(),
           [&] { sparse::optimize(rule, const_cast<T*>(held.data()), given.data(), given.size()); });
+}
+
+template <class T>
+bool all_finite_as(py::handle given) {
+  const std::span<const T> values = elements_of<T>(given);
+  return work_on(values.size(), [&] { return sparse::all_finite(values); });
 }
 
 void check_part(const sparse::Table& table, std::size_t part) {
@@ -140,6 +144,10 @@ void init_table(py::module_& module) {
   module.def("state_count", &sparse::state_count);
   module.def("route_ids", &route_ids);
   module.def("sum_rows", &sum_rows);
+  module.def("all_finite", [](py::handle values) {
+    return is_array_of<float>(values) ? all_finite_as<float>(values)
+                                      : all_finite_as<double>(values);
+  });
   module.def("optimize", [](const Rule& rule, py::handle values, py::handle gradient) {
     (is_array_of<float>(values) ? optimize_as<float> : optimize_as<double>)(rule, values, gradient);
   });

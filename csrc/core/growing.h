@@ -50,7 +50,7 @@ class Growing {
  private:
   static constexpr std::size_t kSmallUnit = std::size_t{64} << 10U;
   static constexpr std::size_t kHugePage = std::size_t{2} << 20U;
-  static constexpr std::size_t kHugeFrom = 16 * kHugePage;  // where a part-used one matters little
+  static constexpr std::size_t kHugeFrom = 2 * kHugePage;  // where a part-used one matters little
 
   T* data_ = nullptr;
   std::size_t bytes_ = 0;

@@ -1,10 +1,13 @@
 #include "core/ids.h"
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "core/region.h"
+#include "core/vectorized.h"
 
 namespace servecore::sparse {
 namespace {
@@ -62,12 +65,22 @@ Routing route(Ids ids, std::size_t shards, std::int64_t* places) {
   return routing;
 }
 
-void add_rows(const float* __restrict rows, std::span<const std::int64_t> places, std::size_t dim,
-              float* __restrict sums) {
-  for (const std::int64_t place : places) {
-    float* sum = sums + (static_cast<std::size_t>(place) * dim);
-    for (std::size_t i = 0; i < dim; ++i) sum[i] += rows[i];
-    rows += dim;
+void sum_rows(const float* rows, std::span<const std::int64_t> places, std::size_t dim,
+              std::span<float> sums) {
+  std::vector<std::uint8_t> is_begun(sums.size() / dim);
+  vectorized([&] {
+    for (const std::int64_t place : places) {
+      float* __restrict sum = &sums[static_cast<std::size_t>(place) * dim];
+      const float* __restrict row = std::exchange(rows, rows + dim);
+      if (std::exchange(is_begun[place], 1) == 0) {
+        for (std::size_t i = 0; i < dim; ++i) sum[i] = 0 + row[i];
+      } else {
+        for (std::size_t i = 0; i < dim; ++i) sum[i] += row[i];
+      }
+    }
+  });
+  for (std::size_t place = 0; place < is_begun.size(); ++place) {
+    if (is_begun[place] == 0) std::ranges::fill(sums.subspan(place * dim, dim), 0);
   }
 }
 

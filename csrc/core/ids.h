@@ -29,8 +29,9 @@ struct Routing {
 // Sets places[i] to where ids[i] is in `distinct`. Requires: shards > 0, and under 2^31 ids.
 Routing route(Ids ids, std::size_t shards, std::int64_t* places);
 
-// Adds each row to the one at its place in `sums`, in order. Requires: the places are in range.
-void add_rows(const float* rows, std::span<const std::int64_t> places, std::size_t dim,
-              float* sums);
+// Each row of `sums` becomes the sum, in order, of the rows that have its place.
+// Requires: dim > 0, and the places are in range.
+void sum_rows(const float* rows, std::span<const std::int64_t> places, std::size_t dim,
+              std::span<float> sums);
 
 }  // namespace servecore::sparse

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace servecore::sparse {
 
@@ -23,6 +24,9 @@ struct Rule {
   double epsilon;
   double weight_decay;
 };
+
+bool all_finite(std::span<const float> values);
+bool all_finite(std::span<const double> values);
 
 // `values` is `count` weights, followed by each of their states in a run of the same length.
 void optimize(const Rule& rule, float* values, const float* gradient, std::size_t count);

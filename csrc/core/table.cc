@@ -141,7 +141,9 @@ void Table::initialize(Id id, float* weights) const {
   }
 }
 
-void Table::prefetch(const std::vector<Row>& rows, std::size_t next, std::size_t floats) const {
+// Left as a call, it would be dropped for having no effect.
+[[gnu::always_inline]] inline void Table::prefetch(const std::vector<Row>& rows, std::size_t next,
+                                                   std::size_t floats) const {
   if (next >= rows.size() || rows[next] == kAbsent) return;
   const float* values = values_of(rows[next]);
   for (std::size_t i = 0; i < std::min(floats, kPrefetchedFloats); i += kGranule / sizeof(float)) {

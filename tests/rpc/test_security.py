@@ -123,7 +123,7 @@ def test_another_version_of_the_protocol_is_refused(server, dial):
     ("frames", "why"),
     [
         ([[b"short"]], "shorter than a header"),
-        ([[header(), b"second part"]], "several parts"),
+        ([[header(), b"second part"]], "too many parts"),
         ([[header(sequence=5)]], "message 5 came after"),
         ([[header(received=9)]], "acknowledged a message that was not sent"),
         ([[header(freed=9)]], "credit"),

@@ -12,11 +12,13 @@ from servecore.ps.specs import Array
 
 
 def as_array(value: Any, what: str) -> Array:
-    """Return a contiguous array, which may share the caller's memory."""
+    """Return a contiguous, aligned array, which may share the caller's memory."""
+    if type(value) is np.ndarray and value.flags.carray and value.dtype.isnative:
+        return value
     torch = imported("torch")
     try:
         is_tensor = isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor))
-        return artifacts.to_array(value) if is_tensor else np.asarray(value, order="C")
+        return np.require(artifacts.to_array(value) if is_tensor else value, None, ["C", "A", "E"])
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidRequest(f"cannot read {what}: {error}") from error
 
@@ -27,7 +29,7 @@ def as_ids(value: Any) -> Array:
         raise InvalidRequest(f"ids must be integers that fit in int64, not {ids.dtype}")
     if ids.dtype.kind == "u" and ids.max(initial=0) >= 2**63:
         raise InvalidRequest(f"the id {ids.max()} does not fit in int64. Use ids.view(np.int64).")
-    return np.require(ids, np.int64, ["C", "A"])
+    return ids.astype(np.int64, copy=False)
 
 
 def check_form(array: Array, shape: tuple[int, ...], dtype: Any, name: str) -> None:
@@ -38,7 +40,7 @@ def check_form(array: Array, shape: tuple[int, ...], dtype: Any, name: str) -> N
 
 
 def check_finite(array: Array, what: str) -> None:
-    if not np.isfinite(array).all():
+    if not _core.all_finite(array):
         raise InvalidRequest(f"{what} has a NaN or an infinity")
 
 

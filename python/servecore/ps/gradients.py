@@ -24,7 +24,7 @@ class DenseGradient:
 
     def plus(self, other: Any) -> Self:
         with np.errstate(over="ignore"):
-            return type(self)(self.spec, self._shards, self._values + other._values)
+            return type(self)(self.spec, self._shards, np.asarray(self._values + other._values))
 
     def by_shard(self) -> dict[int, Gradient]:
         flat = self._values.reshape(-1)
@@ -37,7 +37,7 @@ class TableGradient:
         ids = arrays.as_ids(ids)
         rows = _checked(rows, (*ids.shape, spec.dim), "float32", spec.name)
         routing = arrays.Routing.of(ids, shards)
-        self._parts = [(routing, routing.sum(np.require(rows, requirements="A")))]
+        self._parts = [(routing, routing.sum(rows))]
         arrays.check_finite(self._parts[0][1], f"the gradient of {spec.name!r}")
 
     def plus(self, other: Any) -> Self:

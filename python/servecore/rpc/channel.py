@@ -21,7 +21,9 @@ from servecore.rpc.errors import Busy
 from servecore.rpc.wire import HEADER, Packed, Received, Violation
 
 Later: TypeAlias = deque[Callable[[], object]]
-Emit: TypeAlias = Callable[[Any], object]
+Emit: TypeAlias = Callable[[list[Any]], object]  # sends the parts of one ZeroMQ message
+
+_PROMPT_ACK_BYTES = 4 << 20  # A smaller payload can stay in its sender a while longer.
 
 
 def run_later(later: Later) -> None:
@@ -135,7 +137,7 @@ class Channel:
     def acknowledge(self) -> None:
         if self.emit:
             self._told, self._owes_ack = self.received, False
-            self.emit(HEADER.pack(wire.ACK, 0, self.received, self._freed, 0, 0))
+            self.emit([HEADER.pack(wire.ACK, 0, self.received, self._freed, 0, 0)])
 
     def settle(self, *, lazily: bool = True) -> None:
         """Acknowledge what the peer waits to hear of, or with `lazily=False`, everything."""
@@ -179,7 +181,7 @@ class Channel:
         self.room = self.room[size:]
         if not len(self.room):
             arrived, self._filling, self.room = self._filling, (0, 0, b""), None
-            self._owes_ack = True  # so that the sender can let go of it
+            self._owes_ack |= len(arrived[2]) >= _PROMPT_ACK_BYTES
             self._arrived(*arrived)
 
     def _arrived(self, kind: int, call: int, payload: Received) -> None:
@@ -234,12 +236,18 @@ class Channel:
         size = wire.size_of(payload)
         header = HEADER.pack(kind, item.sequence, self.received, self._freed, call, size)
         if isinstance(payload, bytes):
-            emit(header + payload)
+            emit([header + payload])
             return
-        emit(header)
+        parts: list[Any] = [header]
+        gathered = 0
         for piece in payload:
             for start in range(0, len(piece), wire.CHUNK_BYTES):
-                emit(piece[start : start + wire.CHUNK_BYTES])
+                parts.append(chunk := piece[start : start + wire.CHUNK_BYTES])
+                if (gathered := gathered + len(chunk)) >= wire.CHUNK_BYTES:
+                    emit(parts)
+                    parts, gathered = [], 0
+        if parts:
+            emit(parts)
 
 
 def _resolve(future: Future[Any], kind: int, payload: Received) -> None:

@@ -9,6 +9,7 @@ import os
 import struct
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from servecore.rpc import addresses, process, sockets, wire
@@ -120,9 +121,11 @@ class Link:
             for _ in range(sockets.FRAMES_A_TURN):
                 if not self._pair or not sockets.is_readable(socket := self._pair[0]):
                     return False
-                if (frame := sockets.read_frame(socket, self.channel)) is not None:
+                frame = sockets.read_message(socket, self.channel if self.is_up else None)
+                if frame is not None:
                     data = frame.buffer
                     if data[:1] == wire.MAGIC[:1] or not self.is_up:
+                        sockets.widen_ipc(frame)
                         self._greeted(socket, wire.read_greeting(data))
                     else:
                         self.channel.take(data)
@@ -240,10 +243,7 @@ class Link:
                 self._may_redirect = self._settings.shortcuts
                 self.channel.queue_size, self.channel.max_message = queue_size, max_message
                 self.direct = process.direct.get(near)
-                self.channel.attach(
-                    lambda frame: socket.send(frame, NO_WAIT, copy=isinstance(frame, bytes)),
-                    received,
-                )
+                self.channel.attach(partial(sockets.send_message, socket), received)
             case _:
                 raise wire.Violation("its greeting is malformed")
 

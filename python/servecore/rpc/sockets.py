@@ -5,6 +5,8 @@ edges only, and any use of the socket may swallow one. So whoever has used a soc
 it dry, or wake a thread that will.
 """
 
+import contextlib
+from socket import AF_UNIX, SO_DOMAIN, SO_SNDBUF, SOCK_STREAM, SOL_SOCKET, fromfd
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from servecore.extras import require
@@ -20,8 +22,10 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 
 FRAMES_A_TURN = 64  # read before the lock is offered to others
 NO_WAIT = int(zmq.DONTWAIT)
-MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
-_POLLIN = int(zmq.POLLIN)
+_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
+_POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
+_IPC_BUFFER_BYTES = 2 << 20
+_send = require("zmq.backend", extra="rpc").Socket.send  # without the Python wrapper around it
 
 
 def open_socket(context: "zmq.Context[Socket]", kind: int, peer_timeout: float) -> Socket:
@@ -37,24 +41,46 @@ def open_socket(context: "zmq.Context[Socket]", kind: int, peer_timeout: float) 
     return socket
 
 
+def widen_ipc(frame: "zmq.Frame") -> None:
+    """Enlarge the buffer of the connection that a frame came by. ZeroMQ can do so only for TCP."""
+    with contextlib.suppress(OSError, zmq.ZMQError):  # It may have closed since.
+        descriptor: Any = frame.get(zmq.SRCFD)
+        with fromfd(descriptor, AF_UNIX, SOCK_STREAM) as connection:
+            if connection.getsockopt(SOL_SOCKET, SO_DOMAIN) == AF_UNIX:
+                connection.setsockopt(SOL_SOCKET, SO_SNDBUF, _IPC_BUFFER_BYTES)
+
+
 def is_readable(socket: Socket) -> bool:
-    events: Any = socket.get(zmq.EVENTS)
+    events: Any = socket.get(_EVENTS)
     return bool(events & _POLLIN)
 
 
-def read_frame(socket: Socket, channel: Channel | None) -> "zmq.Frame | None":
-    """Read one message. Returns None if it was a chunk, which has gone into the channel."""
-    frame, size = None, 0
-    if channel and channel.room is not None:
-        size = socket.recv_into(channel.room.data, flags=NO_WAIT)
-        more = socket.get(zmq.RCVMORE)
-    else:
-        frame = socket.recv(NO_WAIT, copy=False)
-        more = frame.more
-    if more:
-        while socket.recv(NO_WAIT, copy=False).more:
-            pass
-        raise wire.Violation("a message has several parts")
-    if channel and frame is None:
-        channel.filled(size)
-    return frame
+def send_message(socket: Socket, parts: list[Any]) -> None:
+    """Bytes are copied, and arrays are sent from where they lie."""
+    for part in parts[:-1]:
+        _send(socket, part, _MORE, type(part) is bytes)
+    _send(socket, parts[-1], NO_WAIT, type(parts[-1]) is bytes)
+
+
+def read_message(socket: Socket, channel: Channel | None) -> "zmq.Frame | None":
+    """Return a frame that stands alone. Those of a large payload go into the channel."""
+    more: object = False
+    try:
+        if not channel or channel.room is None:
+            frame = socket.recv(NO_WAIT, copy=False)
+            if not (more := frame.more):
+                return frame
+            if channel:
+                channel.take(frame.buffer)
+        while True:
+            if not channel or channel.room is None:
+                raise wire.Violation("a message has too many parts")
+            size = socket.recv_into(channel.room.data, flags=NO_WAIT)
+            more = socket.get(_RCVMORE)
+            channel.filled(size)
+            if not more:
+                return None
+    except wire.Violation:
+        while more:
+            more = socket.recv(NO_WAIT, copy=False).more
+        raise

@@ -15,7 +15,7 @@ from servecore.rpc.channel import Channel, Later
 from servecore.rpc.errors import PeerLost, Refused, Timeout
 from servecore.rpc.groups import Member, Presence
 from servecore.rpc.roster import Hello, Roster, Session
-from servecore.rpc.sockets import MORE, NO_WAIT, Socket, zmq
+from servecore.rpc.sockets import NO_WAIT, Socket, zmq
 
 _log = logging.getLogger("servecore.rpc")
 
@@ -60,7 +60,7 @@ class Switchboard:
             route = socket.recv(NO_WAIT)
             session = self._routes.get(route)
             try:
-                frame = sockets.read_frame(socket, session.channel if session else None)
+                frame = sockets.read_message(socket, session.channel if session else None)
                 if session:
                     if frame is not None:
                         session.channel.take(frame.buffer)
@@ -68,6 +68,7 @@ class Switchboard:
                     if len(session.channel.unacknowledged) > 16 * self._queue_size + 64:
                         raise wire.Violation("it does not acknowledge its answers")
                 elif frame is not None and (fields := wire.read_greeting(frame.buffer)):
+                    sockets.widen_ipc(frame)
                     self._greet(route, fields, str(frame["User-Id"]) if self._has_keys else None)
             except wire.Violation as violation:
                 if (session := self._routes.get(route)) and not session.has_ended:
@@ -132,10 +133,9 @@ class Switchboard:
         session.channel.attach(partial(self._emit, session, route), received)
         self.roster.mark(session, Presence.JOINED)
 
-    def _emit(self, session: Session, route: bytes, frame: Any) -> None:
+    def _emit(self, session: Session, route: bytes, parts: list[Any]) -> None:
         try:
-            self.socket.send(route, MORE)
-            self.socket.send(frame, NO_WAIT, copy=isinstance(frame, bytes))
+            sockets.send_message(self.socket, [route, *parts])
         except zmq.ZMQError:
             self._cut(session)
 

@@ -1,11 +1,12 @@
-"""The frames of the protocol. Each is a ZeroMQ message of one part.
+"""The frames of the protocol. Each is one part of a ZeroMQ message.
 
     greeting = MAGIC version:u16 json       read alike by every version
     header   = kind:u8 sequence:u64 received:u64 freed:u64 call:u64 size:u64
 
 A payload is a tree in the cache's encoding. A small one follows its header in the same frame, and a
-large one follows in bare chunks. `received` acknowledges the peer's sequence numbers, and `freed`
-counts its one-way messages that have been read, which gives it credit to send more.
+large one follows in bare chunks, about 1 MiB of them to a ZeroMQ message. `received` acknowledges
+the peer's sequence numbers, and `freed` counts its one-way messages that have been read, which
+gives it credit to send more.
 """
 
 import json
@@ -88,7 +89,7 @@ def size_of(packed: Packed) -> int:
 def allocate(size: int) -> Chunk:
     """Return aligned room for a payload. Its pages cost nothing until they are written."""
     room = np.empty(size + 63, np.uint8)
-    start = -room.ctypes.data % 64
+    start = -room.__array_interface__["data"][0] % 64
     return room[start : start + size]
 
 
