@@ -6,8 +6,8 @@ import signal
 
 import numpy as np
 import pytest
-from children import eventually
 from proxy import Proxy, free_address
+from waiting import eventually
 
 from servecore import fl
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from children import eventually
+from waiting import eventually
 
 from servecore import fl, rpc
 

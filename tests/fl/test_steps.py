@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from children import eventually
+from waiting import eventually
 
 import servecore as sc
 from servecore import fl, rpc

@@ -7,7 +7,6 @@ import os
 import sys
 import tempfile
 import threading
-import time
 import types
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+import waiting
 
 import servecore as sc
 
@@ -124,15 +124,7 @@ def probe(monkeypatch):
 
 @pytest.fixture(scope="session")
 def eventually():
-    """Return once a condition holds."""
-
-    def eventually(condition):
-        deadline = time.monotonic() + DEADLINE
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.002)
-
-    return eventually
+    return waiting.eventually
 
 
 class Loaded:

@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from children import eventually
 from proxy import Proxy
 from ps_jobs import serve
+from waiting import eventually
 
 import servecore as sc
 from servecore import ps, rpc

@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 import pytest
-from children import eventually
 from proxy import Proxy
+from waiting import eventually
 
 from servecore import ps
 

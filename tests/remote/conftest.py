@@ -7,7 +7,8 @@ import uuid
 
 import pytest
 import redis
-from redis_servers import DEADLINE, Link, Server, eventually
+from redis_servers import DEADLINE, Link, Server
+from waiting import eventually
 
 import servecore as sc
 

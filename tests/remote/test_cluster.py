@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from redis_servers import Cluster, certify, eventually
+from redis_servers import Cluster, certify
+from waiting import eventually
 
 REQUESTS = range(100)
 

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from redis_servers import eventually
+from waiting import eventually
 
 ENTRIES = [{"model": "m", "version": 1}, {"model": "m", "version": 2}, {"model": "other"}]
 

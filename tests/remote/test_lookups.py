@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from redis_servers import eventually
+from waiting import eventually
 
 import servecore as sc
 

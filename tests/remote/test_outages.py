@@ -5,7 +5,7 @@ import contextlib
 import logging
 
 import pytest
-from redis_servers import eventually
+from waiting import eventually
 
 TIMEOUT = 0.1
 

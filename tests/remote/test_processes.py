@@ -8,7 +8,7 @@ import textwrap
 import threading
 
 import pytest
-from redis_servers import eventually
+from waiting import eventually
 
 import servecore as sc
 

@@ -4,7 +4,8 @@ import logging
 import traceback
 
 import pytest
-from redis_servers import certify, eventually
+from redis_servers import certify
+from waiting import eventually
 
 import servecore as sc
 

@@ -5,7 +5,7 @@ import threading
 import uuid
 
 import pytest
-from redis_servers import eventually
+from waiting import eventually
 
 import servecore as sc
 from servecore import cli

@@ -1,7 +1,7 @@
 """Writes wait in a bounded queue, and deletions overtake them."""
 
 import pytest
-from redis_servers import eventually
+from waiting import eventually
 
 import servecore as sc
 

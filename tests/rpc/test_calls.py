@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
-from children import eventually
+from waiting import eventually
 
 import servecore as sc
 from servecore import rpc

@@ -7,8 +7,8 @@ import threading
 
 import numpy as np
 import pytest
-from children import eventually
 from proxy import Proxy, free_address
+from waiting import eventually
 
 from servecore import rpc
 

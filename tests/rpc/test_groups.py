@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from children import eventually
+from waiting import eventually
 
 from servecore import rpc
 

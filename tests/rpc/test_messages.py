@@ -5,8 +5,8 @@ import weakref
 
 import numpy as np
 import pytest
-from children import eventually
 from proxy import free_address
+from waiting import eventually
 
 from servecore import rpc
 

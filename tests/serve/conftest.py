@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from serving import Server, eventually
+from serving import Server
+from waiting import eventually
 
 CACHED = "response_cache { enable: true }\n"
 VECTORS = """

@@ -8,9 +8,10 @@ import zlib
 import pytest
 import uvicorn
 from fastapi import FastAPI
-from serving import DEADLINE, HOST, as_inputs, eventually
+from serving import DEADLINE, HOST, as_inputs
 from starlette.middleware.cors import CORSMiddleware
 from tritonclient.http import InferenceServerClient
+from waiting import eventually
 
 import servecore as sc
 from servecore.serve import bodies, create_app

@@ -5,7 +5,8 @@ import signal
 import socket
 
 import pytest
-from serving import HOST, eventually
+from serving import HOST
+from waiting import eventually
 
 from servecore.cli import main
 

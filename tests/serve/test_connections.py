@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from serving import eventually
+from waiting import eventually
 
 LOOKUPS, HITS = ("nv_cache_num_lookups",), ("nv_cache_num_hits",)
 

@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from serving import Server, as_inputs, eventually
+from serving import Server, as_inputs
 from tritonclient.utils import InferenceServerException
+from waiting import eventually
 
 ONE = {"x": np.ones(1, np.float32)}
 EXPLICIT = "--model-control-mode=explicit", "--cache-config=local,size=1048576"

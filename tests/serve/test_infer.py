@@ -6,9 +6,10 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from serving import as_inputs, eventually
+from serving import as_inputs
 from tritonclient.http import InferRequestedOutput, InferResult
 from tritonclient.utils import InferenceServerException
+from waiting import eventually
 
 INFER = "/v2/models/double/infer"
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

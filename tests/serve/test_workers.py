@@ -6,7 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from serving import Server, eventually
+from serving import Server
+from waiting import eventually
 
 INFER = "/v2/models/m/infer"
 FLAGS = "--workers=2", "--cache-config=local,size=1MiB"

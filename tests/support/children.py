@@ -6,24 +6,13 @@ import multiprocessing
 import os
 import runpy
 import signal
-import time
 import traceback
 
 import pytest
-
-DEADLINE = 60  # Only a hang reaches this many seconds.
+from waiting import DEADLINE
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["asyncio", "numpy.ma", "pytest", "servecore", "servecore.rpc"])
-
-
-def eventually(condition):
-    """Return what `condition` does, once that is true."""
-    deadline = time.monotonic() + DEADLINE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
-    return result
 
 
 class Child:

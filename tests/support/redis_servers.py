@@ -20,17 +20,11 @@ from pathlib import Path
 
 import pytest
 import redis
+from waiting import eventually
 
 HOST = "127.0.0.1"
 SLOTS = 16384
 DEADLINE = 30  # Only a hang reaches this many seconds.
-
-
-def eventually(condition):
-    deadline = time.monotonic() + DEADLINE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def program():

@@ -10,24 +10,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
+from waiting import eventually
 
 HOST = "127.0.0.1"
 DEADLINE = 60  # Only a hang reaches this many seconds.
-
-
-def eventually(condition, seconds=DEADLINE):
-    """Return what `condition` does, once that is true."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return result
 
 
 def as_inputs(arrays, *, binary=True):

@@ -18,4 +18,5 @@ from servecore.artifacts.tensors import save_arrays as save_arrays
 from servecore.artifacts.tensors import save_streams as save_streams
 from servecore.artifacts.tensors import to_array as to_array
 from servecore.artifacts.tensors import to_arrays as to_arrays
+from servecore.artifacts.versions import CONFIG_NAME as CONFIG_NAME
 from servecore.artifacts.versions import Publisher as Publisher

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servecore import artifacts
-
-CONFIG_NAME = "config.pbtxt"
+from servecore.artifacts import CONFIG_NAME
 
 # Timestamps may be this coarse, so a file written so lately could change again and keep its stamp.
 _TIMESTAMP_SLACK_NS = 2_000_000_000

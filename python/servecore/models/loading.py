@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from servecore import artifacts
+from servecore.artifacts import CONFIG_NAME
 from servecore.cache import Cache
 from servecore.errors import InvalidConfig, ModelNotFound, ModelUnavailable
 from servecore.models.agents import AgentChain
@@ -20,7 +21,7 @@ from servecore.models.attempt import Attempt
 from servecore.models.backends.base import Config
 from servecore.models.config import read_config
 from servecore.models.ensemble import Ensemble
-from servecore.models.files import CONFIG_NAME, Contents, Snapshot, snapshot
+from servecore.models.files import Contents, Snapshot, snapshot
 from servecore.models.members import Members
 from servecore.models.placement import Placement
 from servecore.models.plugins import Plugins, backend_name

@@ -1,11 +1,10 @@
 """Triton's model configuration, read and written by protobuf, which is imported on first use."""
 
 from servecore.models.config.text import (
-    CONFIG_NAME,
     format_config,
     parse_config,
     read_config,
     with_defaults,
 )
 
-__all__ = ["CONFIG_NAME", "format_config", "parse_config", "read_config", "with_defaults"]
+__all__ = ["format_config", "parse_config", "read_config", "with_defaults"]

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from servecore.artifacts import CONFIG_NAME
 from servecore.errors import InvalidConfig
 from servecore.models.config.schema import schema
-
-CONFIG_NAME = "config.pbtxt"
 
 _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(\w+)"')
 
