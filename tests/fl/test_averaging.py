@@ -31,7 +31,7 @@ def average(*terms):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.complex64])
 def test_the_mean_is_weighted_by_examples_and_rounded_once(dtype):
     rng, counts = np.random.default_rng(0), [1, 2, 5, 0, 56]
-    rows = rng.normal(size=(5, 3, 11_000)) * (1 + 2j if dtype is np.complex64 else 1)
+    rows = rng.normal(size=(5, 3, 23_000)) * (1 + 2j if dtype is np.complex64 else 1)
     rows = rows.astype(dtype)
     wide = rows.astype(complex if dtype is np.complex64 else float)
     expected = np.average(wide, axis=0, weights=counts).astype(dtype)

@@ -10,7 +10,7 @@ from servecore.fl import checks, trees
 from servecore.fl.records import Update
 from servecore.fl.trees import Arrays
 
-_BLOCK = 1 << 14  # elements, so that the sum and its next term stay in the CPU's cache
+_BLOCK = 1 << 15  # elements, so that the sum and its next term stay in the CPU's cache
 
 
 def fedavg(weights: Any, updates: Iterable[Update]) -> Any:

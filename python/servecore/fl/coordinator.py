@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
+import numpy as np
+
 from servecore import rpc
 from servecore.errors import InvalidRequest
 from servecore.fl import averaging, checks, publishing, selection
@@ -26,6 +28,7 @@ Aggregator: TypeAlias = Callable[[Any, Sequence[Update]], Any]
 
 _CALLS_A_CLIENT = 16
 _REDIAL_SECONDS = 2.0  # ample for a live client to find a coordinator that has restarted
+_LARGEST_HEAP_BLOCK = 31 << 20  # that glibc's malloc will learn from
 _log = logging.getLogger("servecore.fl")
 
 
@@ -86,6 +89,7 @@ class Coordinator:
             stack.callback(self._server.close)
             if (size := sum(array.nbytes for array in model.arrays.values())) > max_message:
                 raise ValueError(f"the weights have {size:,} bytes. Raise max_message above that.")
+            _keep_pages(size * (seats.count + 2))
             self._board = Board(seats, model, self._server)
             if checkpoints is not None:
                 self._checkpoints = Checkpoints(checkpoints, keep)
@@ -275,3 +279,12 @@ class Coordinator:
         board.counts.update(state.counts)
         board.seats.restore(state.clients)
         self._saved = state.round, state.model.token
+
+
+def _keep_pages(size: int) -> None:
+    """Spare a small model's updates a page fault on every page, in every round.
+
+    glibc gives free memory back once there is twice the largest block that it has seen freed, and a
+    round frees all its updates together. This block is never touched, so it costs nothing.
+    """
+    np.empty(min(size, _LARGEST_HEAP_BLOCK), np.uint8)
