@@ -17,6 +17,7 @@ void descend(const Rule& rule, T* __restrict values, T* __restrict first, T* __r
   const auto weight_decay = static_cast<T>(rule.weight_decay);
   const auto momentum = static_cast<T>(rule.first_decay);
   const auto first_gain = static_cast<T>(1 - rule.first_decay);
+  const auto second_decay = static_cast<T>(rule.second_decay);
   const auto second_gain = static_cast<T>(1 - rule.second_decay);
   for (std::size_t i = 0; i < count; ++i) {
     T direction = gradient[i] + (weight_decay * values[i]);
@@ -32,7 +33,7 @@ void descend(const Rule& rule, T* __restrict values, T* __restrict first, T* __r
       T& mean = first[i];
       T& square = second[i];
       mean += first_gain * (direction - mean);
-      square += second_gain * ((direction * direction) - square);
+      square = (second_decay * square) + (second_gain * direction * direction);
       direction = mean / (std::sqrt(square) + epsilon);
     }
     values[i] -= rate * direction;

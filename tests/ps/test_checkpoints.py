@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from proxy import Proxy
 from safetensors.numpy import load_file
 
 import servecore as sc
 from servecore import artifacts, ps, rpc
 from servecore.ps import checkpoint_files
+from servecore.ps.shards import Shards
 
 IDS = np.arange(-100, 100) * 2**40
 
@@ -255,3 +257,33 @@ def test_an_evaluator_publishes_one_step_while_training_goes_on(start_job, threa
         items.push(IDS, np.ones((len(IDS), 1), np.float32))
         trainer.step()
     publishing.result()
+
+
+def test_a_trainer_that_was_lost_while_saving_commits_nothing(
+    start_job, threads, tmp_path, monkeypatch
+):
+    job = start_job(1, checkpoints=tmp_path, on_lost="drop")
+    survivor, proxy = job.join(1), job.enter_context(Proxy(job.addresses[0]))
+    job.addresses = [proxy.address]
+    conductor, ask_each = job.join(0), Shards.ask_each
+    threads.map(lambda trainer: train(trainer, 1, size=10), [conductor, survivor])
+    waiting = threads.start(survivor.checkpoint, "c")
+
+    def save_after_an_outage(*args):
+        monkeypatch.undo()
+        with proxy.outage():
+            assert isinstance(waiting.exception(), rpc.PeerLost)
+            train(survivor, 3, size=10)
+        return ask_each(*args)
+
+    monkeypatch.setattr(Shards, "ask_each", save_after_an_outage)
+    with pytest.raises(rpc.PeerLost, match="was lost while it worked"):
+        conductor.checkpoint("c")
+    assert survivor.checkpoints() == []
+
+
+def test_a_refused_restore_keeps_what_was_pushed(trainer):
+    (w := trainer.dense("w", init=0.0, optimizer=ps.SGD(1))).push(1.0)
+    with pytest.raises(ps.BadCheckpoint, match="there is no checkpoint"):
+        trainer.restore()
+    assert (trainer.step(), w.pull()) == (1, -1)

@@ -211,3 +211,61 @@ def test_a_shard_runs_from_the_shell(tmp_path, monkeypatch, ending):
         finally:
             shard.kill()
     assert (tmp_path / "one").is_dir()
+
+
+def test_an_all_gather_that_times_out_leaves_the_round_whole(start_job, threads):
+    first, second, third = start_job(trainers=3).join_all()
+    waiting = threads.start(second.all_gather, "b")
+    with pytest.raises(rpc.Timeout, match=r"rank.* 2"):
+        first.all_gather("given up", timeout=0.1)
+    calls = [threads.start(third.all_gather, "c"), threads.start(first.all_gather, "a"), waiting]
+    assert [call.result() for call in calls] == [["a", "b", "c"]] * 3
+
+
+def test_many_offers_neither_starve_the_readers_nor_pile_up(start_job):
+    first, second = start_job(1).join_all()
+    offers = [trainer.offer(str(i), i) for trainer in (first, second) for i in range(256)]
+    with pytest.raises(rpc.Busy, match="256 offers"):
+        first.offer("more", 0)
+    assert second.read("255", rank=0) == 255
+    assert offers[255].result(50) is None
+
+
+def test_an_interrupted_step_is_taken_back(start_job, threads, monkeypatch):
+    job = start_job()
+    first, second = job.join_all()
+
+    def interrupt(future, seconds):
+        monkeypatch.undo()
+        eventually(lambda: job.shards[0]._quorum._waiters)
+        raise KeyboardInterrupt
+
+    scalar(first).push(1000.0)
+    monkeypatch.setattr("servecore.ps.shards._is_done", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        first.step()
+    with pytest.raises(rpc.Timeout, match="rank 0"):
+        second.step(timeout=0.05)
+    assert threads.map(ps.Client.step, [first, second]) == [1, 1]
+    assert scalar(first).pull() == 0
+
+
+def test_a_rank_that_has_finished_waits_for_the_next_job(start_job, threads):
+    job = start_job()
+    first, second = job.join_all()
+    threads.map(ps.Client.step, [first, second])
+    first.close()
+    next_job = threads.start(lambda: job.join(0).step())
+    assert second.step() == 2
+    second.close()
+    assert job.join(1).step() == next_job.result() == 3
+
+
+def test_a_trainer_that_exits_without_finishing_has_failed(start_job, run_python):
+    job = start_job()
+    survivor = job.join(0)
+    run_python(
+        "import sys; from servecore import ps; ps.Client(sys.argv[1:], rank=1)", *job.addresses
+    )
+    with pytest.raises(rpc.PeerLost, match="lost rank 1"):
+        survivor.step()

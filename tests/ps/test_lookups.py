@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from waiting import eventually
 
 import servecore as sc
 from servecore import ps
@@ -137,6 +138,7 @@ def test_bad_input_raises_and_changes_nothing(start_job, mode):
         (lambda: trainer.dense("new", init=ONES), "give both"),
         (lambda: trainer.dense("new"), "no dense tensor named 'new'"),
         (lambda: job.join().table("t").push(IDS, ONES), "only reads"),
+        (lambda: job.join().table("new", dim=2, optimizer=SGD), "an evaluator cannot"),
     ]:
         with pytest.raises(sc.InvalidRequest, match=cause):
             mistake()
@@ -197,3 +199,20 @@ def test_shards_must_belong_together(start_job):
         with pytest.raises(sc.InvalidRequest, match=cause):
             ps.Client(addresses, rank=rank)
     assert job.join(1).trainers == 2
+
+
+def test_a_prefetchs_callback_may_use_the_trainer(trainer, threads):
+    table, chained = trainer.table("t", dim=1, optimizer=SGD, scale=0), []
+    for _ in range(20):
+        table.prefetch(IDS).add_done_callback(lambda _: chained.append(table.prefetch(IDS)))
+    assert threads.start(trainer.step).result() == 1
+    eventually(lambda: len(chained) == 20)
+    assert not any(future.result().any() for future in chained)
+
+
+def test_a_huge_gradient_does_not_make_adam_nan(trainer):
+    w = trainer.dense("w", init=ONES, optimizer=ps.Adam(0.1))
+    for _ in range(3):
+        w.push(ONES * 1e30)
+        trainer.step()
+    assert np.isfinite(w.pull()).all()

@@ -11,6 +11,7 @@ from proxy import Proxy, free_address
 from waiting import eventually
 
 from servecore import rpc
+from servecore.rpc import wire
 
 
 def test_a_client_may_start_before_its_server(start_server, connect):
@@ -185,3 +186,19 @@ def count_leaks():
 def test_closing_leaves_no_thread_or_descriptor(children):
     first, last = children.start(count_leaks).get()
     assert last == first
+
+
+def test_an_interrupt_while_an_answer_is_read_does_not_lose_it(server, connect, monkeypatch):
+    client, unpack, main = connect(server.address), wire.unpack, threading.current_thread()
+
+    def interrupted(payload):
+        if threading.current_thread() is main:
+            raise KeyboardInterrupt
+        return unpack(payload)
+
+    monkeypatch.setattr(wire, "unpack", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        for turn in range(100):  # until this thread is the one that reads
+            (future := client.submit("count", "x", turn, seconds=0.01)).result()
+    monkeypatch.undo()
+    assert future.result(30) == turn

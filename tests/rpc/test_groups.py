@@ -179,3 +179,12 @@ def test_a_watcher_hears_of_comings_and_goings_in_order(server, children, join):
     join(0, 2).close()
     eventually(lambda: len(news) == 4)
     assert news == [(1, "joined"), (1, "lost"), (0, "joined"), (0, "left")]
+
+
+def test_a_watcher_may_call_its_own_server_directly(server, connect, join):
+    server.register("echo", lambda x: x)
+    local, news = connect(server.address, "auto"), []
+    server.watch(lambda member, presence: news.append(local.call("echo", member.rank)))
+    assert join(1, 2).call("echo", 5) == 5
+    assert news == [1]
+    server.close()

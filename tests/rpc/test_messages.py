@@ -1,5 +1,6 @@
 """One-way messages: their order, their credits and who owns their tensors."""
 
+import signal
 import tracemalloc
 import weakref
 
@@ -123,3 +124,33 @@ def test_close_delivers_what_was_sent(server):
 def test_a_message_to_an_unknown_client_raises(server):
     with pytest.raises(rpc.PeerLost, match="no client with the id 7"):
         server.send(1, client=7)
+
+
+def read_after_a_pause(address):
+    with rpc.Client(address, transport="tcp", peer_timeout=100) as client:
+        yield client.lookup()
+        return client.recv().value
+
+
+def test_a_message_that_timed_out_never_arrives_torn(stack, children):
+    server = stack.enter_context(rpc.Server(peer_timeout=100))
+    reader, array = children.start(read_after_a_pause, server.address), np.ones(64 << 20, np.uint8)
+    id = reader.get()
+    reader.signal(signal.SIGSTOP)
+    assert isinstance(server.send(array, client=id, timeout=0.1).exception(), rpc.Timeout)
+    array += 1
+    server.send("next", client=id)
+    reader.signal(signal.SIGCONT)
+    assert reader.go().get() == "next"
+
+
+def test_handlers_that_wait_for_their_messages_leave_the_server_working(stack, connect):
+    server = stack.enter_context(rpc.Server(threads=1))
+
+    @server.register("notify", request=True)
+    def notify(request):
+        server.send("note", client=request.client.id).result()
+
+    client = connect(server.address)
+    client.call("notify", timeout=30)
+    assert client.recv().value == "note"

@@ -129,7 +129,7 @@ def test_another_version_of_the_protocol_is_refused(server, dial):
         ([[header(freed=9)]], "credit"),
         ([[header(kind=99)]], "kind 99"),
         ([[header(size=100) + b"truncated"]], "not as long as"),
-        ([[header(size=10)], [bytes(11)]], "not as long as"),
+        ([[header(size=10)], [bytes(12)]], "not as long as"),
         ([[header(size=1 << 60)]], "the limit is"),
         ([[header(kind=wire.ERROR, size=1 << 34)]], "the limit is"),
     ],

@@ -33,7 +33,7 @@ class Checkpoints:
             raise InvalidRequest("a shard has no folder for checkpoints. Give it checkpoints=.")
         return self._given
 
-    def begin(self, _: Member, ask: m.BeginCheckpoint) -> str:
+    def begin(self) -> str:
         with self._lock:
             self._staging.close()
             stage = self._staging.enter_context(artifacts.staging(self._folder))
@@ -49,7 +49,7 @@ class Checkpoints:
             raise InvalidRequest(f"{self._folder} is not the folder that shard 0 has. Share one.")
         return self._folder / stage / _CONTENTS
 
-    def commit(self, _: Member, ask: m.CommitCheckpoint) -> None:
+    def commit(self, ask: m.CommitCheckpoint) -> None:
         with self._lock:
             contents, named = self.staged(ask.stage), self._named(ask.name)
             checkpoint_files.save_index(contents, ask.step, ask.shards)

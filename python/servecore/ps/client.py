@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -18,7 +17,7 @@ from servecore.ps.optimizers import Optimizer
 from servecore.ps.settings import integer
 from servecore.ps.shards import Shards
 from servecore.ps.specs import DenseSpec, TableSpec
-from servecore.ps.trainer import Trainer
+from servecore.ps.trainer import Trainer, in_background
 from servecore.rpc import checks, context, wire
 from servecore.rpc.keys import PublicKeys, StrPath
 
@@ -48,6 +47,7 @@ class Client:
             raise InvalidRequest("an evaluator has no rank")
         rank = None if evaluator else context.find_rank(rank, 1)[0]
         self._rank = None if rank is None else integer("rank", rank, 0, context.MAX_WORLD_SIZE - 1)
+        self._offers: list[Future[None]] = []
         self._shards = Shards(
             servers,
             self._rank,
@@ -75,9 +75,7 @@ class Client:
     @property
     def global_step(self) -> int:
         """How many steps the job has taken, as far as this trainer has heard."""
-        if self._trainer.is_training:
-            return self._shards.decision.step
-        return self._shards.ask_leader(m.Status()).step
+        return self._trainer.global_step()
 
     def __enter__(self) -> Self:
         return self
@@ -132,7 +130,7 @@ class Client:
         """End this trainer's step, and return the global step.
 
         In sync mode, wait for the others and apply the mean of the gradients. If this raises, the
-        gradients that were pushed are dropped. In async mode, only count the step.
+        gradients are not kept for the next step. In async mode, only count the step.
         """
         return self._trainer.step(self._seconds(timeout))
 
@@ -158,10 +156,10 @@ class Client:
         shards, seconds = self._shards, self._seconds(timeout)
 
         def save(verdict: m.Verdict) -> None:
-            stage = shards.ask_leader(m.BeginCheckpoint(), seconds)
+            stage = shards.ask_leader(m.BeginCheckpoint(verdict.task), seconds)
             saved = shards.ask_each({i: m.Save(shards.news(i), stage) for i in shards.all}, seconds)
             shards.ask_leader(
-                m.CommitCheckpoint(stage, name, verdict.decision.step, saved), seconds
+                m.CommitCheckpoint(verdict.task, stage, name, verdict.decision.step, saved), seconds
             )
 
         return self._trainer.meet(m.Checkpoint(name), seconds, save)
@@ -205,17 +203,12 @@ class Client:
     def offer(self, name: str, value: Any, *, timeout: float | None = None) -> Future[None]:
         """Offer a copy of any tree to the other trainers. The future ends when each has read it."""
         specs.check_name(name)
-        offered = self._offer(name, value, self._seconds(timeout))
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()
-
-        def finish() -> None:
-            try:
-                future.set_result(self._shards.finish_waiting(offered))
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=finish, name="servecore-ps-offer", daemon=True).start()
+        seconds, payload = self._seconds(timeout), self._packed(value)
+        self._offers = [future for future in self._offers if not future.done()]
+        if len(self._offers) >= m.MAX_OFFERS:
+            raise rpc.Busy(f"{m.MAX_OFFERS} offers of this trainer are waiting to be read")
+        offered = self._shards.start_waiting(m.Offer(name, payload, seconds), seconds)
+        self._offers.append(future := in_background(partial(self._shards.finish_waiting, offered)))
         return future
 
     def read(self, name: str, *, rank: int, timeout: float | None = None) -> Any:
@@ -225,21 +218,21 @@ class Client:
         rank, seconds = integer("rank", rank, 0, self.trainers - 1), self._seconds(timeout)
         if rank == self._rank:
             raise InvalidRequest("a trainer reads the offers of its peers, and not its own")
-        return wire.unpack(self._shards.wait_for(m.Read(name, rank, seconds), seconds)[rank])
+        return wire.unpack(self._shards.wait_for(m.Read(name, rank, seconds), seconds))
 
     def all_gather(self, value: Any, *, timeout: float | None = None) -> list[Any]:
         """Return every trainer's value by rank, with None for those that have left."""
         seconds = self._seconds(timeout)
-        offered = self._offer(None, value, seconds)
-        found = self._shards.wait_for(m.Read(None, None, seconds), seconds)
-        self._shards.finish_waiting(offered)
-        values = {rank: wire.unpack(payload) for rank, payload in found.items()}
+        found = self._shards.wait_for(m.Gather(self._packed(value), seconds), seconds)
+        values = {
+            rank: wire.unpack(payload) for rank, payload in found.items() if rank != self._rank
+        }
         return [value if rank == self._rank else values.get(rank) for rank in range(self.trainers)]
 
-    def _offer(self, name: str | None, value: Any, seconds: float) -> Future[None]:
+    def _packed(self, value: Any) -> wire.Received:
+        """The leader passes this on unread, so it need not know the value's classes."""
         self._trainer.check_training()
-        payload = wire.hand_over(wire.pack(value, "value"))  # The leader need not know its classes.
-        return self._shards.start_waiting(m.Offer(name, payload, seconds), seconds)
+        return wire.hand_over(wire.pack(value, "value"))
 
     def _find(self, name: str, kind: type[_Spec]) -> _Spec:
         specs.check_name(name)

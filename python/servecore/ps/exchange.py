@@ -1,6 +1,7 @@
 """Values that trainers offer to their peers, which the leader keeps until each has read them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from servecore.errors import InvalidRequest
@@ -14,53 +15,81 @@ from servecore.rpc.groups import name_ranks
 class _Offered:
     payload: Any
     readers: set[int]  # that have had it
+    gathered: dict[int, Any] | None = None
 
 
 class Exchange:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._offers: dict[tuple[int, str | None], _Offered] = {}
+        self._offers: dict[tuple[int, str | None], _Offered] = {}  # all_gather's have no name
 
     def offer(self, trainer: Member, ask: m.Offer) -> None:
-        key, offered = (trainer.rank, ask.name), _Offered(ask.payload, {trainer.rank})
-        what = "all_gather()" if ask.name is None else f"offer({ask.name!r})"
+        def unread() -> list[int]:
+            return [rank for rank in self._roster.needed() if rank not in offered.readers]
+
+        offered = _Offered(ask.payload, {trainer.rank})
+        self._keep(trainer, ask.name, offered, unread, ask.timeout)
+
+    def read(self, trainer: Member, ask: m.Read) -> Any:
+        what, key = f"read({ask.name!r})", (ask.rank, ask.name)
 
         def missing() -> list[int] | None:
+            if ask.rank not in self._roster.needed():
+                raise PeerLost(f"{what} failed: rank {ask.rank} has left the job")
+            is_there = key in self._offers and trainer.rank not in self._offers[key].readers
+            return self._still([] if is_there else [ask.rank], trainer, what)
+
+        with self._roster.changed:
+            self._roster.wait(missing, ask.timeout, what)
+            self._offers[key].readers.add(trainer.rank)
+            self._roster.changed.notify_all()
+            return self._offers[key].payload
+
+    def gather(self, trainer: Member, ask: m.Gather) -> dict[int, Any] | None:
+        """Offer, and read once all have offered. All read at one moment, so rounds cannot mix."""
+
+        def absent() -> list[int]:
+            ranks = self._roster.needed()
+            if missing := [rank for rank in ranks if (rank, None) not in self._offers]:
+                return missing
+            if lost := self._roster.lost_among(ranks):
+                return lost
+            offers = {rank: self._offers.pop((rank, None)) for rank in ranks}
+            payloads = {rank: each.payload for rank, each in offers.items()}
+            for each in offers.values():
+                each.gathered = payloads
+            self._roster.changed.notify_all()
+            return []
+
+        self._keep(trainer, None, offered := _Offered(ask.payload, set()), absent, ask.timeout)
+        return offered.gathered
+
+    def _keep(
+        self,
+        trainer: Member,
+        name: str | None,
+        offered: _Offered,
+        awaited: Callable[[], list[int]],
+        timeout: float,
+    ) -> None:
+        key, what = (trainer.rank, name), "all_gather()" if name is None else f"offer({name!r})"
+
+        def missing() -> list[int] | None:
+            if offered.gathered is not None:
+                return None
             if self._offers.get(key) is not offered:
                 raise InvalidRequest(f"{what} was made again before every peer had read it")
-            unread = [rank for rank in self._roster.needed() if rank not in offered.readers]
-            return self._still(unread, trainer, what)
+            self._roster.check(trainer)
+            return self._still(awaited(), trainer, what)
 
         with self._roster.changed:
             self._offers[key] = offered
             self._roster.changed.notify_all()
             try:
-                self._roster.wait(missing, ask.timeout, what)
+                self._roster.wait(missing, timeout, what)
             finally:
                 if self._offers.get(key) is offered:
                     del self._offers[key]
-
-    def read(self, trainer: Member, ask: m.Read) -> dict[int, Any]:
-        what = "all_gather()" if ask.name is None else f"read({ask.name!r})"
-        found: dict[int, Any] = {}
-
-        def missing() -> list[int] | None:
-            self._roster.check(trainer)
-            peers = [rank for rank in self._roster.needed() if rank != trainer.rank]
-            if ask.rank is not None and ask.rank not in peers:
-                raise PeerLost(f"{what} failed: rank {ask.rank} has left the job")
-            wanted = [rank for rank in peers if ask.rank in (None, rank)]
-            for rank in set(wanted) - found.keys():
-                offered = self._offers.get((rank, ask.name))
-                if offered and trainer.rank not in offered.readers:
-                    offered.readers.add(trainer.rank)
-                    found[rank] = offered.payload
-                    self._roster.changed.notify_all()
-            return self._still([rank for rank in wanted if rank not in found], trainer, what)
-
-        with self._roster.changed:
-            self._roster.wait(missing, ask.timeout, what)
-        return found
 
     def _still(self, missing: list[int], trainer: Member, what: str) -> list[int] | None:
         self._roster.check(trainer)

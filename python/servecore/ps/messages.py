@@ -13,6 +13,7 @@ from servecore.rpc.typed import Ask, record
 LEADER = 0
 TRAINERS = "trainers"  # their RPC group
 VERSION = 1
+MAX_OFFERS = 256  # of one trainer, that are not yet read
 
 Gradient: TypeAlias = tuple[Array | None, Array]  # a table's ids, and the values
 Failure: TypeAlias = tuple[str, str]  # an error's type and message
@@ -153,6 +154,8 @@ class Joined:
 class Join(Ask[Joined]):
     """Enter the quorum. Whatever this rank asked for before is void."""
 
+    timeout: float
+
 
 @record
 class Complete(Ask[None]):
@@ -220,11 +223,12 @@ class Conclude(Ask[Decision]):
 
 @record
 class BeginCheckpoint(Ask[str]):
-    pass
+    task: int
 
 
 @record
 class CommitCheckpoint(Ask[None]):
+    task: int
     stage: str
     name: str
     step: int
@@ -266,13 +270,19 @@ class Release(Ask[None]):
 
 @record
 class Offer(Ask[None]):
-    name: str | None  # None for all_gather
+    name: str
     payload: Any
     timeout: float
 
 
 @record
-class Read(Ask[dict[int, Any]]):
-    name: str | None
-    rank: int | None  # None for every peer that is left
+class Read(Ask[Any]):
+    name: str
+    rank: int
+    timeout: float
+
+
+@record
+class Gather(Ask[dict[int, Any]]):
+    payload: Any
     timeout: float

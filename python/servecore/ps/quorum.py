@@ -45,7 +45,7 @@ class Quorum:
     def join(self, trainer: Member, ask: m.Join) -> m.Joined:
         with self._changed:
             self._withdraw(trainer.rank)
-            return m.Joined(self._roster.join(trainer), self._decision)
+            return m.Joined(self._roster.join(trainer, ask.timeout), self._decision)
 
     def complete(self, trainer: Member, ask: m.Complete) -> None:
         self.notice(trainer, Presence.LEFT)
@@ -85,10 +85,14 @@ class Quorum:
             self._roster.check(trainer, ask.serial)
             return self._wait(trainer.rank, _Waiter(ask.purpose), ask.timeout)
 
+    def check_task(self, number: int) -> None:
+        with self._changed:
+            if not self._task or self._task.number != number:
+                raise PeerLost("this trainer was lost while it worked for the others")
+
     def conclude(self, _: Member, ask: m.Conclude) -> m.Decision:
         with self._changed:
-            if not self._task or self._task.number != ask.task:
-                raise PeerLost("this trainer was lost while it worked for the others")
+            self.check_task(ask.task)
             if ask.restored_step is not None:
                 self._decision = m.Decision(
                     self._decision.tick + 1, ask.restored_step, (), ask.task
@@ -138,7 +142,7 @@ class Quorum:
             return [waiter.task.conductor] if waiter.task else self._absent()
 
         self._withdraw(rank)
-        self._waiters[rank] = waiter
+        self._waiters[rank], self._roster.seats[rank].has_met = waiter, True
         try:
             self._roster.wait(missing, timeout, what, poll=self._until_a_hold_expires)
         finally:

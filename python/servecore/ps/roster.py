@@ -23,6 +23,7 @@ class Seat:
     standing: Standing = Standing.EXPECTED
     incarnation: int = -1
     serial: int = 0  # of its latest Join
+    has_met: bool = False  # It has waited for the others in this job.
     losses: set[int] = dataclasses.field(default_factory=set)  # ranks that it is yet to hear of
 
 
@@ -46,9 +47,19 @@ class Roster:
         seats = self.seats[member.rank : member.rank + 1]
         return any(seat.incarnation == member.incarnation for seat in seats)
 
-    def join(self, trainer: Member) -> int:
-        if all(seat.standing is Standing.COMPLETE for seat in self.seats):  # so this is a new job
-            self.seats = [Seat() for _ in self.seats]
+    def join(self, trainer: Member, timeout: float) -> int:
+        """A rank that has finished its part starts the next job, once the others have too."""
+
+        def missing() -> list[int] | None:
+            seat = self.seats[trainer.rank]
+            if seat.standing is not Standing.COMPLETE:
+                return None
+            active = [i for i, each in enumerate(self.seats) if each.standing is Standing.ACTIVE]
+            if not active:
+                self.seats = [Seat() for _ in self.seats]
+            return active if active and seat.has_met else None
+
+        self.wait(missing, timeout, f"rank {trainer.rank} has completed, and joining the next job")
         seat = self.seats[trainer.rank]
         if seat.incarnation != trainer.incarnation:
             seat.incarnation, seat.losses = trainer.incarnation, set()

@@ -61,7 +61,7 @@ class Server:
             allowed=allowed,
             insecure=insecure,
             peer_timeout=peer_timeout,
-            threads=4 * self._trainers + 256,  # A wait for the other trainers holds one.
+            threads=(2 * m.MAX_OFFERS + 8) * self._trainers,  # Each wait for the others holds one.
         )
         self._add_handlers()
 
@@ -117,13 +117,14 @@ class Server:
         self._for_trainers(m.Step, self._step)
         self._for_trainers(m.Meet, quorum.meet)
         self._for_trainers(m.Conclude, self._conclude)
-        self._for_trainers(m.BeginCheckpoint, folder.begin)
+        self._for_trainers(m.BeginCheckpoint, self._begin_checkpoint)
         self._for_trainers(m.Save, shard.save)
-        self._for_trainers(m.CommitCheckpoint, folder.commit)
+        self._for_trainers(m.CommitCheckpoint, self._commit_checkpoint)
         self._for_trainers(m.VerifyCheckpoint, folder.verify)
         self._for_trainers(m.Load, shard.load)
         self._for_trainers(m.Offer, exchange.offer)
         self._for_trainers(m.Read, exchange.read)
+        self._for_trainers(m.Gather, exchange.gather)
 
     def _for_anyone(self, kind: type[_Ask], handler: Callable[[rpc.Member, _Ask], object]) -> None:
         def run(member: rpc.Member, ask: _Ask) -> object:
@@ -166,9 +167,19 @@ class Server:
         self._shard.advance(trainer, m.Advance(decision))
         return decision
 
+    def _begin_checkpoint(self, _: rpc.Member, ask: m.BeginCheckpoint) -> str:
+        self._quorum.check_task(ask.task)
+        return self._checkpoints.begin()
+
+    def _commit_checkpoint(self, _: rpc.Member, ask: m.CommitCheckpoint) -> None:
+        self._quorum.check_task(
+            ask.task
+        )  # If it has lasted, no step came between the shards' files.
+        self._checkpoints.commit(ask)
+
     def _conclude(self, trainer: rpc.Member, ask: m.Conclude) -> m.Decision:
-        if ask.failure:
-            self._checkpoints.abandon()
+        self._quorum.check_task(ask.task)
+        self._checkpoints.abandon()
         return self._quorum.conclude(trainer, ask)
 
     def _shut_down(self, _: rpc.Member, ask: m.Shutdown) -> None:

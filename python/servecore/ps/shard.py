@@ -24,7 +24,7 @@ class Shard:
         self._loaded: tuple[int, dict[str, Variable]] = 0, {}
         self._failure = ""
 
-    def declare(self, _: Member, ask: m.Declare) -> None:
+    def declare(self, client: Member, ask: m.Declare) -> None:
         spec = ask.spec
         with self._after(None):
             if held := self._variables.get(spec.name):
@@ -33,6 +33,10 @@ class Shard:
                     why = "its init has other values. Seed every trainer alike, or leave init out"
                 if why:
                     raise InvalidRequest(f"{spec.name!r} is already declared differently: {why}")
+            elif client.group != m.TRAINERS:
+                raise InvalidRequest(
+                    f"no trainer has declared {spec.name!r}, and an evaluator cannot"
+                )
             elif isinstance(spec, TableSpec):
                 self._variables[spec.name] = TableRows(spec)
             else:

@@ -1,11 +1,12 @@
 """A client's part in the job: its gradients, its steps and its meetings with the others."""
 
+import atexit
 import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from servecore import rpc
 from servecore.errors import InvalidRequest
@@ -28,10 +29,10 @@ class Trainer:
         self._turn = threading.RLock()  # held for a step or a meeting
         self._serial: int | None = None  # None while the leader may hold a request of ours
         self._attempts = itertools.count()
-        self._pool = futures.ThreadPoolExecutor(1, "servecore-ps-prefetch")
-        self._prefetches: set[futures.Future[object]] = set()
+        self._prefetches: set[futures.Future[Any]] = set()
         if self.is_training:
             self._join()
+            atexit.register(self._abandon)
 
     def check_training(self) -> None:
         if not self.is_training:
@@ -53,9 +54,19 @@ class Trainer:
         shards = self.shards
         if self.is_training:
             with self._turn:
-                pass
+                self._settle()
         elif shards.mode == "sync":
             shards.learn(shards.wait_for(m.AwaitStep(shards.timeout), shards.timeout))
+
+    def global_step(self) -> int:
+        if not self.is_training:
+            return self.shards.ask_leader(m.Status()).step
+        if self._turn.acquire(blocking=False):  # Otherwise another thread is in a step.
+            try:
+                self._settle()
+            finally:
+                self._turn.release()
+        return self.shards.decision.step
 
     def prefetch(self, read: Callable[[], _Result]) -> futures.Future[_Result]:
         """Read in the background. The next step waits for it."""
@@ -63,8 +74,7 @@ class Trainer:
             self._prefetches = {future for future in self._prefetches if not future.done()}
             if len(self._prefetches) >= _MAX_PREFETCHES:
                 raise rpc.Busy(f"{_MAX_PREFETCHES} prefetches are under way already")
-            future = self._pool.submit(read)
-            self._prefetches.add(future)  # type: ignore[arg-type]
+            self._prefetches.add(future := in_background(read))
         return future
 
     def step(self, timeout: float) -> int:
@@ -73,9 +83,15 @@ class Trainer:
             self.check_training()
             shards.learn(decision := shards.ask_leader(m.Progress(), timeout))
             return decision.step
-        with self._in_turn(drops_pending=True) as serial:
+        with self._turn:
+            pending, self.pending = self.pending, {}
+            return self._step_with(pending, timeout)
+
+    def _step_with(self, pending: dict[str, Gradients], timeout: float) -> int:
+        shards = self.shards
+        with self._in_turn() as serial:
             ticket, tick = serial << 40 | next(self._attempts), shards.decision.tick
-            parts = {name: gradients.by_shard() for name, gradients in self.pending.items()}
+            parts = {name: gradients.by_shard() for name, gradients in pending.items()}
             stages = {
                 i: m.Stage(shards.news(i), ticket, {k: v[i] for k, v in parts.items() if i in v})
                 for i in shards.all
@@ -93,13 +109,15 @@ class Trainer:
     ) -> int:
         """Return the global step. One trainer does `work`, which returns a step that it loaded."""
         shards = self.shards
-        with self._in_turn(drops_pending=isinstance(purpose, m.Restore)) as serial:
+        with self._in_turn() as serial:
             verdict = shards.wait_for(m.Meet(serial, purpose, timeout), timeout)
             if verdict.failure:
                 raise shards.caller.restored(rpc.RemoteError(*verdict.failure))
             shards.learn(decision := verdict.decision)
             if verdict.task:
                 decision = self._conduct(verdict, work)
+            if isinstance(purpose, m.Restore):
+                self.pending = {}
             shards.spread(decision, shards.all)
         return decision.step
 
@@ -113,7 +131,11 @@ class Trainer:
                 self.is_training = False
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False)
+        atexit.unregister(self._abandon)
+
+    def _abandon(self) -> None:
+        """The exit code is unknown here, so a trainer that is still open counts as failed."""
+        self.shards.client.__exit__(SystemExit, SystemExit(1), None)
 
     def _conduct(self, verdict: m.Verdict, work: Callable[[m.Verdict], int | None]) -> m.Decision:
         try:
@@ -125,20 +147,45 @@ class Trainer:
         return self.shards.ask_leader(m.Conclude(verdict.task, None, step))
 
     def _join(self) -> int:
-        joined = self.shards.ask_leader(m.Join())
-        self.shards.learn(joined.decision)
+        shards = self.shards
+        joined = shards.wait_for(m.Join(shards.timeout), shards.timeout)
+        shards.learn(joined.decision)
         self._serial = joined.serial
         return joined.serial
 
+    def _settle(self) -> int:
+        """Take back what a failure may have left with the leader, and learn how that ended."""
+        return self._serial or self._join()
+
     @contextlib.contextmanager
-    def _in_turn(self, *, drops_pending: bool) -> Iterator[int]:
+    def _in_turn(self) -> Iterator[int]:
         with self._turn:
             self.check_training()
+            futures.wait(self._prefetches)
+            serial, self._serial = self._settle(), None
             try:
-                futures.wait(self._prefetches)
-                serial, self._serial = self._serial or self._join(), None
                 yield serial
-                self._serial = serial
-            finally:
-                if drops_pending:
-                    self.pending = {}
+            except (rpc.PeerLost, rpc.Refused):  # Settling now might mean waiting for a dead shard.
+                raise
+            except BaseException:
+                with contextlib.suppress(rpc.PeerLost, rpc.Refused):
+                    self._settle()
+                raise
+            self._serial = serial
+
+
+def in_background(work: Callable[[], _Result]) -> futures.Future[_Result]:
+    """Each has a thread of its own, so that none waits for another, or holds up an exit."""
+    future: futures.Future[_Result] = futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    threading.Thread(target=run, name="servecore-ps", daemon=True).start()
+    return future

@@ -11,13 +11,13 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeAlias
 
 from servecore.errors import InvalidRequest
 from servecore.rpc import wire
 from servecore.rpc.errors import Busy
+from servecore.rpc.outcomes import Outcome
 from servecore.rpc.wire import HEADER, Packed, Received, Violation
 
 Later: TypeAlias = deque[Callable[[], object]]
@@ -27,12 +27,19 @@ _PROMPT_ACK_BYTES = 4 << 20  # A smaller payload can stay in its sender a while 
 
 
 def run_later(later: Later) -> None:
+    """Requires: an action that is interrupted can run again."""
     while later:
+        action = None
         try:
             action = later.popleft()
-        except IndexError:  # another thread took it
-            return
-        action()
+            action()
+        except IndexError:
+            if action:  # Otherwise another thread took it.
+                raise
+        except KeyboardInterrupt:
+            if action:
+                later.appendleft(action)
+            raise
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -40,11 +47,12 @@ class Outgoing:
     kind: int
     call: int
     payload: Packed | None  # None once it is acknowledged or given up
-    future: Future[Any] | None = None
+    future: Outcome | None = None
     what: str = ""  # names it in an error
     made: float = 0.0
     deadline: float = 0.0
     sequence: int = 0  # given when it is first sent
+    seal: bytearray | None = None
     direct: bool = False  # it went to a server in this process, and not through the channel
 
 
@@ -76,7 +84,7 @@ class Channel:
     def detach(self) -> None:
         self.emit = None
         self.room: wire.Chunk | None = None  # what is still to be filled of a large payload
-        self._filling: tuple[int, int, Received] = (0, 0, b"")
+        self._filling: tuple[int, int, wire.Chunk] | None = None
         self._owes_ack = False
 
     def attach(self, emit: Emit, received: int) -> None:
@@ -89,7 +97,7 @@ class Channel:
         self.acknowledge()
         self._flush()
 
-    def watch(self, kind: int, future: Future[Any], what: str, timeout: float) -> Outgoing:
+    def watch(self, kind: int, future: Outcome, what: str, timeout: float) -> Outgoing:
         """Make a request or message for `post`, or raise Busy."""
         unread = self._queued_messages + self._messages_sent - self._credited
         if len(self.open) >= self.queue_size or (
@@ -103,6 +111,10 @@ class Channel:
         return item
 
     def post(self, item: Outgoing) -> None:
+        is_simple = type(item.payload) is bytes and len(item.payload) <= self.max_message
+        if self.emit and is_simple and not self._backlog and item.kind != wire.MESSAGE:
+            self._dispatch(item)
+            return
         self._queued_messages += item.kind == wire.MESSAGE
         self._backlog.append(item)
         self._flush()
@@ -116,8 +128,10 @@ class Channel:
 
     def fail(self, item: Outgoing, error: Exception) -> None:
         """Give up on an item, so that it is not sent again."""
+        if item.seal:
+            item.seal[0] = 0
         if self.open.pop(item.call, None) and item.future:
-            self._later.append(partial(item.future.set_exception, error))
+            self._later.append(partial(_complete, item.future, None, error))
         if not item.sequence and item.payload is not None:
             with contextlib.suppress(ValueError):
                 self._backlog.remove(item)
@@ -144,7 +158,7 @@ class Channel:
         if self._owes_ack or (not lazily and self._told != self.received):
             self.acknowledge()
 
-    def take(self, frame: memoryview) -> None:
+    def take(self, frame: bytes) -> None:
         """Read a frame that starts with a header."""
         if len(frame) < HEADER.size:
             raise Violation("a frame is shorter than a header")
@@ -163,10 +177,10 @@ class Channel:
         if size > limit:
             raise Violation(f"a message has {size:,} bytes, and the limit is {limit:,}")
         if size == len(frame) - HEADER.size:
-            self._arrived(kind, call, frame[HEADER.size :])
+            self._arrived(kind, call, memoryview(frame)[HEADER.size :])
         elif len(frame) == HEADER.size:
             try:
-                self.room = wire.allocate(size)
+                self.room = wire.allocate(size + len(wire.SEAL))
             except (MemoryError, ValueError, OverflowError):
                 raise Violation(f"there is no memory for a message of {size:,} bytes") from None
             self._filling = kind, call, self.room
@@ -179,10 +193,13 @@ class Channel:
         if not 0 < size <= len(self.room):
             raise Violation("a message is not as long as its header says")
         self.room = self.room[size:]
-        if not len(self.room):
-            arrived, self._filling, self.room = self._filling, (0, 0, b""), None
-            self._owes_ack |= len(arrived[2]) >= _PROMPT_ACK_BYTES
-            self._arrived(*arrived)
+        if self._filling and not len(self.room):
+            (kind, call, sealed), self._filling, self.room = self._filling, None, None
+            self._owes_ack |= len(sealed) >= _PROMPT_ACK_BYTES
+            if sealed[-1]:
+                self._arrived(kind, call, sealed[:-1])
+            else:
+                self._arrived(wire.SKIP, kind, b"")
 
     def _arrived(self, kind: int, call: int, payload: Received) -> None:
         self.received += 1
@@ -207,7 +224,7 @@ class Channel:
             item.payload = None
             if item.kind in (wire.MESSAGE, wire.BYE) and item.future and item.call in self.open:
                 del self.open[item.call]
-                self._later.append(partial(item.future.set_result, None))
+                self._later.append(partial(_complete, item.future, None, None))
 
     def _flush(self) -> None:
         while self._backlog and self.emit:
@@ -222,9 +239,12 @@ class Channel:
             self._backlog.popleft()
             self._queued_messages -= is_message
             self._messages_sent += is_message
-            item.sequence = self._sent = self._sent + 1
-            self.unacknowledged.append(item)
-            self._transmit(item)
+            self._dispatch(item)
+
+    def _dispatch(self, item: Outgoing) -> None:
+        item.sequence = self._sent = self._sent + 1
+        self.unacknowledged.append(item)
+        self._transmit(item)
 
     def _transmit(self, item: Outgoing) -> None:
         if not (emit := self.emit):
@@ -233,7 +253,7 @@ class Channel:
         if payload is None:
             kind, call, payload = wire.SKIP, item.kind, b""
         self._told, self._owes_ack = self.received, False
-        size = wire.size_of(payload)
+        size = len(payload) if type(payload) is bytes else wire.size_of(payload)
         header = HEADER.pack(kind, item.sequence, self.received, self._freed, call, size)
         if isinstance(payload, bytes):
             emit([header + payload])
@@ -242,19 +262,32 @@ class Channel:
         gathered = 0
         for piece in payload:
             for start in range(0, len(piece), wire.CHUNK_BYTES):
-                parts.append(chunk := piece[start : start + wire.CHUNK_BYTES])
-                if (gathered := gathered + len(chunk)) >= wire.CHUNK_BYTES:
+                if gathered >= wire.CHUNK_BYTES:
                     emit(parts)
                     parts, gathered = [], 0
-        if parts:
-            emit(parts)
+                parts.append(chunk := piece[start : start + wire.CHUNK_BYTES])
+                gathered += len(chunk)
+        if item.future and not item.seal:  # An answer's tensors never change.
+            item.seal = bytearray(wire.SEAL)
+        emit([*parts, item.seal or wire.SEAL])
 
 
-def _resolve(future: Future[Any], kind: int, payload: Received) -> None:
+def _resolve(future: Outcome, kind: int, payload: Received) -> None:
+    value, error = None, None
     try:
-        if kind != wire.RESULT:
-            return future.set_exception(wire.unpack_error(kind, payload))
-        value = wire.unpack(payload)
-    except InvalidRequest as error:
-        return future.set_exception(error)
-    future.set_result(value)
+        if kind == wire.RESULT:
+            value = wire.unpack(payload)
+        else:
+            error = wire.unpack_error(kind, payload)
+    except InvalidRequest as unreadable:
+        error = unreadable
+    _complete(future, value, error)
+
+
+def _complete(future: Outcome, value: object, error: Exception | None) -> None:
+    if future.is_done:
+        return
+    if error:
+        future.set_exception(error)
+    else:
+        future.set_result(value)

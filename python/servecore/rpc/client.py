@@ -10,11 +10,12 @@ from typing import Any, Literal, Self
 from servecore.errors import InvalidRequest
 from servecore.rpc import addresses, checks, context, process, wire
 from servecore.rpc.channel import Outgoing
-from servecore.rpc.driver import Driver, Pending
+from servecore.rpc.driver import Driver
 from servecore.rpc.errors import PeerLost, Refused, Timeout
 from servecore.rpc.inbox import Inbox, Message
 from servecore.rpc.keys import Keys, PublicKeys, StrPath, as_keys, public_keys
 from servecore.rpc.link import Link, Settings
+from servecore.rpc.outcomes import Blocking, Outcome, Pending
 
 DEFAULT_TIMEOUT = 60.0
 _FIRST_ATTEMPT_SECONDS = 2.0
@@ -111,21 +112,23 @@ class Client:
     ) -> Any:
         """Run a handler, at most once, and return its result."""
         may_run_here = timeout is None and self._timeout is None
-        link, item = self._call(name, args, kwargs, server, timeout, may_run_here)
-        return self._await(link, item)
+        outcome = Blocking()
+        link, item = self._call(outcome, name, args, kwargs, server, timeout, may_run_here)
+        return self._await(outcome, link, item)
 
     def submit(
         self, name: str, /, *args: Any, server: int = 0, timeout: float | None = None, **kwargs: Any
     ) -> Future[Any]:
         """Start a call. Its tensors may be changed once the future is done."""
-        return _future(self._call(name, args, kwargs, server, timeout, False)[1])
+        self._call(future := Pending(self._driver.wait), name, args, kwargs, server, timeout, False)
+        return future
 
     async def acall(
         self, name: str, /, *args: Any, server: int = 0, timeout: float | None = None, **kwargs: Any
     ) -> Any:
-        link, item = self._call(name, args, kwargs, server, timeout, False)
+        link, item = self._call(future := Pending(), name, args, kwargs, server, timeout, False)
         try:
-            return await asyncio.wrap_future(_future(item))
+            return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
             self._driver.use(partial(link.give_up, item))
             raise
@@ -134,7 +137,9 @@ class Client:
         """Queue a message for a server's `recv`. Its tensors may change once the future is done."""
         packed = wire.pack(value, "value")
         link, seconds = self._link(server), self._seconds(timeout)
-        return _future(self._start(link, wire.MESSAGE, packed, "a message", seconds))
+        future = Pending(self._driver.wait)
+        self._start(future, link, wire.MESSAGE, packed, "a message", seconds)
+        return future
 
     def recv(self, *, timeout: float | None = None) -> Message:
         """Return the next message. Raises Timeout, or PeerLost if a server has gone."""
@@ -149,13 +154,14 @@ class Client:
     def barrier(self, *, server: int = 0, timeout: float | None = None) -> None:
         """Wait for every member of the group that has not left."""
         link, seconds = self._link(server), self._seconds(timeout)
-        item = self._start(link, wire.BARRIER, b"", "the barrier", seconds + _VERDICT_SECONDS)
+        outcome, limit = Blocking(), seconds + _VERDICT_SECONDS
+        item = self._start(outcome, link, wire.BARRIER, b"", "the barrier", limit)
         try:
-            self._driver.wait(_future(item), item.made + seconds)
+            self._driver.wait(outcome, item.made + seconds)
         finally:
-            if not _future(item).done():
+            if not outcome.is_done:
                 self._driver.use(partial(link.withdraw, item))
-        self._await(link, item)
+        self._await(outcome, link, item)
 
     def lookup(
         self,
@@ -168,8 +174,9 @@ class Client:
         """Return the id that a server gave a (group, rank) pair, by default ours, or else None."""
         link, seconds = self._link(server), self._seconds(timeout)
         pair = self.group if group is None else group, self.rank if rank is None else rank
-        item = self._start(link, wire.LOOKUP, wire.pack(pair, "group", "rank"), "a lookup", seconds)
-        found: int | None = self._await(link, item)
+        outcome, packed = Blocking(), wire.pack(pair, "group", "rank")
+        item = self._start(outcome, link, wire.LOOKUP, packed, "a lookup", seconds)
+        found: int | None = self._await(outcome, link, item)
         return link.id if pair == (None, self.rank) else found
 
     def close(self, *, timeout: float = 2.0) -> None:
@@ -189,7 +196,7 @@ class Client:
                 lambda: [link.say_goodbye(has_failed) for link in self._links]
             )
             for link, farewell in zip(self._links, farewells, strict=True):
-                while not farewell.done() and link.is_worth_waiting_for():
+                while not farewell.is_done and link.is_worth_waiting_for():
                     if (now := time.monotonic()) >= deadline:
                         break
                     self._driver.wait(farewell, min(deadline, now + 0.01))
@@ -244,6 +251,7 @@ class Client:
 
     def _call(
         self,
+        outcome: Outcome,
         name: str,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -257,8 +265,8 @@ class Client:
         packed = wire.pack((name, args, kwargs), "name", "args", "kwargs")
         direct = link.direct
         if not direct or link.channel.too_large(packed, what):
-            return link, self._start(link, wire.CALL, packed, what, seconds)
-        item = self._start(link, wire.CALL, None, what, seconds)
+            return link, self._start(outcome, link, wire.CALL, packed, what, seconds)
+        item = self._start(outcome, link, wire.CALL, None, what, seconds)
         if may_run_here:
             item.deadline = float("inf")  # this thread is not waiting while it runs the handler
         answer = partial(self._answer_directly, link, item)
@@ -274,17 +282,23 @@ class Client:
         self._driver.finish()
 
     def _start(
-        self, link: Link, kind: int, packed: wire.Packed | None, what: str, seconds: float
+        self,
+        outcome: Outcome,
+        link: Link,
+        kind: int,
+        packed: wire.Packed | None,
+        what: str,
+        seconds: float,
     ) -> Outgoing:
         """Open a request, and send it if it has a payload."""
-        future = Pending(self._driver)
 
         def start() -> Outgoing:
-            self._check(link)
-            item = link.channel.watch(kind, future, what, seconds)
-            item.direct = True
+            if self._is_closing or link.refusal:
+                self._check(link)
+            item = link.channel.watch(kind, outcome, what, seconds)
+            item.payload, item.direct = packed, packed is None
             if packed is not None:
-                link.post(item, packed)
+                link.channel.post(item)
             return item
 
         item: Outgoing | None = self._driver.use(start, link.drain)
@@ -292,19 +306,15 @@ class Client:
             raise PeerLost("the client is closed")
         return item
 
-    def _await(self, link: Link, item: Outgoing) -> Any:
-        future = _future(item)
+    def _await(self, outcome: Blocking, link: Link, item: Outgoing) -> Any:
         try:
-            self._driver.wait(future, item.deadline)
+            self._driver.wait(outcome, item.deadline)
         finally:
-            if not future.done():
+            if not outcome.is_done:
                 self._driver.use(partial(link.give_up, item))
-        return future.result()
-
-
-def _future(item: Outgoing) -> Future[Any]:
-    assert item.future
-    return item.future
+        if not outcome.is_done:  # Another thread has its answer in hand.
+            self._driver.wait(outcome, float("inf"))
+        return outcome.take()
 
 
 def _server_keys(keys: object, given: PublicKeys | None, servers: int) -> Sequence[str | None]:

@@ -4,18 +4,17 @@ Each socket is in two epolls, exclusively. The kernel wakes the first if a calle
 otherwise the second, where the background thread waits. So a blocking call changes no threads.
 """
 
-import contextlib
 import os
 import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
 from servecore.rpc.channel import Later, run_later
+from servecore.rpc.outcomes import Outcome
 from servecore.rpc.sockets import Socket, zmq
 
 _Result = TypeVar("_Result")
@@ -50,7 +49,7 @@ class Driver:
         self._readers: dict[int, Callable[[], bool]] = {}
         self._front, self._back = _Seat(), _Seat()
         self._front_lock = threading.Lock()
-        self._awaited: Future[Any] | None = None  # by the thread in front
+        self._awaited: Outcome | None = None  # by the thread in front
         self._thread = threading.Thread(target=self._run, name="servecore-rpc-client", daemon=True)
 
     def start(self) -> None:
@@ -94,21 +93,20 @@ class Driver:
     def finish(self) -> None:
         """Complete the futures whose outcome is known. Requires: not the lock."""
         run_later(self.later)
-        if (awaited := self._awaited) and awaited.done():
+        if (awaited := self._awaited) and awaited.is_done:
             with self.lock:
                 if not self.is_stopped:
                     self._front.ring()
 
-    def wait(self, future: Future[Any], deadline: float) -> None:
+    def wait(self, future: Outcome, deadline: float) -> None:
         """Return when the future is done, or at the deadline."""
-        while not future.done() and (left := deadline - time.monotonic()) > 0:
+        while not future.is_done and (left := deadline - time.monotonic()) > 0:
             if self.is_stopped or not self._front_lock.acquire(blocking=False):
-                with contextlib.suppress(TimeoutError):
-                    Future.exception(future, min(left, TICK))
+                future.pause(min(left, TICK))
                 continue
             try:
                 self._awaited = future
-                is_over = future.done() or self.is_stopped
+                is_over = future.is_done or self.is_stopped
                 ready = [] if is_over else self._front.epoll.poll(min(left, TICK), 16)
             finally:
                 self._awaited = None
@@ -152,26 +150,3 @@ class Driver:
 
 def _nothing() -> bool:
     return False
-
-
-class Pending(Future[Any]):
-    """A future that cannot be cancelled, and that drives the sockets while it is waited for."""
-
-    def __init__(self, driver: Driver) -> None:
-        super().__init__()
-        self._driver = driver
-        self.set_running_or_notify_cancel()
-
-    def result(self, timeout: float | None = None) -> Any:
-        self._drive(timeout)
-        try:
-            return super().result(0)
-        finally:
-            del self  # or the traceback would make a cycle that keeps the payload
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._drive(timeout)
-        return super().exception(0)
-
-    def _drive(self, timeout: float | None) -> None:
-        self._driver.wait(self, float("inf") if timeout is None else time.monotonic() + timeout)

@@ -38,7 +38,8 @@ class Handlers:
         self.news: deque[tuple[Member, Presence]] = deque()
         self._by_name: dict[str, tuple[Callable[..., Any], bool]] = {}
         self._registered = threading.Condition()
-        self._announcing = threading.Lock()
+        self._announcing = threading.RLock()
+        self._is_announcing = False
 
     def register(self, name: str, function: Callable[..., Any], request: bool) -> None:
         if not isinstance(name, str) or not callable(function):
@@ -52,13 +53,19 @@ class Handlers:
     def announce(self) -> None:
         """Tell the watchers, in order. An item stays in `news` until they have all heard it."""
         with self._announcing:
-            while self.news:
-                for watcher in self.watchers:
-                    try:
-                        watcher(*self.news[0])
-                    except Exception:
-                        _log.exception("a watcher failed")
-                self.news.popleft()
+            if self._is_announcing:  # A watcher has called its own server.
+                return
+            self._is_announcing = True
+            try:
+                while self.news:
+                    for watcher in self.watchers:
+                        try:
+                            watcher(*self.news[0])
+                        except Exception:
+                            _log.exception("a watcher failed")
+                    self.news.popleft()
+            finally:
+                self._is_announcing = False
 
     def run(self, client: Member, payload: wire.Received, respond: Respond) -> None:
         if self.news:

@@ -14,10 +14,11 @@ from typing import Any
 
 from servecore.rpc import addresses, process, sockets, wire
 from servecore.rpc.channel import Channel, Outgoing
-from servecore.rpc.driver import Driver, Pending
+from servecore.rpc.driver import Driver
 from servecore.rpc.errors import PeerLost, Refused, Timeout
 from servecore.rpc.inbox import Inbox
 from servecore.rpc.keys import Keys
+from servecore.rpc.outcomes import Blocking
 from servecore.rpc.sockets import NO_WAIT, Socket, zmq
 
 _QUEUE_SIZE = 1024  # until the server has named its own
@@ -121,14 +122,14 @@ class Link:
             for _ in range(sockets.FRAMES_A_TURN):
                 if not self._pair or not sockets.is_readable(socket := self._pair[0]):
                     return False
-                frame = sockets.read_message(socket, self.channel if self.is_up else None)
-                if frame is not None:
-                    data = frame.buffer
-                    if data[:1] == wire.MAGIC[:1] or not self.is_up:
-                        sockets.widen_ipc(frame)
-                        self._greeted(socket, wire.read_greeting(data))
+                if not self.channel.emit:
+                    sockets.widen_ipc(first := sockets.read_greeting(socket))
+                    self._greeted(socket, wire.read_greeting(first.buffer))
+                elif (frame := sockets.read_message(socket, self.channel)) is not None:
+                    if frame.startswith(wire.MAGIC):
+                        self._greeted(socket, wire.read_greeting(frame))
                     else:
-                        self.channel.take(data)
+                        self.channel.take(frame)
                 self.channel.settle()
         except wire.Violation as violation:
             self._refuse(f"the server at {self.address} broke the protocol: {violation}")
@@ -157,9 +158,9 @@ class Link:
         if not self.is_up:
             self.give_up(barrier)
 
-    def say_goodbye(self, has_failed: bool) -> Pending:
-        """Return a future that is done when the server has had all that was sent."""
-        farewell = Pending(self._driver)
+    def say_goodbye(self, has_failed: bool) -> Blocking:
+        """Return what is done when the server has had all that was sent."""
+        farewell = Blocking()
         item = Outgoing(wire.BYE, 0, None, farewell, "a farewell", time.monotonic(), float("inf"))
         self.channel.open[item.call] = item
         self.post(item, b"failed" if has_failed else b"")
@@ -185,10 +186,9 @@ class Link:
                 "its outcome is unknown" if item.sequence or item.direct else "it was not sent"
             )
             error = PeerLost(f"{self.absence()}. After {waited}, {item.what} failed: {outcome}")
-        # The caller may now change the tensors that the socket is still reading.
-        is_borrowed = item.sequence and isinstance(item.payload, list)
+        is_under_way = item.sequence and isinstance(item.payload, list)
         self.channel.fail(item, error)
-        if is_borrowed and self.is_up:
+        if is_under_way and self.is_up:  # The rest of it would hold up what comes next.
             self.dial()
 
     def fail_all(self, error: Callable[[Outgoing], Exception | None]) -> None:
@@ -202,7 +202,8 @@ class Link:
             if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 self._refuse(f"the server at {self.address} does not allow this client's key")
             elif event & _HANDSHAKE_FAILED:
-                self._hint = " (a handshake failed: check that both ends have the right keys)"
+                if self.id is None:
+                    self._hint = " (a handshake failed: check that both ends have the right keys)"
             elif event == zmq.EVENT_DISCONNECTED:
                 while self._pair is pair and self.drain():  # its last words
                     pass

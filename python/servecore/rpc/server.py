@@ -17,6 +17,7 @@ from servecore.rpc.handlers import Handlers, Respond
 from servecore.rpc.inbox import Inbox, Message
 from servecore.rpc.keys import Keys, PublicKeys, StrPath
 from servecore.rpc.listener import Listener
+from servecore.rpc.outcomes import Pending
 from servecore.rpc.roster import Session
 from servecore.rpc.switchboard import Switchboard
 from servecore.rpc.workers import Workers
@@ -138,8 +139,7 @@ class Server:
     def send(self, value: Any, *, client: int, timeout: float = 60.0) -> Future[None]:
         """Queue a message for a client's `recv`. Its tensors may change once the future is done."""
         timeout, packed = checks.seconds("timeout", timeout), wire.pack(value, "value")
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()
+        future = Pending()
         process.check_generation(self._generation, "server")
         with self._lock:
             self._check_open()
@@ -189,7 +189,6 @@ class Server:
         process.direct.pop(self._listener.shortcut, None)
         process.servers.pop(self, None)
         with self._lock:
-            self._later.extend(job for job in self._workers.jobs if _is_callback(job))
             self._workers.stop()
             self._board.close()
         self._inbox.close(PeerLost(f"the server at {self.address} is closed"))
@@ -232,7 +231,7 @@ class Server:
             elif kind == wire.BARRIER:
                 session.group.arrive(member.rank, call, partial(self._release, session, call))
             elif kind == wire.LOOKUP:
-                self._workers.jobs.append(partial(self._look_up, session, call, payload))
+                self._later.append(partial(self._look_up, session, call, payload))
             elif self._closing:
                 closing = PeerLost(f"the server at {self.address} is closing, and ran nothing")
                 self._post(session, call, wire.FAULT, wire.pack_fault(closing))
@@ -288,7 +287,7 @@ class Server:
             self._inbox.regain(member.id)
         if self._handlers.watchers:
             self._handlers.news.append((member, presence))
-            self._workers.jobs.appendleft(self._handlers.announce)
+            self._later.append(self._handlers.announce)
 
     def _take_directly(
         self, token: str, payload: wire.Received, answer: Respond, on_this_thread: bool
@@ -312,10 +311,6 @@ class Server:
                 return True
         self._handlers.run(session.member, payload, respond)
         return True
-
-
-def _is_callback(job: object) -> bool:
-    return isinstance(job, partial) and isinstance(getattr(job.func, "__self__", None), Future)
 
 
 def _within_limit(session: Session, kind: int, packed: wire.Packed) -> tuple[int, wire.Packed]:

@@ -56,31 +56,40 @@ def is_readable(socket: Socket) -> bool:
 
 
 def send_message(socket: Socket, parts: list[Any]) -> None:
-    """Bytes are copied, and arrays are sent from where they lie."""
-    for part in parts[:-1]:
-        _send(socket, part, _MORE, type(part) is bytes)
-    _send(socket, parts[-1], NO_WAIT, type(parts[-1]) is bytes)
+    """Bytes and small arrays are copied. The rest are read from where they lie, when they go."""
+    left = len(parts)
+    for part in parts:
+        left -= 1
+        if type(part) is bytearray:
+            part = zmq.Frame(part, copy=False)
+        _send(socket, part, _MORE if left else NO_WAIT, type(part) is bytes)
 
 
-def read_message(socket: Socket, channel: Channel | None) -> "zmq.Frame | None":
+def read_greeting(socket: Socket) -> "zmq.Frame":
+    """Read a message from a peer that has no channel yet. Only its first part counts."""
+    frame = socket.recv(NO_WAIT, copy=False)
+    _skip_rest(socket)
+    return frame
+
+
+def read_message(socket: Socket, channel: Channel) -> bytes | None:
     """Return a frame that stands alone. Those of a large payload go into the channel."""
-    more: object = False
     try:
-        if not channel or channel.room is None:
-            frame = socket.recv(NO_WAIT, copy=False)
-            if not (more := frame.more):
+        if channel.room is None:
+            frame = socket.recv(NO_WAIT)  # Freeing a Frame can swallow a KeyboardInterrupt.
+            if not socket.get(_RCVMORE):
                 return frame
-            if channel:
-                channel.take(frame.buffer)
-        while True:
-            if not channel or channel.room is None:
-                raise wire.Violation("a message has too many parts")
-            size = socket.recv_into(channel.room.data, flags=NO_WAIT)
-            more = socket.get(_RCVMORE)
-            channel.filled(size)
-            if not more:
+            channel.take(frame)
+        while channel.room is not None:
+            channel.filled(socket.recv_into(channel.room.data, flags=NO_WAIT))
+            if not socket.get(_RCVMORE):
                 return None
+        raise wire.Violation("a message has too many parts")
     except wire.Violation:
-        while more:
-            more = socket.recv(NO_WAIT, copy=False).more
+        _skip_rest(socket)
         raise
+
+
+def _skip_rest(socket: Socket) -> None:
+    while socket.get(_RCVMORE):
+        socket.recv(NO_WAIT)

@@ -60,16 +60,14 @@ class Switchboard:
             route = socket.recv(NO_WAIT)
             session = self._routes.get(route)
             try:
-                frame = sockets.read_message(socket, session.channel if session else None)
-                if session:
-                    if frame is not None:
-                        session.channel.take(frame.buffer)
-                    session.channel.settle()
-                    if len(session.channel.unacknowledged) > 16 * self._queue_size + 64:
-                        raise wire.Violation("it does not acknowledge its answers")
-                elif frame is not None and (fields := wire.read_greeting(frame.buffer)):
-                    sockets.widen_ipc(frame)
-                    self._greet(route, fields, str(frame["User-Id"]) if self._has_keys else None)
+                if not session:
+                    self._greet(route, sockets.read_greeting(socket))
+                    continue
+                if (frame := sockets.read_message(socket, session.channel)) is not None:
+                    session.channel.take(frame)
+                session.channel.settle()
+                if len(session.channel.unacknowledged) > 16 * self._queue_size + 64:
+                    raise wire.Violation("it does not acknowledge its answers")
             except wire.Violation as violation:
                 if (session := self._routes.get(route)) and not session.has_ended:
                     _log.warning("dropped %s: %s", session.member, violation)
@@ -99,7 +97,11 @@ class Switchboard:
             session.has_ended = True
         self.socket.close(linger=200)
 
-    def _greet(self, route: bytes, fields: dict[str, Any], key: str | None) -> None:
+    def _greet(self, route: bytes, frame: "zmq.Frame") -> None:
+        if not (fields := wire.read_greeting(frame.buffer)):
+            return
+        key = str(frame["User-Id"]) if self._has_keys else None
+        sockets.widen_ipc(frame)
         try:
             if fields["version"] != wire.VERSION:
                 raise Refused(

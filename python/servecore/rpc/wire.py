@@ -7,6 +7,9 @@ A payload is a tree in the cache's encoding. A small one follows its header in t
 large one follows in bare chunks, about 1 MiB of them to a ZeroMQ message. `received` acknowledges
 the peer's sequence numbers, and `freed` counts its one-way messages that have been read, which
 gives it credit to send more.
+
+After the chunks comes a seal of one byte, which ZeroMQ reads from the sender's memory as it did
+them. A sender that gives up clears it before the tensors may change, so no torn payload is taken.
 """
 
 import json
@@ -29,6 +32,7 @@ INLINE_BYTES = 128 << 10
 CHUNK_BYTES = 1 << 20
 FRAME_BYTES = CHUNK_BYTES + 1024  # leaves room for CURVE's envelope
 GREETING_BYTES = 8192
+SEAL = b"\1"
 ERROR_BYTES = 1 << 20  # whatever max_message is
 
 ACK = 0  # the one kind that has no sequence number

@@ -1,7 +1,8 @@
 """The server's threads. The one that reads a call runs it, so no call waits for a hand-over.
 
 Idle threads wait on one edge-triggered epoll, which wakes one of them. There is always a thread
-more than there are running jobs, so the socket is read however slow the handlers are.
+more than there are running jobs, so the socket is read however slow the handlers are. What is put
+off to `later` has threads of its own, since handlers may be waiting for it.
 """
 
 import os
@@ -22,6 +23,8 @@ class Workers:
         self._lock, self._drain, self._later, self._limit = lock, drain, later, limit
         self._threads: list[threading.Thread] = []
         self._busy: set[threading.Thread] = set()
+        self._in_jobs: set[threading.Thread] = set()  # the busy ones that count against the limit
+        self._most_busy = 2 * limit + 16
         self._stopped = False
         self._bell = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "rb", 0)  # noqa: SIM115
         self._epoll = select.epoll()
@@ -60,17 +63,21 @@ class Workers:
             job = None
             with self._lock:
                 busy.discard(me)
+                self._in_jobs.discard(me)
                 if self._stopped:
                     return
                 more = self._drain()
-                while self._later:  # users' callbacks, which may be as slow as handlers
-                    jobs.appendleft(self._later.pop())
-                if jobs and len(busy) < self._limit:
-                    job = jobs.popleft()
+                if len(busy) < self._most_busy:
+                    if self._later:
+                        job = self._later.popleft()
+                    elif jobs and len(self._in_jobs) < self._limit:
+                        job = jobs.popleft()
+                        self._in_jobs.add(me)
+                if job:
                     busy.add(me)
                     if len(busy) == len(self._threads):
                         self._add_spare()
-                    elif jobs or more:
+                    elif jobs or more or self._later:
                         self.wake()
             if job:
                 job()
@@ -81,7 +88,7 @@ class Workers:
         try:
             self.add_thread()
         except RuntimeError:  # the system has no more threads, or the interpreter is exiting
-            self._limit = max(1, len(self._threads) - 1)
+            self._most_busy = max(1, len(self._threads) - 1)
 
     def _wait(self) -> None:
         try:
