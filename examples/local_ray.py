@@ -5,6 +5,7 @@ Ray's own options are not enough for that, so this leans on its internals.
 
 import contextlib
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ import ray
 from ray._private import ray_constants
 
 HOST = "127.0.0.1"
+# Ray keeps one token for a process's life. If it saved that in HOME, a second start would lack it.
+TOKEN = secrets.token_hex(32)
 
 
 @contextlib.contextmanager
@@ -39,6 +42,7 @@ def local_ray(cpus: int) -> Iterator[None]:
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
             "XDG_CACHE_HOME": os.getenv("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+            "RAY_AUTH_TOKEN": TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
             # Or Ray, on Linux too, swaps 127.0.0.1 for the address that routes to a public server.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
