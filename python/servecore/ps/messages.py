@@ -5,7 +5,7 @@ trainer stages gradients on every shard before it asks for a step, so no shard i
 decision behind, and any request that brings the latest lets it catch up.
 """
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from servecore.ps.specs import Array, Spec
 from servecore.rpc.typed import Ask, record
@@ -16,6 +16,7 @@ VERSION = 1
 MAX_OFFERS = 256  # of one trainer, that are not yet read
 
 Gradient: TypeAlias = tuple[Array | None, Array]  # a table's ids, and the values
+Answer: TypeAlias = tuple[int, Any]  # a Reading
 Failure: TypeAlias = tuple[str, str]  # an error's type and message
 Cursor: TypeAlias = tuple[int, int]  # the task that restored a table, and the table's clock
 
@@ -67,10 +68,10 @@ class Declare(Ask[None]):
     piece: Array | None
 
 
-@record
-class Reading:
+class Reading(NamedTuple):
+    """It travels as a plain tuple, which is quicker."""
+
     tick: int
-    step: int
     value: Any
 
 
@@ -80,12 +81,12 @@ class Advance(Ask[None]):
 
 
 @record
-class ListVariables(Ask[Reading]):
+class ListVariables(Ask[Answer]):
     decision: Decision | None
 
 
 @record
-class Pull(Ask[Reading]):
+class Pull(Ask[Answer]):
     decision: Decision | None
     name: str
     ids: Array | None = None
@@ -93,13 +94,13 @@ class Pull(Ask[Reading]):
 
 
 @record
-class ListIds(Ask[Reading]):
+class ListIds(Ask[Answer]):
     decision: Decision | None
     name: str
 
 
 @record
-class PullChanges(Ask[Reading]):
+class PullChanges(Ask[Answer]):
     decision: Decision | None
     name: str
     cursor: Cursor | None

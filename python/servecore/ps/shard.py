@@ -49,21 +49,21 @@ class Shard:
         with self._after(ask.decision):
             pass
 
-    def list_variables(self, _: Member, ask: m.ListVariables) -> m.Reading:
+    def list_variables(self, _: Member, ask: m.ListVariables) -> m.Answer:
         with self._after(ask.decision):
-            return self._reading([variable.spec for variable in self._variables.values()])
+            return self._answer([variable.spec for variable in self._variables.values()])
 
-    def pull(self, _: Member, ask: m.Pull) -> m.Reading:
+    def pull(self, _: Member, ask: m.Pull) -> m.Answer:
         with self._after(ask.decision):
-            return self._reading(self._find(ask.name).pull(ask.ids, ask.create))
+            return self._answer(self._find(ask.name).pull(ask.ids, ask.create))
 
-    def list_ids(self, _: Member, ask: m.ListIds) -> m.Reading:
+    def list_ids(self, _: Member, ask: m.ListIds) -> m.Answer:
         with self._after(ask.decision):
-            return self._reading(self._table(ask.name).rows.ids())
+            return self._answer(self._table(ask.name).rows.ids())
 
-    def pull_changes(self, _: Member, ask: m.PullChanges) -> m.Reading:
+    def pull_changes(self, _: Member, ask: m.PullChanges) -> m.Answer:
         with self._after(ask.decision):
-            return self._reading(self._table(ask.name).changes(ask.cursor))
+            return self._answer(self._table(ask.name).changes(ask.cursor))
 
     def push(self, _: Member, ask: m.Push) -> None:
         with self._after(ask.decision):
@@ -130,8 +130,8 @@ class Shard:
             self._variables[name].apply(gradients, len(stages), decision.step - 1)
         self._tick, self._step = decision.tick, decision.step
 
-    def _reading(self, value: object) -> m.Reading:
-        return m.Reading(self._tick, self._step, value)
+    def _answer(self, value: object) -> m.Answer:
+        return self._tick, value
 
     def _find(self, name: str) -> Variable:
         if name not in self._variables:

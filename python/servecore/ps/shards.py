@@ -16,7 +16,7 @@ from servecore.rpc import checks, typed
 from servecore.rpc.context import MAX_WORLD_SIZE
 
 _Reply = TypeVar("_Reply")
-Question: TypeAlias = Callable[[int, m.Decision | None], typed.Ask[m.Reading]]
+Question: TypeAlias = Callable[[int, m.Decision | None], typed.Ask[m.Answer]]
 
 _PING_SECONDS = 0.25
 _GRACE_SECONDS = 5.0  # for the leader to say whom a wait lacked
@@ -126,7 +126,7 @@ class Shards:
     def read(self, shards: Sequence[int], question: Question) -> list[m.Reading]:
         """Return the shards' answers, all from one step."""
         readings, deadline = self.read_once(shards, question), time.monotonic() + self.timeout
-        while any(reading.tick != readings[0].tick for reading in readings):
+        while len(readings) > 1 and any(reading.tick != readings[0].tick for reading in readings):
             if time.monotonic() > deadline:
                 raise rpc.Timeout(f"the shards were not at one step within {self.timeout:g} s")
             with self.held(self.timeout):
@@ -134,10 +134,10 @@ class Shards:
         return readings
 
     def read_once(self, shards: Sequence[int], question: Question) -> list[m.Reading]:
-        readings = self.ask_each({shard: question(shard, self.news(shard)) for shard in shards})
-        for shard, reading in zip(shards, readings, strict=True):
-            self._ticks[shard] = reading.tick
-        return readings
+        answers = self.ask_each({shard: question(shard, self.news(shard)) for shard in shards})
+        for shard, (tick, _) in zip(shards, answers, strict=True):
+            self._ticks[shard] = tick
+        return list(map(m.Reading._make, answers))
 
     @contextlib.contextmanager
     def held(self, seconds: float) -> Iterator[m.Decision]:

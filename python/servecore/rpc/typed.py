@@ -28,14 +28,15 @@ def record(cls: _Class) -> _Class:
 
 
 class Ask(Generic[_Reply]):
-    """The base of a request. Its parameter is the type of the reply."""
+    """The base of a request. Its parameter is the type of the reply.
+
+    It travels as its fields, which the codec handles without calling Python.
+    """
 
 
 def handle(server: Server, kind: type[_Ask], handler: Callable[[Member, _Ask], object]) -> None:
-    def run(request: Request, ask: object) -> object:
-        if not isinstance(ask, kind):
-            raise InvalidRequest(f"expected a {kind.__name__}, not a {type(ask).__name__}")
-        return handler(request.client, ask)
+    def run(request: Request, *fields: object) -> object:
+        return handler(request.client, kind(*fields))
 
     server.register(kind.__name__, run, request=True)
 
@@ -50,7 +51,7 @@ class Caller:
     def call(self, ask: Ask[_Reply], server: int = 0, timeout: float | None = None) -> _Reply:
         try:
             reply: _Reply = self.client.call(
-                type(ask).__name__, ask, server=server, timeout=timeout
+                type(ask).__name__, *vars(ask).values(), server=server, timeout=timeout
             )
         except RemoteError as error:
             raise self.restored(error) from None
@@ -60,7 +61,9 @@ class Caller:
         self, ask: Ask[_Reply], server: int = 0, timeout: float | None = None
     ) -> Future[_Reply]:
         """Start a request, whose outcome `result` gives."""
-        return self.client.submit(type(ask).__name__, ask, server=server, timeout=timeout)
+        return self.client.submit(
+            type(ask).__name__, *vars(ask).values(), server=server, timeout=timeout
+        )
 
     def result(self, future: Future[_Reply]) -> _Reply:
         try:
