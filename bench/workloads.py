@@ -29,8 +29,16 @@ def random_workload(request_bytes: int, response_bytes: int, *, count: int = 2) 
     rng = np.random.default_rng(0)
     return Workload(
         [{"input": rng.random(request_bytes // 4, dtype=np.float32)} for _ in range(count)],
-        [{"output": rng.random(response_bytes // 4, dtype=np.float32)} for _ in range(count)],
+        [{"output": _response(rng, response_bytes)} for _ in range(count)],
     )
+
+
+def _response(rng: np.random.Generator, size: int) -> Any:
+    """On AMD's Zen 3, a copy to 16 bytes past its source, modulo a page, is ten times slower.
+
+    malloc would give the peers' copies just such a place, if the response were not padded.
+    """
+    return rng.random((size + 1024) // 4, dtype=np.float32)[: size // 4]
 
 
 def blank_response(size: int) -> Tensors:
