@@ -94,3 +94,32 @@ def test_a_round_that_cannot_be_saved_does_not_happen_until_it_can(
     folder.unlink()
     assert coordinator.complete_round().participants == ("a",)
     assert coordinator.weights["w"][0] == 1
+
+
+def test_assigned_weights_are_saved(coordinate, connect, open_round, tmp_path):
+    first = coordinate(clients=1, checkpoints=tmp_path)
+    open_round(first, client := connect(first, "a"))
+    client.send_update({"w": np.ones(3)}, 1)
+    first.weights = first.collect_updates()["a"].weights
+    first.close()
+    second = coordinate(clients=1, checkpoints=tmp_path)
+    assert (second.round, second.weights["w"].tolist()) == (2, [1, 1, 1])
+
+
+def test_a_restart_does_not_wait_again_for_a_client_that_never_came(
+    coordinate, connect, open_round, threads, tmp_path
+):
+    first = coordinate(clients=2, checkpoints=tmp_path)
+    open_round(first, client := connect(first, "a"))
+    client.send_update({"w": np.ones(3)}, 1)
+    first.complete_round()
+    first.close()
+    second = coordinate(clients=2, checkpoints=tmp_path)
+    connect(second, "a").report()
+    assert list(threads.start(second.collect_reports).result()) == ["a"]
+
+
+def test_two_coordinators_of_one_process_cannot_share_a_folder(coordinate, tmp_path):
+    coordinate(clients=1, checkpoints=tmp_path)
+    with pytest.raises(sc.InvalidRequest, match="another coordinator is using"):
+        coordinate(clients=1, checkpoints=tmp_path)

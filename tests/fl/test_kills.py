@@ -61,6 +61,22 @@ def test_a_frozen_client_is_dropped_and_rejoins_when_it_thaws(coordinate, childr
     assert frozen.get() == "finished"
 
 
+def test_a_client_whose_id_was_used_while_it_was_frozen_rejoins(
+    coordinate, children, connect, threads
+):
+    coordinator = coordinate(clients=1, peer_timeout=1.5)
+    frozen = children.start(take_part, coordinator.address, "a")
+    coordinator.collect_reports()
+    frozen.signal(signal.SIGSTOP)
+    eventually(lambda: not coordinator.client_ids())
+    with connect(coordinator, "a") as stand_in:
+        stand_in.report()
+    eventually(lambda: not coordinator.client_ids())
+    frozen.signal(signal.SIGCONT)
+    assert threads.start(coordinator.run, 1).result()["w"][0] == 1
+    assert frozen.get() == "finished"
+
+
 def test_a_client_that_is_busy_for_longer_than_a_heartbeat_is_kept(coordinate, children):
     coordinator = coordinate(clients=1, peer_timeout=1.5)
     children.start(hold_the_gil, coordinator.address, 3)

@@ -1,5 +1,7 @@
 """The steps of a round, taken one at a time."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from waiting import eventually
@@ -136,6 +138,36 @@ def test_updates_can_be_aggregated_elsewhere(coordinate, connect, open_round):
         coordinator.weights = {"w": np.ones(2)}
 
 
+def test_changing_the_collected_updates_does_not_change_the_mean(coordinate, connect, open_round):
+    coordinator = coordinate(clients=1)
+    open_round(coordinator, client := connect(coordinator, "a"))
+    client.send_update(ONES, 1)
+    coordinator.collect_updates()["a"].weights["w"][:] = np.nan
+    coordinator.complete_round()
+    assert coordinator.weights["w"].tolist() == [1, 1, 1]
+
+
+def test_an_update_that_timed_out_is_never_torn(coordinate, connect, open_round):
+    weights = np.ones(2_000_000, np.float32)
+    coordinator = coordinate(weights, clients=1)
+    open_round(coordinator, client := connect(coordinator, "a"))
+    with contextlib.suppress(rpc.Timeout):
+        client.send_update(weights, 1, timeout=0.001)
+    weights[:] = 2
+    for update in coordinator.collect_updates(timeout=0.3).values():
+        assert (update.weights == 1).all()
+
+
+def test_a_strategy_waits_for_a_client_that_has_yet_to_connect(coordinate, connect):
+    coordinator = coordinate(clients=["a"])
+    coordinator.set_strategies(["a"])
+    coordinator.send_strategies()
+    client = connect(coordinator, "a")
+    assert client.wait_for_strategy().action is fl.JOIN
+    client.send_update(ONES, 1)
+    assert coordinator.complete_round().participants == ("a",)
+
+
 def test_nobody_else_can_change_the_model(coordinate):
     weights = {"w": np.zeros(3)}
     coordinator = coordinate(weights, clients=1)
@@ -209,6 +241,7 @@ def test_steps_out_of_order_say_what_to_do(coordinate):
         ({"config": [1]}, "config must be a dict"),
         ({"weights": {"w": np.array([np.nan])}}, "'w' has NaNs"),
         ({"weights": {"w": {1}}}, "cannot use 'w' as weights: set"),
+        ({"weights": {"w": np.array([{}])}}, "cannot send weights"),
         ({"weights": np.ones(999), "max_message": 1024}, "Raise max_message"),
     ],
 )

@@ -7,10 +7,12 @@
 A change to what a field means needs a new FORMAT, and a reader for the old one.
 """
 
+import contextlib
 import dataclasses
 import fcntl
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,8 @@ _WEIGHTS, _STATE, _LOCK = "weights.safetensors", "state.json", ".lock"
 _PLAIN = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
+# By process and folder. A process's own lock does not stop it, and any close of the file drops it.
+_owners: dict[tuple[int, Path], "Checkpoints"] = {}
 _log = logging.getLogger("servecore.fl")
 
 
@@ -47,16 +51,22 @@ class Checkpoints:
         self._folder, self._keep = Path(folder).absolute(), keep
         self._safetensors = require("safetensors.numpy", extra="rpc")
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._lock = open(self._folder / _LOCK, "ab")  # noqa: SIM115
-        try:
-            # Not flock, which a forked client would keep after the coordinator's death.
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            self.close()
-            raise InvalidRequest(f"another coordinator is using {self._folder}") from None
+        in_use = InvalidRequest(f"another coordinator is using {self._folder}")
+        claim = os.getpid(), self._folder.resolve()
+        if _owners.setdefault(claim, self) is not self:
+            raise in_use
+        with contextlib.ExitStack() as stack:
+            stack.callback(_owners.pop, claim)
+            lock = stack.enter_context(open(self._folder / _LOCK, "ab"))
+            try:
+                # Not flock, which a forked client would keep after the coordinator's death.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise in_use from None
+            self._resources = stack.pop_all()
 
     def close(self) -> None:
-        self._lock.close()
+        self._resources.close()
 
     def save(self, state: State) -> None:
         fields = {

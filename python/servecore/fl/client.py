@@ -87,15 +87,18 @@ class Client:
         With `round`, a report that would count for any other raises InvalidRequest.
         """
         given = {"device": device, "compute": compute, "bandwidth": bandwidth}
-        facts = self._facts | checks.facts(given | {"examples": examples, "metrics": metrics})
-        ask = CheckIn(facts, None if round is None else count("round", round), self._last)
+        news = checks.facts(given | {"examples": examples, "metrics": metrics})
+        ask = CheckIn(
+            self._facts | news, None if round is None else count("round", round), self._last
+        )
         try:
             number: int = self._connection.answer(Request(ask), self._seconds(timeout))
         except Dismissed:
             return self.round + 1
-        self._facts, self._is_unanswered = facts, True
-        if self._waiting:  # in case it has to be asked again
-            self._waiting.ask = Await(facts, self._last)
+        self._facts |= news  # and no more, since `run` may have added its own meanwhile
+        self._is_unanswered = True
+        if waiting := self._waiting:  # in case it has to be asked again
+            waiting.ask = Await(self._facts, self._last)
         return number
 
     def wait_for_strategy(self, *, timeout: float | None = None) -> Assignment:

@@ -1,6 +1,7 @@
 """A client's requests, which are repeated across outages and restarts of the coordinator."""
 
 import contextlib
+import math
 import time
 from concurrent.futures import Future
 from typing import Any
@@ -35,7 +36,12 @@ class Connection:
         self._is_dismissed = self._is_closed = False
 
     def answer(self, request: Request, timeout: float) -> Any:
-        """Raises Dismissed, Refused, Timeout, or PeerLost if the coordinator stays out of reach."""
+        """Raises Dismissed, Refused, Timeout, or PeerLost if the coordinator stays out of reach.
+
+        A request that ends with a finite timeout is never left in flight, since its caller may
+        then change the tensors that it is sent from.
+        """
+        is_bounded = not request.outlives_timeout and timeout < math.inf
         heard = time.monotonic()
         deadline, busy_until = heard + timeout, None
         while not self._is_dismissed:
@@ -44,7 +50,8 @@ class Connection:
                 seconds = min(max(left, _RETRY_SECONDS), MAX_SECONDS)
                 request.future = self._caller.submit(request.ask, timeout=seconds)
             with contextlib.suppress(TimeoutError):
-                request.future.exception(min(_GLANCE_SECONDS, deadline - time.monotonic()))
+                left = _GLANCE_SECONDS if is_bounded else deadline - time.monotonic()
+                request.future.exception(min(_GLANCE_SECONDS, left))
             if request.future.done():
                 future, request.future = request.future, None
                 try:
@@ -58,6 +65,8 @@ class Connection:
                     time.sleep(_RETRY_SECONDS)
             if self._has_dismissal():
                 break
+            if is_bounded and request.future:
+                continue  # until RPC ends it, at its own deadline
             try:
                 self._client.connect(timeout=0.001)
                 heard = time.monotonic()

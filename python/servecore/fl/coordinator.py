@@ -21,6 +21,7 @@ from servecore.fl.publishing import Publish
 from servecore.fl.records import Action, Report, Round, Stats, Strategy, Update
 from servecore.fl.seats import Expected, Seats
 from servecore.fl.turn import Turn
+from servecore.rpc import wire
 from servecore.rpc.checks import count, seconds
 from servecore.rpc.keys import PublicKeys, StrPath
 
@@ -74,7 +75,7 @@ class Coordinator:
         self._strategies: dict[str, Strategy] = {}
         self._turn: Turn | None = None
         self._checkpoints: Checkpoints | None = None
-        self._saved: tuple[int, str] | None = None  # the round and model of the last checkpoint
+        self._saved: tuple[int, str, int] | None = None  # the last checkpoint's: see _save
         with contextlib.ExitStack() as stack:
             self._server = rpc.Server(
                 address,
@@ -87,7 +88,7 @@ class Coordinator:
                 peer_timeout=peer_timeout,
             )
             stack.callback(self._server.close)
-            if (size := sum(array.nbytes for array in model.arrays.values())) > max_message:
+            if (size := wire.size_of(wire.pack(model.to_send, "weights"))) > max_message:
                 raise ValueError(f"the weights have {size:,} bytes. Raise max_message above that.")
             _keep_pages(size * (seats.count + 2))
             self._board = Board(seats, model, self._server)
@@ -121,15 +122,17 @@ class Coordinator:
 
     @property
     def weights(self) -> Any:
-        """A copy of the model. Assign to it to replace the values."""
+        """A copy of the model. Assign to it to replace the values, and checkpoint them."""
         return self._board.model.copy()
 
     @weights.setter
     def weights(self, weights: Any) -> None:
         try:
-            self._board.model = self._board.model.successor(weights)
+            model = self._board.model.successor(weights)
         except ValueError as error:
             raise InvalidRequest(f"these weights do not fit the model: {error}") from None
+        self._save(model, self._history)
+        self._board.model = model
 
     def stats(self) -> Stats:
         with self._board.lock:
@@ -263,7 +266,8 @@ class Coordinator:
 
     def _save(self, model: Model, history: list[Round]) -> None:
         board = self._board
-        if self._checkpoints and self._saved != (board.round, model.token):
+        mark = board.round, model.token, len(history)
+        if self._checkpoints and self._saved != mark:
             with board.lock:
                 clients, counts = board.seats.save(), dict(board.counts)
             self._checkpoints.save(
@@ -271,14 +275,16 @@ class Coordinator:
                     round=board.round, model=model, clients=clients, counts=counts, history=history
                 )
             )
-            self._saved = board.round, model.token
+            self._saved = mark
 
     def _resume(self, state: State) -> None:
         board = self._board
         board.round, board.model, self._history = state.round, state.model, state.history
         board.counts.update(state.counts)
         board.seats.restore(state.clients)
-        self._saved = state.round, state.model.token
+        if state.round > 1 and state.clients:  # those that never came were awaited already
+            board.seats.expects_strangers = False
+        self._saved = state.round, state.model.token, len(state.history)
 
 
 def _keep_pages(size: int) -> None:

@@ -63,7 +63,8 @@ class Seats:
             self.allowed += found
 
     def is_present(self, seat: Seat) -> bool:
-        return seat.holder is not None and seat.holder in self.present
+        is_current = self.by_id[seat.client_id] is seat  # a round may still list one that is not
+        return is_current and seat.holder is not None and seat.holder in self.present
 
     def active(self) -> list[Seat]:
         """Return, by id, those that are connected and have not been told to finish."""
@@ -97,6 +98,11 @@ class Seats:
                 raise Refused(f"this key is bound to the id {other.client_id!r}")
         if (seat and self.is_present(seat)) or member.group not in self.present:
             raise Busy(f"the id {client_id!r} is in use by a live client")
+        if seat and seat.holder is None:  # its first holder, for whom orders may be waiting
+            seat.key, seat.holder, seat.is_due = member.key, member.group, False
+            return seat
+        if seat and seat.waiter:  # or a last holder that comes back would wait on it for ever
+            seat.waiter.set_result(None)
         facts = seat.facts if seat else {}
         self.by_id[client_id] = Seat(client_id, member.key, facts, member.group, is_due=False)
         return self.by_id[client_id]

@@ -7,7 +7,7 @@ import time
 from servecore.fl.model import Model
 from servecore.fl.records import Metrics, Round, Update
 from servecore.fl.seats import Seat
-from servecore.fl.trees import Arrays
+from servecore.fl.trees import Arrays, copies
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -40,10 +40,11 @@ class Turn:
         return {client_id: self.taken[client_id] for client_id in sorted(self.taken)}
 
     def updates(self) -> dict[str, Update]:
+        """Return copies, so that no change to them reaches a later aggregation."""
         return {
             client_id: Update(
                 client_id=client_id,
-                weights=self.model.build(each.arrays),
+                weights=self.model.build(copies(each.arrays)),
                 examples=each.examples,
                 metrics=dict(each.metrics),
             )
