@@ -131,7 +131,6 @@ void init_table(py::module_& module) {
   py::class_<Rule>(module, "Rule").def(py::init<Method, double, double, double, double, double>());
   py::class_<Table>(module, "Table")
       .def(py::init<std::size_t, std::size_t, std::uint64_t, float>())
-      .def("__len__", [](const Table& table) { return table.ids().size(); })
       .def_property_readonly("clock", &Table::clock)
       .def("ids", [](const Table& table) { return id_array(table.ids()); })
       .def("changed_since",

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/vectorized.h"
+
 namespace servecore {
 namespace {
 
@@ -18,8 +20,7 @@ constexpr std::size_t kHalfBytes = kNhBlockBytes / 2;
   return word;
 }
 
-// Plain loops, which the compiler vectorizes for each caller's instruction set.
-[[gnu::always_inline]] inline void sum_blocks(Bytes data, const std::byte* key, std::byte* out) {
+void sum_blocks(Bytes data, const std::byte* key, std::byte* out) {
   for (; data.size() >= kNhBlockBytes; data = data.subspan(kNhBlockBytes), out += kNhSumBytes) {
     std::array<std::uint64_t, kNhPasses> sums{};
     for (std::size_t at = 0; at < kHalfBytes; at += sizeof(std::uint32_t)) {
@@ -34,19 +35,10 @@ constexpr std::size_t kHalfBytes = kNhBlockBytes / 2;
   }
 }
 
-#ifdef __x86_64__
-[[gnu::target("avx2")]] void sum_with_avx2(Bytes data, const std::byte* key, std::byte* out) {
-  sum_blocks(data, key, out);
-}
-#endif
-
 }  // namespace
 
 void nh(Bytes data, const std::byte* key, std::byte* out) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return sum_with_avx2(data, key, out);
-#endif
-  sum_blocks(data, key, out);
+  vectorized([&] { sum_blocks(data, key, out); });
 }
 
 }  // namespace servecore

@@ -99,7 +99,7 @@ def load_shard(
                     variable = _load_table(files, TableRows(spec, task), index, count)
                 else:
                     digest = held.digest if isinstance(held, DensePiece) else ""
-                    variable = DensePiece(spec, spec.pieces(count).get(index, slice(0, 0)), digest)
+                    variable = DensePiece(spec, spec.piece(index, count), digest)
                     _load_dense(files, entry["starts"], variable)
                 variable.updates, loaded[spec.name] = int(entry["updates"]), variable
         if missing := declared.keys() - loaded.keys():

@@ -17,9 +17,10 @@ from servecore.ps.optimizers import Optimizer
 from servecore.ps.settings import integer
 from servecore.ps.shards import Shards
 from servecore.ps.specs import DenseSpec, TableSpec
-from servecore.ps.trainer import Trainer, in_background
+from servecore.ps.trainer import Trainer
 from servecore.rpc import checks, context, wire
 from servecore.rpc.keys import PublicKeys, StrPath
+from servecore.rpc.outcomes import in_background
 
 _Spec = TypeVar("_Spec", DenseSpec, TableSpec)
 
@@ -97,8 +98,8 @@ class Client:
         values = arrays.as_array(init, f"the init of {name!r}")
         spec = DenseSpec(name, optimizer, values.shape, str(values.dtype))
         arrays.check_finite(flat := values.reshape(-1), f"the init of {name!r}")
-        digest, runs = hashlib.sha256(flat.data).hexdigest(), spec.pieces(len(self._shards.all))
-        self._shards.ask_in_turn(lambda i: m.Declare(spec, digest, flat[runs.get(i, slice(0))]))
+        digest, count = hashlib.sha256(flat.data).hexdigest(), len(self._shards.all)
+        self._shards.ask_in_turn(lambda i: m.Declare(spec, digest, flat[spec.piece(i, count)]))
         return Dense(self._trainer, spec)
 
     def table(
@@ -208,7 +209,8 @@ class Client:
         if len(self._offers) >= m.MAX_OFFERS:
             raise rpc.Busy(f"{m.MAX_OFFERS} offers of this trainer are waiting to be read")
         offered = self._shards.start_waiting(m.Offer(name, payload, seconds), seconds)
-        self._offers.append(future := in_background(partial(self._shards.finish_waiting, offered)))
+        future = in_background(partial(self._shards.finish_waiting, offered), "servecore-ps")
+        self._offers.append(future)
         return future
 
     def read(self, name: str, *, rank: int, timeout: float | None = None) -> Any:

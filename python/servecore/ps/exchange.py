@@ -36,8 +36,9 @@ class Exchange:
         def missing() -> list[int] | None:
             if ask.rank not in self._roster.needed():
                 raise PeerLost(f"{what} failed: rank {ask.rank} has left the job")
+            self._roster.check(trainer)
             is_there = key in self._offers and trainer.rank not in self._offers[key].readers
-            return self._still([] if is_there else [ask.rank], trainer, what)
+            return self._still([] if is_there else [ask.rank], what)
 
         with self._roster.changed:
             self._roster.wait(missing, ask.timeout, what)
@@ -80,7 +81,7 @@ class Exchange:
             if self._offers.get(key) is not offered:
                 raise InvalidRequest(f"{what} was made again before every peer had read it")
             self._roster.check(trainer)
-            return self._still(awaited(), trainer, what)
+            return self._still(awaited(), what)
 
         with self._roster.changed:
             self._offers[key] = offered
@@ -91,8 +92,7 @@ class Exchange:
                 if self._offers.get(key) is offered:
                     del self._offers[key]
 
-    def _still(self, missing: list[int], trainer: Member, what: str) -> list[int] | None:
-        self._roster.check(trainer)
+    def _still(self, missing: list[int], what: str) -> list[int] | None:
         if lost := self._roster.lost_among(missing):
             raise PeerLost(f"{what} failed: the job has lost {name_ranks(lost)}")
         return missing or None

@@ -172,9 +172,8 @@ class Server:
         return self._checkpoints.begin()
 
     def _commit_checkpoint(self, _: rpc.Member, ask: m.CommitCheckpoint) -> None:
-        self._quorum.check_task(
-            ask.task
-        )  # If it has lasted, no step came between the shards' files.
+        # If the task has lasted, no step came between the shards' files.
+        self._quorum.check_task(ask.task)
         self._checkpoints.commit(ask)
 
     def _conclude(self, trainer: rpc.Member, ask: m.Conclude) -> m.Decision:

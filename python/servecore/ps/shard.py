@@ -40,8 +40,7 @@ class Shard:
             elif isinstance(spec, TableSpec):
                 self._variables[spec.name] = TableRows(spec)
             else:
-                run = spec.pieces(self.count).get(self.index, slice(0, 0))
-                piece = DensePiece(spec, run, ask.digest)
+                piece = DensePiece(spec, spec.piece(self.index, self.count), ask.digest)
                 piece.values[0] = ask.piece
                 self._variables[spec.name] = piece
 

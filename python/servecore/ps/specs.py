@@ -58,6 +58,10 @@ class DenseSpec(_Spec):
             for i in range(count)
         }
 
+    def piece(self, shard: int, shards: int) -> slice:
+        """Return one shard's run, which is empty if it holds none."""
+        return self.pieces(shards).get(shard, slice(0, 0))
+
 
 @record
 class TableSpec(_Spec):

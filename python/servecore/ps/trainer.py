@@ -13,6 +13,7 @@ from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
 from servecore.ps.gradients import Gradients
 from servecore.ps.shards import Shards
+from servecore.rpc.outcomes import in_background
 
 _Result = TypeVar("_Result")
 
@@ -74,7 +75,7 @@ class Trainer:
             self._prefetches = {future for future in self._prefetches if not future.done()}
             if len(self._prefetches) >= _MAX_PREFETCHES:
                 raise rpc.Busy(f"{_MAX_PREFETCHES} prefetches are under way already")
-            self._prefetches.add(future := in_background(read))
+            self._prefetches.add(future := in_background(read, "servecore-ps"))
         return future
 
     def step(self, timeout: float) -> int:
@@ -172,20 +173,3 @@ class Trainer:
                     self._settle()
                 raise
             self._serial = serial
-
-
-def in_background(work: Callable[[], _Result]) -> futures.Future[_Result]:
-    """Each has a thread of its own, so that none waits for another, or holds up an exit."""
-    future: futures.Future[_Result] = futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result = work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
-
-    threading.Thread(target=run, name="servecore-ps", daemon=True).start()
-    return future

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from servecore.rpc import wire
 from servecore.rpc.groups import Member, Presence
+from servecore.rpc.outcomes import in_background
 
 Respond: TypeAlias = Callable[[int, wire.Packed], None]
 
@@ -77,7 +78,8 @@ class Handlers:
                 args = (Request(client=client, state=self.state), *args)
             result = function(*args, **kwargs)
             if isinstance(result, types.CoroutineType):
-                result = _run_coroutine(result)
+                # A direct call may come from a thread whose loop is running.
+                result = in_background(partial(asyncio.run, result), "servecore-rpc-coroutine")
             if isinstance(result, Future):
                 return result.add_done_callback(partial(_finish, respond))
             packed = wire.pack(result, "result")
@@ -98,20 +100,6 @@ class Handlers:
 
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _run_coroutine(coroutine: Any) -> Future[Any]:
-    """Use a new thread, since a direct call may come from one whose loop is running."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(asyncio.run(coroutine))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="servecore-rpc-coroutine", daemon=True).start()
-    return future
 
 
 def _finish(respond: Respond, future: Future[Any]) -> None:

@@ -5,7 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
+
+_Result = TypeVar("_Result")
 
 
 class Blocking:
@@ -74,3 +76,19 @@ class Pending(Future[Any]):
 
 
 Outcome: TypeAlias = Blocking | Pending
+
+
+def in_background(work: Callable[[], _Result], name: str) -> Future[_Result]:
+    """Give the work a thread of its own, so that it waits for no other and holds up no exit."""
+    future = Pending()
+
+    def run() -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
