@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import select
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -12,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from bench.harness import require
-from bench.processes import HOST
+from bench.processes import HOST, free_port, make_venv
 
 REQUIREMENT = "flwr==1.42.0"
 HOME = Path(__file__).resolve().parents[1] / "build" / "flower"
-INSTALL_SECONDS = 900
 WAIT_SECONDS = 300
 
 _PYTHON = str(HOME / "bin" / "python")
@@ -37,19 +35,11 @@ def install() -> None:
     done = HOME / "installed"
     if done.is_file() and done.read_text() == _STAMP:
         return
-    print(f"installing {REQUIREMENT} into {HOME}", file=sys.stderr)
-    pip = [_PYTHON, "-m", "pip", "install", "--quiet", REQUIREMENT]
     try:
-        for command in ([sys.executable, "-m", "venv", str(HOME)], pip):
-            subprocess.run(command, stdout=sys.stderr, check=True, timeout=INSTALL_SECONDS)
+        make_venv(HOME, REQUIREMENT)
     except (OSError, subprocess.SubprocessError) as error:
         raise FlowerUnavailableError(f"{REQUIREMENT} could not be installed") from error
     done.write_text(_STAMP)
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 @contextlib.contextmanager

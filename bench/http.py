@@ -22,6 +22,7 @@ from tritonclient.http import InferenceServerClient
 
 from bench import probes, triton
 from bench.harness import Round, interleave, require
+from bench.processes import HOST, free_port
 from bench.table import KIB, MIB, Row, Timing, duration, speed_up
 from bench.workloads import IMAGE_BYTES, IMAGE_LABEL, LOGITS_BYTES, random_workload
 from servecore.serve.worker import keep_freed_memory
@@ -135,14 +136,13 @@ def never_repeating(array: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]
 
 
 def connect(port: int) -> Any:
-    return InferenceServerClient(f"{triton.HOST}:{port}", concurrency=probes.CROWD)
+    return InferenceServerClient(f"{HOST}:{port}", concurrency=probes.CROWD)
 
 
 @contextlib.contextmanager
 def serve(repository: Path) -> Iterator[int]:
     """Runs `servecore serve`, and yields its port."""
-    with socket.create_server((triton.HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "servecore", "serve", f"--model-repository={repository}"]
     command += [f"--cache-config=local,size={triton.CACHE_BYTES}", f"--http-port={port}", *FLAGS]
     with tempfile.TemporaryFile("a+", errors="replace") as log:
@@ -161,4 +161,4 @@ def serve(repository: Path) -> Iterator[int]:
 
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex((triton.HOST, port)) == 0
+        return probe.connect_ex((HOST, port)) == 0

@@ -8,9 +8,13 @@ import importlib
 import multiprocessing
 import os
 import signal
+import socket
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from bench.harness import Round, require
@@ -19,6 +23,7 @@ from bench.harness import Round, require
 Program: TypeAlias = Generator[Any, Any, None]
 
 HOST = "127.0.0.1"
+INSTALL_SECONDS = 900
 PATIENCE = 3600.0  # for a peer that is frozen
 
 
@@ -68,6 +73,19 @@ class Team(contextlib.ExitStack[None]):
         self.signal(signal.SIGCONT)
         yield
         self.signal(signal.SIGSTOP)
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def make_venv(home: Path, requirement: str) -> None:
+    """For a peer whose pins clash with ours. Raises OSError or SubprocessError."""
+    print(f"installing {requirement} into {home}", file=sys.stderr)
+    pip = [str(home / "bin" / "python"), "-m", "pip", "install", "--quiet", requirement]
+    for command in ([sys.executable, "-m", "venv", str(home)], pip):
+        subprocess.run(command, stdout=sys.stderr, check=True, timeout=INSTALL_SECONDS)
 
 
 def seconds_each(operation: Callable[[], object], count: int) -> float:

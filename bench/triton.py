@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,12 +21,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.harness import require
+from bench.processes import HOST, free_port, make_venv
 
 REQUIREMENT = "nvidia-pytriton==0.7.0"
 HOME = Path(__file__).resolve().parents[1] / "build" / "triton"
-HOST = "127.0.0.1"
 CACHE_BYTES = 256 << 20
-INSTALL_SECONDS = 900
 WAIT_SECONDS = 60
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -94,13 +92,10 @@ def install() -> None:
     done = HOME / "installed"
     if done.is_file() and done.read_text() == f"{REQUIREMENT} {_PYTHON}":
         return
-    print(f"installing {REQUIREMENT} into {HOME}", file=sys.stderr)
-    pip = [str(HOME / "bin" / "python"), "-m", "pip", "install", "--quiet", REQUIREMENT]
     backend = HOME / "backends" / "python"
     stub = _SERVER / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
     try:
-        for command in ([sys.executable, "-m", "venv", str(HOME)], pip):
-            subprocess.run(command, stdout=sys.stderr, check=True, timeout=INSTALL_SECONDS)
+        make_venv(HOME, REQUIREMENT)
         shutil.copytree(_SERVER / "backends" / "python", backend, dirs_exist_ok=True)
         Path(shutil.copy(stub, backend)).chmod(0o755)
     except (OSError, subprocess.SubprocessError) as error:
@@ -113,8 +108,7 @@ def install() -> None:
 def serve(repository: Path, *flags: str) -> Iterator[Triton]:
     """Serves every model in a repository over HTTP. Raises TritonUnavailableError."""
     install()
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [
         str(_SERVER / "bin" / "tritonserver"),
         f"--model-repository={repository}",

@@ -1,5 +1,6 @@
 """Fixtures for every test: caches, a strict tree comparison, threads and child interpreters."""
 
+import contextlib
 import dataclasses
 import itertools
 import struct
@@ -159,6 +160,12 @@ class Threads:
 @pytest.fixture
 def threads():
     return Threads()
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture

@@ -1,15 +1,7 @@
-import contextlib
-
 import numpy as np
 import pytest
 
 from servecore import fl
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ def test_invalidations_in_an_outage_are_delivered_after_it(fleet, others):
     here, there = fleet.polling_host(link.url), fleet.polling_host()
     fleet.put(here, "x", "old")
     fleet.wait_for(there, "x", "old")
-    with link.cut():
+    with link.outage():
         here.invalidate("m")
         for n in range(others):
             here.invalidate(f"model {n}")
@@ -121,7 +121,7 @@ def test_cut_off_host_serves_its_own_entries_until_it_reconnects(fleet):
     cut_off = fleet.polling_host(link.url)
     fleet.put(cut_off, "x", "old")
     fleet.put(cut_off, "x", "spared", model="other")
-    with link.cut():
+    with link.outage():
         fleet.host().invalidate("m")
         fleet.wait_until_connected(cut_off, False)
         assert fleet.get(cut_off, "x") == "old"
@@ -135,7 +135,7 @@ def test_cut_off_host_serves_its_own_entries_until_it_reconnects(fleet):
 def test_losing_the_epochs_brings_nothing_back(fleet, harm):
     here, behind = fleet.polling_host(), fleet.polling_host((link := fleet.link()).url)
     fleet.put(behind, "x", "old")
-    with link.cut():
+    with link.outage():
         here.invalidate("m")
         fleet.server.run(harm[0], fleet.epochs(), *harm[1:])
         assert fleet.get(fleet.host(), "x") is None

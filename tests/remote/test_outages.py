@@ -27,7 +27,7 @@ def test_outage_costs_one_attempt_is_logged_once_and_ends(start_fleet, round_tri
     link = fleet.link() if fault in ("slow", "cut") else None
     cache = fleet.polling_host(link and link.url, timeout=TIMEOUT)
     cache.put(cache.key("kept", model="m"), "answer")
-    outages = {"slow": lambda: slowed(link, 3 * TIMEOUT, 1 << 16), "cut": lambda: link.cut()}
+    outages = {"slow": lambda: slowed(link, 3 * TIMEOUT, 1 << 16), "cut": lambda: link.outage()}
     with (outages.get(fault) or getattr(fleet.server, fault))():
         assert fleet.get(cache, "first") is None
         eventually(lambda: warnings_in(caplog))

@@ -84,7 +84,7 @@ def test_workers_never_read_what_one_has_invalidated(fleet, name, threads):
 def test_invalidation_outlives_the_worker_that_could_not_deliver_it(fleet, name):
     link = fleet.link()
     fleet.put(worker := fleet.host(link.url, shared=name), "x", "old")
-    with link.cut():
+    with link.outage():
         worker.invalidate("m")
         worker.close()
     assert fleet.get(fleet.host(), "x") == "old"

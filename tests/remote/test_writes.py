@@ -96,7 +96,7 @@ def test_deletions_in_an_outage_are_delivered_after_it(fleet, count):
     link = fleet.link()
     cache = fleet.polling_host(link.url)
     fleet.put(cache, 0, "answer")
-    with link.cut():
+    with link.outage():
         for n in reversed(range(count)):
             delete(cache, n)
         assert not cache.flush()

@@ -1,15 +1,7 @@
-import contextlib
-
 import pytest
 from rpc_servers import add_handlers, serve
 
 from servecore import rpc
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

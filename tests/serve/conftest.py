@@ -1,6 +1,5 @@
 """Repositories of small Python models, and a server that most tests share."""
 
-import contextlib
 import itertools
 import tempfile
 from pathlib import Path
@@ -106,13 +105,7 @@ class Gate:
 
 
 @pytest.fixture
-def cleanup():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def gate(tmp_path, cleanup):
+def gate(tmp_path, stack):
     gate = Gate(Path(tempfile.mkdtemp(dir=tmp_path)))
     yield gate
     gate.open()  # before any server is stopped
@@ -129,9 +122,9 @@ def models(new_models):
 
 
 @pytest.fixture
-def start(models, cleanup):
+def start(models, stack):
     """Start a server of this test's own."""
-    return lambda *flags, **options: cleanup.enter_context(Server(models.root, *flags, **options))
+    return lambda *flags, **options: stack.enter_context(Server(models.root, *flags, **options))
 
 
 @pytest.fixture(scope="session")

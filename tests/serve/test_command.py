@@ -102,10 +102,10 @@ def test_a_star_loads_everything_and_a_backends_settings_reach_it(models, start)
     assert "no_such_setting" in row["reason"]
 
 
-def test_servers_with_one_redis_and_secret_share_answers(models, start, cleanup, as_json):
+def test_servers_with_one_redis_and_secret_share_answers(models, start, stack, as_json):
     from redis_servers import Server as RedisServer
 
-    redis = cleanup.enter_context(RedisServer(password="p@ss/word"))
+    redis = stack.enter_context(RedisServer(password="p@ss/word"))
     models.scaling("m", 2)
     flag = f"--cache-config=redis,host={HOST},port={redis.port},password=p@ss/word"
     options = {"env": {SECRET: "s" * 32}, "wait": False}

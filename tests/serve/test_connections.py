@@ -13,9 +13,9 @@ LOOKUPS, HITS = ("nv_cache_num_lookups",), ("nv_cache_num_hits",)
 class Wire:
     """A connection that sends each write as it is, where a client would send the headers first."""
 
-    def __init__(self, server, cleanup):
+    def __init__(self, server, stack):
         sock = server.connect().sock
-        self.send, self.file = sock.sendall, cleanup.enter_context(sock.makefile("rb"))
+        self.send, self.file = sock.sendall, stack.enter_context(sock.makefile("rb"))
 
     def reply(self):
         status = int(self.file.readline().split()[1])
@@ -30,8 +30,8 @@ class Wire:
 
 
 @pytest.fixture
-def wire(server, cleanup):
-    return Wire(server, cleanup)
+def wire(server, stack):
+    return Wire(server, stack)
 
 
 def post(body, *headers, model="double", http="1.1"):
@@ -96,12 +96,12 @@ def test_a_hit_closes_a_connection_that_is_not_to_be_kept(wire, as_json, x, head
     assert wire.file.read() == b""
 
 
-def test_hits_for_a_client_that_does_not_read_are_not_piled_up(models, start, cleanup, as_json):
+def test_hits_for_a_client_that_does_not_read_are_not_piled_up(models, start, stack, as_json):
     size, count = 1 << 20, 200
     source = models.source(1).rpartition("return ")[0] + f'return {{"y": np.ones({size}, "u1")}}'
     models.write("m", source, "response_cache { enable: true }")
     server = start("--cache-config=local,size=8MiB")
-    wire, request = Wire(server, cleanup), post(as_json([1], binary_data_output=True), model="m")
+    wire, request = Wire(server, stack), post(as_json([1], binary_data_output=True), model="m")
     wire.send(request)
     wire.reply()
     wire.send(request * count)

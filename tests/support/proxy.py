@@ -54,14 +54,17 @@ class Proxy(contextlib.ExitStack):
                     continue
                 for end in (near, far):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-                self._spawn(self._carry, near, far, self.allowance(False))
-                self._spawn(self._carry, far, near, self.allowance(True))
+                self._spawn(self._carry, near, far, self.allowance(False), socket.socket.sendall)
+                self._spawn(self._carry, far, near, self.allowance(True), self._reply)
 
-    def _carry(self, source, target, left):
+    def _reply(self, target, data):
+        target.sendall(data)
+
+    def _carry(self, source, target, left, send):
         with contextlib.suppress(OSError):
             while left and (data := source.recv(min(left, 1 << 16))):
                 self.carried += data[: (1 << 20) - len(self.carried)]
-                target.sendall(data)
+                send(target, data)
                 left -= len(data)
         self.cuts += not left
         _hang_up(source, target)

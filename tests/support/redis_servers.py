@@ -14,12 +14,12 @@ import signal
 import socket
 import subprocess
 import tempfile
-import threading
 import time
 from pathlib import Path
 
 import pytest
 import redis
+from proxy import Proxy
 from waiting import eventually
 
 HOST = "127.0.0.1"
@@ -165,62 +165,18 @@ class Cluster(contextlib.ExitStack):
                 node.run("CLUSTER", "SETSLOT", slot, "NODE", target_id)
 
 
-class Link(contextlib.ExitStack):
+class Link(Proxy):
     """A way to a server. Set `pause` to wait that long before each `piece` bytes of a reply."""
 
     def __init__(self, server):
-        super().__init__()
         self.pause, self.piece = 0, 1 << 16
-        self._server, self._is_cut = server, False
-        self._sockets, self._threads = [], []
-        self._listener = self.enter_context(socket.create_server((HOST, 0)))
-        self.url = f"redis://{HOST}:{self._listener.getsockname()[1]}"
-        self._spawn(self._accept)
-        self.callback(self._stop)
+        super().__init__(f"tcp://{HOST}:{server.port}")
+        self.url = self.address.replace("tcp://", "redis://")
 
-    @contextlib.contextmanager
-    def cut(self):
-        self._is_cut = True
-        self._hang_up(*self._sockets)
-        try:
-            yield
-        finally:
-            self._is_cut = False
-
-    def _spawn(self, job, *args):
-        self._threads.append(thread := threading.Thread(target=job, args=args, daemon=True))
-        thread.start()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                self._sockets.append(near := self._listener.accept()[0])
-                self._sockets.append(far := socket.create_connection((HOST, self._server.port)))
-                self._spawn(self._carry, near, far, False)
-                self._spawn(self._carry, far, near, True)
-
-    def _carry(self, source, target, is_reply):
-        with contextlib.suppress(OSError):
-            while (data := source.recv(1 << 16)) and not self._is_cut:
-                while data:
-                    time.sleep(self.pause if is_reply else 0)
-                    data = data[target.send(data[: self.piece if is_reply else None]) :]
-        self._hang_up(source, target)
-
-    def _stop(self):
-        self._hang_up(self._listener)
-        self._threads[0].join()
-        self._hang_up(*self._sockets)
-        for thread in self._threads:
-            thread.join()
-        for end in self._sockets:
-            end.close()
-
-    @staticmethod
-    def _hang_up(*ends):
-        for end in ends:
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
+    def _reply(self, target, data):
+        while data:
+            time.sleep(self.pause)
+            data = data[target.send(data[: self.piece]) :]
 
 
 def certify(path, address=HOST):
