@@ -1,0 +1,68 @@
+"""Stored data keeps opening.
+
+Commit 49d4ee9 wrote everything in formats/. Never write those files again: a new format version
+gets a new folder and a new test.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ps_jobs import Job
+from waiting import DEADLINE
+
+import servecore as sc
+from servecore import fl, rpc
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A copy of the fixtures, since opening a folder may write to it."""
+    return shutil.copytree(Path(__file__).with_name("formats"), tmp_path / "formats")
+
+
+def test_a_published_version_of_format_1_is_served(stored):
+    """It multiplies by the weights [1, 2, 3]."""
+    with sc.Repository(stored / "published-1") as repo:
+        assert repo.infer("scale", {"x": np.float32([2, 2, 2])})["y"].tolist() == [2, 4, 6]
+
+
+def test_a_manifest_of_format_1_still_detects_damage(stored):
+    (stored / "published-1/scale/1/model.py").write_text("")
+    with sc.Repository(stored / "published-1") as repo:
+        assert "model.py" in repo.failures()["scale"]
+
+
+def test_a_parameter_server_checkpoint_of_format_1_resumes(stored):
+    """It has one step from zero: w by SGD(0.5, momentum=0.5), and two rows by SGD(1)."""
+    with Job(3, trainers=1, checkpoints=stored / "ps-checkpoint-1") as job:
+        trainer = job.join(0)
+        assert trainer.restore("first") == 1
+        w, items = trainer.dense("w"), trainer.table("items")
+        assert w.pull().tolist() == [-1, -2, -3]
+        assert items.pull(np.array([7, 2**40])).tolist() == [[-1, -2], [-3, -4]]
+        w.push(np.zeros(3, np.float32))
+        trainer.step()
+        assert w.pull().tolist() == [-1.5, -3, -4.5]  # moved by the stored momentum alone
+
+
+def test_a_federated_checkpoint_of_format_1_resumes(stored):
+    """It has two rounds, in each of which client "a" added 1 to the weights."""
+    weights, folder = {"w": np.zeros(2, np.float32)}, stored / "fl-checkpoint-1"
+    with fl.Coordinator("tcp://127.0.0.1:0", weights, clients=1, checkpoints=folder) as resumed:
+        assert resumed.weights["w"].tolist() == [2, 2]
+        assert [(r.number, r.participants, r.metrics) for r in resumed.history] == [
+            (1, ("a",), {"loss": 0.5}),
+            (2, ("a",), {"loss": 0.5}),
+        ]
+
+
+def test_key_files_of_format_1_admit_a_client(stored):
+    """The key pair was made for this test, and guards nothing."""
+    secret, public = stored / "keys-1/test.key", stored / "keys-1/test.pub"
+    assert rpc.Keys.load(secret).public == public.read_text().strip()
+    with rpc.Server("tcp://127.0.0.1:0", keys=secret, allowed=[public]) as server:
+        server.register("double", lambda x: 2 * x)
+        with rpc.Client(server.address, keys=secret, server_key=public, transport="tcp") as client:
+            assert client.call("double", 21, timeout=DEADLINE) == 42
