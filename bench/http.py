@@ -25,7 +25,7 @@ from bench.harness import Round, interleave, require
 from bench.processes import HOST, free_port
 from bench.table import KIB, MIB, Row, Timing, duration, speed_up
 from bench.workloads import IMAGE_BYTES, IMAGE_LABEL, LOGITS_BYTES, random_workload
-from servecore.serve.worker import keep_freed_memory
+from servecore.malloc import keep_freed_memory
 
 # label: request bytes, response bytes, requests in a round, and the target for hits
 SIZES = {

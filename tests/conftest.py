@@ -14,11 +14,9 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 from children import Children
+from waiting import DEADLINE
 
 import servecore as sc
-
-# Only a hang reaches this many seconds.
-DEADLINE = 60
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ import manual
 import numpy as np
 import pytest
 import redis_servers
+from waiting import LONG_DEADLINE
 
 import servecore as sc
 from servecore.models.config import parse_config
@@ -61,7 +62,7 @@ class Scratch(contextlib.ExitStack):
             env=os.environ | self.environment,
             capture_output=True,
             text=True,
-            timeout=2 * manual.DEADLINE,
+            timeout=2 * LONG_DEADLINE,
         )
 
 

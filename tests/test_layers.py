@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "python" / "servecore"
 
-BASE = {"_core", "errors", "extras", "values"}
+BASE = {"_core", "errors", "extras", "malloc", "values"}
 MAY_IMPORT = {
     "errors": set(),
     "extras": set(),

@@ -5,8 +5,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Buffer
 
-from servecore.cache.claims import Claims
-from servecore.cache.remote.tier import Tier
+from servecore.cache.singleflight.claims import Claims
+from servecore.cache.tiers.redis.tier import Tier
 
 LAYOUT_VERSION: int
 TRAILER_BYTES: int

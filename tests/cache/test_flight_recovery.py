@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from servecore.cache import flight
+from servecore.cache.singleflight import flight
 
 
 class Alarm(BaseException):

@@ -14,11 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
+from waiting import LONG_DEADLINE
 
 import servecore as sc
 
 RECIPES = ["fastapi_workers", "litserve_workers", "ray_serve_batch"]
-DEADLINE = 240  # seconds
 
 
 @dataclasses.dataclass
@@ -37,7 +37,7 @@ class Server:
             return list(pool.map(self.ask, texts))
 
     def wait_until_up(self):
-        deadline = time.monotonic() + DEADLINE
+        deadline = time.monotonic() + LONG_DEADLINE
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.HTTPError):
                 return self.ask("Anyone there?")
@@ -87,7 +87,7 @@ def test_one_worker_hits_what_another_computed(server, model):
     answers = [first := server.ask(text)]
     assert first["computed_by"] == first["served_by"]
     np.testing.assert_allclose(first["vector"], model.embed([text])[0], atol=1e-5)
-    before, deadline = server.cache.stats(), time.monotonic() + DEADLINE
+    before, deadline = server.cache.stats(), time.monotonic() + LONG_DEADLINE
     while len({answer["served_by"] for answer in answers}) < 2:
         assert time.monotonic() < deadline, "one worker took every request"
         answers += server.ask_at_once([text] * 12)

@@ -11,7 +11,7 @@ import torch
 
 import servecore as sc
 from servecore import _core
-from servecore.cache.rows.layout import flatten
+from servecore.cache.memoize.rows.layout import flatten
 
 ROWS = 2
 

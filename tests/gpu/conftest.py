@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import servecore as sc
-from servecore.models.placement import compute_capabilities
+from servecore.models.runtime.placement import compute_capabilities
 
 # Clock cycles for which a delayed stream is busy: 0.2 s or more, far longer than any call here.
 DELAY = 500_000_000

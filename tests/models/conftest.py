@@ -15,13 +15,12 @@ import onnx
 import pytest
 import safetensors.numpy
 import waiting
+from waiting import DEADLINE
 
 import servecore as sc
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-# Only a hang reaches this many seconds.
-DEADLINE = 30
 
 SIGNATURE = """
 input { name: "x" data_type: TYPE_FP32 dims: -1 }

@@ -4,10 +4,10 @@ import shutil
 import types
 
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
-WAIT = 30
 LOADED = ["a LOAD", "b LOAD", "c LOAD", "load m/1"]
 COMPLETE = ["c LOAD_COMPLETE", "b LOAD_COMPLETE", "a LOAD_COMPLETE"]
 FAILED = ["c LOAD_FAIL", "b LOAD_FAIL", "a LOAD_FAIL"]
@@ -83,16 +83,16 @@ def scratches(agents):
 
 
 def test_hooks_run_in_order_and_unload_once(repo, probe):
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert probe.events == LOADED + COMPLETE
     for unloaded in [repo.unload("m") for _ in range(3)]:
-        unloaded.result(WAIT)
+        unloaded.result(DEADLINE)
     repo.close()
     assert probe.events == LOADED + COMPLETE + UNLOADED
 
 
 def test_closing_the_repository_unloads_the_chain(repo, probe):
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     repo.close()
     assert probe.events == LOADED + COMPLETE + UNLOADED
 
@@ -119,15 +119,15 @@ def test_failing_backend_is_reported_to_every_agent(repo, probe, load_error, fai
 )
 def test_error_in_a_later_hook_is_logged_and_skips_nothing(repo, probe, scratches, caplog, failing):
     probe.fail(failing, "lost the lease")
-    repo.load("m").result(WAIT)
-    repo.unload("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
+    repo.unload("m").result(DEADLINE)
     assert probe.events == LOADED + COMPLETE + UNLOADED
     assert "lost the lease" in caplog.text
     assert not scratches[0].exists()
 
 
 def test_agent_sees_the_model_and_its_own_parameters(repo, agents, folder):
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     (seen,) = agents["b"].loads
     assert (seen.name, seen.location, seen.parameters) == ("m", folder / "m", {"who": "b"})
     assert seen.config["input"][0]["name"] == "x"
@@ -153,12 +153,12 @@ def test_agent_is_found_by_entry_point(folder, probe, agent_class, install_plugi
 
 def test_reload_runs_a_new_chain_before_the_old_one_ends(repo, probe):
     repo.load("m")
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert probe.events == 2 * (LOADED + COMPLETE) + UNLOADED
 
 
 def test_failed_reload_leaves_the_serving_chain_alone(repo, probe, scratches, load_error):
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     probe.fail("load m/1")
     load_error(repo)
     assert probe.events == LOADED + COMPLETE + LOADED + FAILED
@@ -169,7 +169,7 @@ def test_chain_ends_with_the_last_version_that_it_loaded(repo, folder, probe):
     def events_of_adding(version):
         probe.events.clear()
         folder.add("m", version)
-        repo.load("m").result(WAIT)
+        repo.load("m").result(DEADLINE)
         return probe.events
 
     folder.configure("m", chain("a") + "version_policy { latest { num_versions: 2 } }")
@@ -180,9 +180,9 @@ def test_chain_ends_with_the_last_version_that_it_loaded(repo, folder, probe):
 
 def test_unloading_several_versions_runs_the_hooks_once_around_the_last(repo, folder, probe):
     folder.add("m", 2, config=chain("a") + "version_policy { all {} }")
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     probe.events.clear()
-    repo.unload("m").result(WAIT)
+    repo.unload("m").result(DEADLINE)
     first, unload, last, complete = probe.events
     assert (unload, complete) == ("a UNLOAD", "a UNLOAD_COMPLETE")
     assert {first, last} == {"close m/1", "close m/2"}
@@ -206,7 +206,7 @@ def test_manifest_is_checked_before_agents_run(repo, folder, probe, load_error):
 
 def test_version_that_arrives_while_agents_run_is_not_served_unchecked(repo, folder, probe, ready):
     probe.on("b LOAD", lambda: folder.corrupt("m", folder.publish("m", 2)))
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert ready(repo) == [1]
 
 
@@ -223,18 +223,18 @@ def test_published_version_that_is_damaged_while_agents_run_is_not_served(
 def test_next_agent_and_the_backend_see_the_new_location(repo, agents, folder, ask):
     elsewhere = folder.add(".elsewhere", scale=6).parent
     agents["a"].move = lambda model: str(elsewhere)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     locations = [agents[name].loads[0].location for name in "abc"]
     assert locations == [folder / "m", elsewhere, elsewhere]
     assert ask(repo).scale == 6
-    repo.unload("m").result(WAIT)
+    repo.unload("m").result(DEADLINE)
     assert (elsewhere / "1/model.py").exists()
 
 
 def test_config_in_the_new_location_is_used(repo, agents, folder):
     folder.add(".elsewhere", config="max_batch_size: 32")
     agents["c"].move = lambda model: folder / ".elsewhere"
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert repo.config("m")["max_batch_size"] == 32
 
 
@@ -249,13 +249,13 @@ def test_agent_may_rewrite_a_published_version(repo, folder, agents, scratches, 
     folder.publish("m", 1)
     tuned = folder.add(".tuned", scale=4) / "model.safetensors"
     agents["b"].move = lambda model: tuned.replace(model.location / "1" / tuned.name).parents[1]
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert ask(repo).scale == 4
 
 
 def test_scratch_is_private_to_one_agent(repo, agents, scratches, folder):
     agents["b"].move = lambda model: scratches.append(model.scratch())
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     first, second = scratches
     assert first != second
     assert list(second.iterdir()) == []
@@ -264,12 +264,12 @@ def test_scratch_is_private_to_one_agent(repo, agents, scratches, folder):
 
 def test_scratch_stays_private_when_a_public_folder_is_copied_over_it(repo, scratches, folder):
     (folder / "m").chmod(0o755)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert any(path.stat().st_mode & 0o077 == 0 for path in (scratches[0], scratches[0].parent))
 
 
 def test_scratch_lasts_until_the_model_is_finalised(repo, probe, scratches, eventually):
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     gate = probe.hold("close m/1")
     with repo.acquire("m"):
         unloaded = repo.unload("m")
@@ -277,7 +277,7 @@ def test_scratch_lasts_until_the_model_is_finalised(repo, probe, scratches, even
     gate.wait_until_reached()
     assert (scratches[0] / "1/model.py").exists()
     gate.open()
-    unloaded.result(WAIT)
+    unloaded.result(DEADLINE)
     assert not scratches[0].exists()
 
 

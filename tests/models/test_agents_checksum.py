@@ -4,8 +4,8 @@ import hashlib
 import tracemalloc
 
 import pytest
+from waiting import DEADLINE
 
-WAIT = 30
 # The digests of "abc" in RFC 1321 and FIPS 180.
 MD5 = "900150983cd24fb0d6963f7d28e17f72"
 SHA256 = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
@@ -33,7 +33,7 @@ def repo(folder):
     ],
 )
 def test_matching_files_load(repo, ask, parameters):
-    repo.load("m", config=checksums(parameters)).result(WAIT)
+    repo.load("m", config=checksums(parameters)).result(DEADLINE)
     assert ask(repo).scale == 1
 
 
@@ -66,12 +66,12 @@ def test_path_is_confined_to_the_models_folder(repo, folder, load_error, path):
 def test_large_file_is_streamed(repo, folder):
     size = 32 << 20
     config = checksums({"SHA256:1/large": hashlib.sha256(bytes(size)).hexdigest()})
-    repo.load("m").result(WAIT)  # Imports what a first load needs.
+    repo.load("m").result(DEADLINE)  # Imports what a first load needs.
     with (folder / "m/1/large").open("wb") as file:
         file.truncate(size)
     tracemalloc.start()
     try:
-        repo.load("m", config=config).result(WAIT)
+        repo.load("m", config=config).result(DEADLINE)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -65,7 +65,7 @@ def test_protobuf_loads_on_first_use_from_many_threads_and_leaves_the_default_po
     printed = run_python("""
         import sys, threading
         from concurrent.futures import ThreadPoolExecutor
-        import servecore.models.publish
+        import servecore.models.repository.publish
         from servecore.models.config import parse_config
 
         assert not {"google.protobuf", "safetensors", "ml_dtypes", "torch"} & set(sys.modules)

@@ -1,10 +1,9 @@
 """What a Lifecycle reports, and which version a request gets."""
 
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
-
-WAIT = 30
 
 
 def summary(states):
@@ -21,12 +20,12 @@ def test_version_passes_through_each_state(life, probe, eventually):
     gate.wait_until_reached()
     assert life.state("m", 1) is sc.ModelState.LOADING
     gate.open()
-    loaded.result(WAIT)
+    loaded.result(DEADLINE)
     assert life.state("m", 1) is sc.ModelState.READY
     with life.acquire("m"):
         unloaded = life.unload("m")
         eventually(lambda: life.state("m", 1) is sc.ModelState.UNLOADING)
-    unloaded.result(WAIT)
+    unloaded.result(DEADLINE)
     assert life.state("m", 1) is sc.ModelState.UNAVAILABLE
     assert "unloaded" in life.states("m")[1].reason
 
@@ -39,16 +38,16 @@ def test_failure_is_the_reason_until_a_load_succeeds(life, probe, load_error):
     assert "no such weights" in failed.reason
     with pytest.raises(sc.ModelUnavailable, match="no such weights"):
         life.acquire("m")
-    life.load("m").result(WAIT)
+    life.load("m").result(DEADLINE)
     assert not life.states("m")[1].reason
     assert failed.state is sc.ModelState.UNAVAILABLE
 
 
 def test_queries_tell_live_from_ready_from_gone(life, probe):
-    life.load("serving", [1]).result(WAIT)
-    life.load("serving", [2]).result(WAIT)
+    life.load("serving", [1]).result(DEADLINE)
+    life.load("serving", [2]).result(DEADLINE)
     life.load("gone")
-    life.unload("gone").result(WAIT)
+    life.unload("gone").result(DEADLINE)
     gate = probe.hold("load slow/1")
     life.load("slow")
     gate.wait_until_reached()
@@ -63,7 +62,7 @@ def test_queries_tell_live_from_ready_from_gone(life, probe):
 
 
 def test_draining_model_is_live_but_not_strictly(life, eventually):
-    life.load("m").result(WAIT)
+    life.load("m").result(DEADLINE)
     with life.acquire("m"):
         life.unload("m")
         eventually(lambda: summary(life.live_states()) == {"m": {1: "UNLOADING"}})
@@ -71,7 +70,7 @@ def test_draining_model_is_live_but_not_strictly(life, eventually):
 
 
 def test_reports_cannot_change_the_lifecycle(life):
-    life.load("m").result(WAIT)
+    life.load("m").result(DEADLINE)
     life.states()["m"].clear()
     life.states("m").clear()
     with pytest.raises(AttributeError):
@@ -80,23 +79,23 @@ def test_reports_cannot_change_the_lifecycle(life):
 
 
 def test_inflight_counts_holders_and_leaves_out_zeros(life):
-    life.load("m", [1, 2, 3]).result(WAIT)
+    life.load("m", [1, 2, 3]).result(DEADLINE)
     with life.acquire("m", 1), life.acquire("m"), life.acquire("m", 3):
         assert life.inflight() == {("m", 1): 1, ("m", 3): 2}
     assert life.inflight() == {}
 
 
 def test_inflight_adds_up_the_old_and_new_instances_of_a_version(life):
-    life.load("m").result(WAIT)
+    life.load("m").result(DEADLINE)
     with life.acquire("m"):
-        life.load("m").result(WAIT)
+        life.load("m").result(DEADLINE)
         with life.acquire("m"):
             assert life.inflight() == {("m", 1): 2}
 
 
 @pytest.mark.parametrize("latest", [None, -1])
 def test_no_version_means_the_latest_ready_one(life, probe, latest):
-    life.load("m", [10, 9]).result(WAIT)
+    life.load("m", [10, 9]).result(DEADLINE)
     gate = probe.hold("load m/11")
     life.load("m", [9, 10, 11])
     gate.wait_until_reached()
@@ -106,7 +105,7 @@ def test_no_version_means_the_latest_ready_one(life, probe, latest):
 
 
 def test_digit_strings_are_versions(life):
-    life.load("m", ["7", 8]).result(WAIT)
+    life.load("m", ["7", 8]).result(DEADLINE)
     assert life.state("m", "8") is sc.ModelState.READY
     with life.acquire("m", "7") as held:
         assert held.version == 7
@@ -114,7 +113,7 @@ def test_digit_strings_are_versions(life):
 
 @pytest.mark.parametrize("version", ["seven", "", 1.5, -2, True])
 def test_other_things_are_not_versions(life, version):
-    life.load("m").result(WAIT)
+    life.load("m").result(DEADLINE)
     with pytest.raises(sc.InvalidRequest, match="version"):
         life.acquire("m", version)
     with pytest.raises(sc.InvalidRequest, match="version"):
@@ -123,7 +122,7 @@ def test_other_things_are_not_versions(life, version):
 
 @pytest.mark.parametrize(("name", "version", "named"), [("other", None, "other"), ("m", 55, "55")])
 def test_what_was_never_seen_is_not_found(life, name, version, named):
-    life.load("m").result(WAIT)
+    life.load("m").result(DEADLINE)
     with pytest.raises(sc.ModelNotFound, match=named):
         life.acquire(name, version)
     assert summary(life.states()) == {"m": {1: "READY"}}
@@ -131,13 +130,13 @@ def test_what_was_never_seen_is_not_found(life, name, version, named):
 
 def test_replaced_version_is_unavailable(life):
     life.load("m", [1])
-    life.load("m", [2]).result(WAIT)
+    life.load("m", [2]).result(DEADLINE)
     with pytest.raises(sc.ModelUnavailable):
         life.acquire("m", 1)
 
 
 def test_handle_stands_in_for_the_loaded_object(life):
-    life.load("m", [4]).result(WAIT)
+    life.load("m", [4]).result(DEADLINE)
     with life.acquire("m") as held:
         assert (held.name, held.version) == ("m", 4)
         assert held.label == held.model.label == "m/4"
@@ -145,7 +144,7 @@ def test_handle_stands_in_for_the_loaded_object(life):
 
 
 def test_second_release_does_not_let_go_for_another_holder(life):
-    life.load("m").result(WAIT)
+    life.load("m").result(DEADLINE)
     with life.acquire("m"):
         with life.acquire("m") as held:
             held.release()

@@ -6,10 +6,10 @@ import shutil
 import time
 
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
-WAIT = 30
 PERIOD = 0.01
 
 
@@ -70,7 +70,7 @@ def test_change_to_a_version_that_is_not_served_reloads_nothing(
     repo, folder, probe, let_polls_pass
 ):
     folder.add("m", 2)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     let_polls_pass(repo)
     folder.remove("m/1")
     let_polls_pass(repo)
@@ -78,7 +78,7 @@ def test_change_to_a_version_that_is_not_served_reloads_nothing(
 
 
 def test_unloaded_model_is_not_brought_back_while_unchanged(repo, ready, let_polls_pass):
-    repo.unload("m").result(WAIT)
+    repo.unload("m").result(DEADLINE)
     let_polls_pass(repo)
     assert ready(repo) == []
 
@@ -183,13 +183,13 @@ def test_half_copied_published_version_is_served_once_whole(repo, folder, probe,
 
 
 def test_closing_does_not_wait_for_the_next_poll(folder, threads):
-    threads.start(folder.open(control="poll", poll_seconds=3600).close).result(WAIT)
+    threads.start(folder.open(control="poll", poll_seconds=3600).close).result(DEADLINE)
 
 
 def test_model_loaded_by_hand_is_unloaded_when_its_folder_goes(folder, eventually):
     repo = folder.open(control="poll", poll_seconds=0.1)
     folder.add("m")
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     folder.remove("m")
     eventually(lambda: not repo.live_states())
 

@@ -12,8 +12,8 @@ from safetensors import deserialize
 
 from servecore.artifacts import MANIFEST_NAME, verify
 from servecore.errors import InvalidConfig, InvalidRequest
+from servecore.models import publish
 from servecore.models.config import read_config
-from servecore.models.publish import publish
 
 WEIGHTS = {"w": np.arange(4, dtype=np.float32)}
 GRID = np.arange(12, dtype="<i4").reshape(3, 4)

@@ -7,8 +7,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from servecore.artifacts import verify, version_numbers
+from servecore.models import publish
 from servecore.models.config import read_config
-from servecore.models.publish import publish
 
 WEIGHTS = {"w": np.arange(4, dtype=np.float32)}
 
@@ -33,7 +33,7 @@ def test_processes_each_get_a_version_of_their_own_with_and_without_pruning(tmp_
     printed = run_python("""
         import multiprocessing
         import numpy as np
-        from servecore.models.publish import publish
+        from servecore.models import publish
 
         def both(n):
             weights = {"w": np.int64(n)}
@@ -57,7 +57,7 @@ def test_kill_at_any_step_leaves_whole_versions_and_the_next_publisher_clears_up
     printed = run_python("""
         import itertools, os, signal, sys
         import numpy as np
-        from servecore.models.publish import publish
+        from servecore.models import publish
 
         STEPS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod"}
 
@@ -133,7 +133,7 @@ def test_failed_write_changes_nothing(tmp_path, run_python):
     printed = run_python("""
         import resource
         import numpy as np
-        from servecore.models.publish import publish
+        from servecore.models import publish
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         try:

@@ -5,10 +5,10 @@ import os
 
 import numpy as np
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
-WAIT = 30
 CACHED = "response_cache { enable: true } "
 X = np.array([1, 2], np.float32)
 
@@ -121,7 +121,7 @@ def test_hit_does_not_wait_for_a_busy_instance(repo, probe, ask, threads):
     gate = probe.hold("infer m/1")
     threads.start(repo.infer, "m", {"x": X})
     gate.wait_until_reached()
-    assert threads.start(ask, repo).result(WAIT).cached
+    assert threads.start(ask, repo).result(DEADLINE).cached
 
 
 def test_versions_have_their_own_answers_and_invalidation(folder, cache, ask):
@@ -135,7 +135,7 @@ def test_versions_have_their_own_answers_and_invalidation(folder, cache, ask):
 
 def test_explicit_reload_drops_answers_even_if_no_file_changed(repo, ask):
     ask(repo)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert [ask(repo).cached, ask(repo).cached] == [False, True]
 
 
@@ -144,13 +144,13 @@ def test_version_that_stays_loaded_keeps_its_answers(folder, cache, ask):
     repo = folder.open(cache=cache)
     ask(repo)
     folder.add("m", 2)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert ask(repo, version=1).cached
 
 
 def test_unloaded_model_gives_no_cached_answer(repo, ask):
     ask(repo)
-    repo.unload("m").result(WAIT)
+    repo.unload("m").result(DEADLINE)
     with pytest.raises(sc.ModelUnavailable):
         ask(repo)
 
@@ -160,8 +160,8 @@ def test_old_weights_answer_in_flight_never_reaches_the_new(repo, folder, probe,
     slow = threads.start(ask, repo)
     gate.wait_until_reached()
     folder.add("m", scale=5)
-    repo.load("m").result(WAIT)
-    assert threads.start(ask, repo).result(WAIT).scale == 5
+    repo.load("m").result(DEADLINE)
+    assert threads.start(ask, repo).result(DEADLINE).scale == 5
     gate.open()
     assert slow.result().scale == 3
     assert ask(repo).scale == 5
@@ -197,7 +197,7 @@ def test_handle_held_over_a_reload_shares_no_answers_with_it(
         change_weights()
         if unload_first:
             repo.unload("m")
-        repo.load("m").result(WAIT)
+        repo.load("m").result(DEADLINE)
         for _ in range(2):
             assert old.infer({"x": np.ones(1, np.float32)})["y"].item() == 1
             assert ask(repo).scale == 5
@@ -214,7 +214,7 @@ def test_request_just_after_a_reloads_invalidation_stores_no_old_answer(
     repo = serve_spied(CACHED, cache=Probed("1MiB"))
     change_weights()
     probe.on("invalidated", lambda: ask(repo))
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert probe.count("infer m/1") == 1
     assert ask(repo).scale == 5
 
@@ -222,9 +222,9 @@ def test_request_just_after_a_reloads_invalidation_stores_no_old_answer(
 def test_load_after_an_unload_gets_no_earlier_answers(change_weights, serve_spied, cache, ask):
     repo = serve_spied(CACHED, cache=cache)
     ask(repo)
-    repo.unload("m").result(WAIT)
+    repo.unload("m").result(DEADLINE)
     change_weights()
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert ask(repo).scale == 5
 
 

@@ -7,10 +7,10 @@ import weakref
 
 import numpy as np
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
-WAIT = 30
 REQUEST = {"x": np.array([1, 2], np.float32)}
 
 
@@ -35,9 +35,9 @@ def test_control_mode_decides_what_is_ready_on_entry(folder, options, loaded):
 def test_load_and_unload_work_in_every_mode(folder, ask, control):
     repo = folder.open(control=control)
     folder.add("m", scale=3)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert ask(repo).scale == 3
-    repo.unload("m").result(WAIT)
+    repo.unload("m").result(DEADLINE)
     with pytest.raises(sc.ModelUnavailable):
         ask(repo)
 
@@ -60,7 +60,7 @@ def test_relative_path_survives_a_change_of_directory(folder, ask, monkeypatch):
     monkeypatch.chdir(folder.root.parent)
     with sc.Repository(folder.root.name, control="explicit") as repo:
         monkeypatch.chdir(folder / "m")
-        repo.load("m").result(WAIT)
+        repo.load("m").result(DEADLINE)
         assert ask(repo).scale == 1
 
 
@@ -141,7 +141,7 @@ def test_ignored_field_warns_once_for_each_model(folder, ask):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         repo = folder.open()
-        repo.load("first").result(WAIT)
+        repo.load("first").result(DEADLINE)
     assert [warning.category for warning in caught] == [sc.ConfigWarning] * 2
     for name in "first", "second":
         (message,) = (str(w.message) for w in caught if name in str(w.message))
@@ -163,7 +163,7 @@ def test_acquired_version_answers_through_a_swap(folder, probe, ask, eventually)
     repo = folder.open()
     with repo.acquire("m") as model:
         folder.add("m", 2)
-        repo.load("m").result(WAIT)
+        repo.load("m").result(DEADLINE)
         assert ask(repo).version == 2
         result = model.infer(REQUEST)
         assert (model.version, result.version, result["y"].tolist()) == (1, 1, [1, 2])
@@ -199,7 +199,7 @@ def test_unload_lets_running_and_queued_requests_finish(busy, probe, ask, thread
     unloaded = repo.unload("m")
     eventually(lambda: repo.state("m", 1) is sc.ModelState.UNLOADING)
     gate.open()
-    unloaded.result(WAIT)
+    unloaded.result(DEADLINE)
     assert running.result().scale == queued.result().scale == 3
     assert probe.events == ["load m/1", "infer m/1", "infer m/1", "close m/1"]
 
@@ -263,11 +263,11 @@ def test_cancelled_ainfer_holds_the_model_until_it_stops_running(either_repo, pr
         task = asyncio.ensure_future(either_repo.ainfer("m", REQUEST))
         await asyncio.to_thread(gate.wait_until_reached)
         task.cancel()
-        await asyncio.wait([task], timeout=WAIT)
+        await asyncio.wait([task], timeout=DEADLINE)
         assert either_repo.inflight() == {("m", 1): 1}
         unloaded = either_repo.unload("m")
         gate.open()
-        await asyncio.to_thread(unloaded.result, WAIT)
+        await asyncio.to_thread(unloaded.result, DEADLINE)
 
     asyncio.run(main())
     assert probe.count("close m/1") == 1

@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
-WAIT = 30
 TWO_INSTANCES = "instance_group { count: 2 kind: KIND_CPU }"
 CORES = os.sched_getaffinity(0)
 needs_two_cores = pytest.mark.skipif(len(CORES) < 2, reason="pinning needs a core to leave out")
@@ -67,14 +67,14 @@ def test_request_goes_to_the_instance_that_is_free(serve_spied, probe, ask, thre
     repo, gate = serve_spied(TWO_INSTANCES), probe.hold("infer m/1")
     threads.start(ask, repo)
     gate.wait_until_reached()
-    assert threads.start(lambda: [ask(repo).scale for _ in range(3)]).result(WAIT) == [1, 1, 1]
+    assert threads.start(lambda: [ask(repo).scale for _ in range(3)]).result(DEADLINE) == [1, 1, 1]
 
 
 def test_instances_have_their_own_names_and_are_each_finalised(serve_spied, spy, probe):
     repo = serve_spied(TWO_INSTANCES + " instance_group { kind: KIND_CPU }")
     assert len({spec.instance_name for spec in spy.specs}) == 3
     probe.fail("close m/1")
-    repo.unload("m").result(WAIT)
+    repo.unload("m").result(DEADLINE)
     assert probe.count("close m/1") == 3
 
 
@@ -89,7 +89,9 @@ def test_failing_instance_finalises_those_before_it(open_spied, probe, load_erro
 def gpus(monkeypatch):
     """The compute capabilities of the machine's pretended GPUs."""
     gpus = [5.2, 7.5, 9.0]
-    monkeypatch.setattr("servecore.models.placement.compute_capabilities", lambda: list(gpus))
+    monkeypatch.setattr(
+        "servecore.models.runtime.placement.compute_capabilities", lambda: list(gpus)
+    )
     return gpus
 
 
@@ -164,7 +166,7 @@ def test_host_policy_does_not_stick_to_a_load_thread(serve_spied, folder, affini
     repo = serve_spied(group, host_policies=policies, load_threads=1)
     folder.add("other")
     seen = affinities("load other/1")
-    repo.load("other").result(WAIT)
+    repo.load("other").result(DEADLINE)
     assert seen == [CORES]
 
 

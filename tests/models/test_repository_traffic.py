@@ -9,10 +9,10 @@ import time
 
 import numpy as np
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
-WAIT = 30
 CACHED = "response_cache { enable: true } "
 KINDS = ["onnx", "python"]
 
@@ -60,7 +60,7 @@ def test_200_swaps_fail_no_request_and_mix_no_answers(folder, cache, traffic, ev
     with traffic(send) as clients:
         for step in range(1, 201):
             folder.add("m", 1 + (step + 1) // 2, scale=step, kind=kind)
-            repo.load("m").result(WAIT)
+            repo.load("m").result(DEADLINE)
             swapped.append(step)
             eventually(lambda: swapped[-1] in answered or any(c.done() for c in clients))
     assert answered >= set(range(1, 201))
@@ -104,10 +104,10 @@ def test_random_operations_end_as_they_would_one_by_one(folder, cache, probe, tr
                 expected[name] = wanted
             while pending and chance.random() < 0.6:
                 future, fails = pending.pop(0)
-                assert (future.exception(WAIT) is not None) is fails
+                assert (future.exception(DEADLINE) is not None) is fails
             if not pending:
                 assert {kind: ready(repo, kind) for kind in KINDS} == expected
-        assert [f.exception(WAIT) is not None for f, _ in pending] == [f for _, f in pending]
+        assert [f.exception(DEADLINE) is not None for f, _ in pending] == [f for _, f in pending]
     assert {kind: ready(repo, kind) for kind in KINDS} == expected
     repo.close()
     counts = collections.Counter(probe.events)

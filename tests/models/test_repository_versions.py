@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
-WAIT = 30
 ALL = "version_policy { all {} }"
 LATEST_TWO = "version_policy { latest { num_versions: 2 } }"
 
@@ -77,7 +77,7 @@ def test_name_cannot_reach_outside_the_repository(folder, probe, name):
 def test_absent_model_is_not_found(folder, ask):
     repo = folder.open()
     with pytest.raises(sc.ModelNotFound, match="absent"):
-        repo.load("absent").result(WAIT)
+        repo.load("absent").result(DEADLINE)
     with pytest.raises(sc.ModelNotFound, match="absent"):
         ask(repo, "absent")
     assert repo.states() == {}
@@ -87,13 +87,13 @@ def test_adding_a_version_leaves_the_others_loaded(folder, probe):
     folder.add("m", 1, config=ALL)
     repo = folder.open()
     folder.add("m", 2)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert probe.events == ["load m/1", "load m/2"]
 
 
 def test_load_with_nothing_changed_reloads(folder, probe):
     folder.add("m")
-    folder.open().load("m").result(WAIT)
+    folder.open().load("m").result(DEADLINE)
     assert probe.events == ["load m/1", "load m/1", "close m/1"]
 
 
@@ -102,7 +102,7 @@ def test_changed_version_is_reloaded_when_another_is_added(folder, ask):
     repo = folder.open()
     folder.add("m", 1, scale=5)
     folder.add("m", 2)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert ask(repo, version=1).scale == 5
 
 
@@ -115,7 +115,7 @@ def test_shared_files_belong_to_every_version(folder, probe, path, reloads):
     repo = folder.open()
     folder.write(path, "new")
     folder.add("m", 2)
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert probe.count("load m/1") == 1 + reloads
 
 
@@ -160,10 +160,10 @@ def test_config_given_to_load_overrides_the_disk_once(folder, ready, config):
     folder.add("m", 1, config=ALL)
     folder.add("m", 2)
     repo = folder.open()
-    repo.load("m", config=config).result(WAIT)
+    repo.load("m", config=config).result(DEADLINE)
     assert ready(repo) == [1]
     assert "specific" in repo.config("m")["version_policy"]
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert ready(repo) == [1, 2]
 
 
@@ -172,14 +172,14 @@ def test_config_shows_a_changed_version_policy(folder):
     folder.add("m", 2)
     repo = folder.open()
     folder.configure("m", "version_policy { latest { num_versions: 1 } }")
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert repo.config("m")["version_policy"] == {"latest": {"num_versions": 1}}
 
 
 def test_config_given_to_load_replaces_an_unreadable_one(folder, ask):
     folder.add("m", config="not a config")
     repo = folder.open()
-    repo.load("m", config={"backend": "python"}).result(WAIT)
+    repo.load("m", config={"backend": "python"}).result(DEADLINE)
     assert ask(repo).scale == 1
 
 
@@ -243,5 +243,5 @@ def test_pruned_version_serves_until_it_is_replaced(folder, ask):
     folder.publish("m", 2, keep=1)
     assert not (folder / "m/1").exists()
     assert ask(repo).scale == 1
-    repo.load("m").result(WAIT)
+    repo.load("m").result(DEADLINE)
     assert ask(repo).scale == 2

@@ -7,8 +7,8 @@ import uuid
 
 import pytest
 import redis
-from redis_servers import DEADLINE, Link, Server
-from waiting import eventually
+from redis_servers import Link, Server
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 

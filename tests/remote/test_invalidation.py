@@ -143,7 +143,7 @@ def test_losing_the_epochs_brings_nothing_back(fleet, harm):
 
 
 def test_epochs_stay_bounded_however_many_names_are_invalidated(fleet, monkeypatch):
-    monkeypatch.setattr("servecore.cache.remote.epochs.MOST_NAMES", 8)
+    monkeypatch.setattr("servecore.cache.tiers.redis.epochs.MOST_NAMES", 8)
     fleet.put(cache := fleet.host(), "x", "old")
     for model in ["m", *map(str, range(30))]:
         cache.invalidate(model)

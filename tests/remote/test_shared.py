@@ -9,8 +9,8 @@ from waiting import eventually
 
 import servecore as sc
 from servecore import cli
-from servecore.cache import segment
-from servecore.cache.remote import board
+from servecore.cache.shared import segment
+from servecore.cache.tiers.redis import invalidation_state
 
 
 @pytest.fixture
@@ -118,12 +118,12 @@ def test_clear_from_the_command_line_reaches_the_fleet(fleet, name):
 def test_fullest_board_fits_its_segment(fleet, name):
     fleet.host(shared=name).close()
     store, settings = segment.attach(name)
-    names = range(2**32 - board.MOST_NAMES, 2**32)
-    fullest = board.State(
+    names = range(2**32 - invalidation_state.MOST_NAMES, 2**32)
+    fullest = invalidation_state.State(
         2**62,
         dict.fromkeys(names, bytes(16)),
-        dict.fromkeys(names[: board._MOST_PENDING + 1], 2**62),
-        (bytes(16),) * board._MOST_RETIRED,
+        dict.fromkeys(names[: invalidation_state._MOST_PENDING + 1], 2**62),
+        (bytes(16),) * invalidation_state._MOST_RETIRED,
     )
-    board.Board(store, offset=settings.board_offset)._save(fullest)
-    assert board.Board(store, offset=settings.board_offset).read() == fullest
+    invalidation_state.Board(store, offset=settings.board_offset)._save(fullest)
+    assert invalidation_state.Board(store, offset=settings.board_offset).read() == fullest

@@ -11,7 +11,7 @@ from proxy import Proxy, free_address
 from waiting import eventually
 
 from servecore import rpc
-from servecore.rpc import wire
+from servecore.rpc.transport import wire
 
 
 def test_a_client_may_start_before_its_server(start_server, connect):

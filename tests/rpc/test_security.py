@@ -13,7 +13,7 @@ from proxy import HOST, Proxy
 import servecore as sc
 from servecore import rpc
 from servecore.cli import main
-from servecore.rpc import wire
+from servecore.rpc.transport import wire
 
 SERVER, ALLOWED, STRANGER = (rpc.Keys.generate() for _ in range(3))
 HELLO = {"attempt": 0, "era": "", "received": 0, "group": None, "rank": 0, "world_size": 1}

@@ -8,13 +8,14 @@ import zlib
 import pytest
 import uvicorn
 from fastapi import FastAPI
-from serving import DEADLINE, HOST, as_inputs
+from serving import HOST, as_inputs
 from starlette.middleware.cors import CORSMiddleware
 from tritonclient.http import InferenceServerClient
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 import servecore as sc
-from servecore.serve import bodies, create_app
+from servecore.serve import create_app
+from servecore.serve.http import bodies
 
 
 @pytest.fixture

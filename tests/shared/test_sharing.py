@@ -7,8 +7,9 @@ import pickle
 import time
 
 import pytest
-from processes import DEADLINE, at_once, in_child, isolated
+from processes import at_once, in_child, isolated
 from segments import SIZE, answer, get, is_answer, put, relay
+from waiting import DEADLINE
 
 import servecore as sc
 

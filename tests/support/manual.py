@@ -24,12 +24,13 @@ import traceback
 from collections import defaultdict
 from pathlib import Path
 
+from waiting import LONG_DEADLINE
+
 import servecore as sc
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HEAVY = ("cupy", "litserve", "ray", "sentence_transformers")
-DEADLINE = 240  # Only a hang reaches this many seconds.
 
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 _ADDRESS = re.compile(r"(?<=://)[^\s/\"']+|\b(?:\d+(?:\.\d+){3}|localhost)(?::\d+)?")
@@ -159,7 +160,7 @@ def main(page, line=None):
         raise TimeoutError("the page hangs")  # Unlike a kill, this stops its server.
 
     signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(DEADLINE)
+    signal.alarm(LONG_DEADLINE)
     with Reader() as reader:
         for block in blocks(Path(page)):
             if str(block.line) == line:

@@ -20,11 +20,10 @@ from pathlib import Path
 import pytest
 import redis
 from proxy import Proxy
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 HOST = "127.0.0.1"
 SLOTS = 16384
-DEADLINE = 30  # Only a hang reaches this many seconds.
 
 
 def program():

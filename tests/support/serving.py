@@ -15,10 +15,9 @@ from pathlib import Path
 import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 HOST = "127.0.0.1"
-DEADLINE = 60  # Only a hang reaches this many seconds.
 
 
 def as_inputs(arrays, *, binary=True):

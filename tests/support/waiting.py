@@ -1,8 +1,10 @@
-"""Waiting for a condition, with a deadline."""
+"""The tests' deadlines, and waiting for a condition."""
 
 import time
 
-DEADLINE = 60  # Only a hang reaches this many seconds.
+# In seconds. Only a hang should reach either, even on a busy machine.
+DEADLINE = 60
+LONG_DEADLINE = 240  # for a whole example, a page of the manual, or a framework's start-up
 
 
 def eventually(condition, seconds=DEADLINE):

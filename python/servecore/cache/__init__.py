@@ -2,8 +2,8 @@
 
 from servecore._core import Key
 from servecore.cache.cache import Cache
-from servecore.cache.remote.settings import Redis
-from servecore.cache.rows.audit import AuditWarning
+from servecore.cache.memoize.rows.audit import AuditWarning
 from servecore.cache.stats import CacheInfo, RemoteStats, Stats
+from servecore.cache.tiers.redis.settings import Redis
 
 __all__ = ["AuditWarning", "Cache", "CacheInfo", "Key", "Redis", "RemoteStats", "Stats"]

@@ -12,18 +12,18 @@ from typing import Any, Self, TypeVar, overload
 import servecore.values  # noqa: F401  (installs the codec's hooks)
 from servecore import _core
 from servecore._core import Key
-from servecore.cache import segment
-from servecore.cache.claims import Claims
-from servecore.cache.memoize import wrap_whole
-from servecore.cache.once import async_compute_once, compute_once
-from servecore.cache.remote.sealing import check_secret, hash_secret
-from servecore.cache.remote.settings import Redis, fleet_of
-from servecore.cache.rows.audit import Audit
-from servecore.cache.rows.memoize import RowOptions, wrap_rows
-from servecore.cache.signature import Model, Version, describe
-from servecore.cache.site import Decorator, Memoized, Site, decorate
+from servecore.cache.memoize.call_site import Decorator, Memoized, Site, decorate
+from servecore.cache.memoize.call_spec import Model, Version, describe
+from servecore.cache.memoize.rows.audit import Audit
+from servecore.cache.memoize.rows.wrappers import RowOptions, wrap_rows
+from servecore.cache.memoize.wrappers import wrap_whole
+from servecore.cache.shared import segment
+from servecore.cache.singleflight.claims import Claims
+from servecore.cache.singleflight.compute import async_compute_once, compute_once
 from servecore.cache.size import parse_size
 from servecore.cache.stats import RemoteStats, Stats, stats_from
+from servecore.cache.tiers.redis.settings import Redis, fleet_of
+from servecore.cache.tiers.sealing import check_secret, hash_secret
 
 Result = TypeVar("Result")
 
@@ -111,7 +111,7 @@ class Cache(_core.CacheBase):
             board_offset = settings.board_offset
         tier = None
         if redis and secret:
-            from servecore.cache.remote.tier import Tier  # it imports redis-py
+            from servecore.cache.tiers.redis.tier import Tier  # it imports redis-py
 
             tier = Tier(self, store, redis, secret, ttl=self._ttl, board_offset=board_offset)
         self._open(store, self._ttl, self._exact, tier)
@@ -314,3 +314,7 @@ class Cache(_core.CacheBase):
 
 
 _core.define_methods(Cache)
+
+
+# `get_local(cache, key)` is `Cache.get` without the remote tier, so it never waits on a network.
+get_local = Cache._get_local

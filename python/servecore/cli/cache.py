@@ -6,9 +6,10 @@ import dataclasses
 import json
 from typing import Any
 
-from servecore.cache import Cache, segment
-from servecore.cache.remote.board import ALL, Board
+from servecore.cache import Cache
+from servecore.cache.shared import segment
 from servecore.cache.stats import stats_from
+from servecore.cache.tiers.redis.invalidation_state import ALL, Board
 
 
 def _run(args: argparse.Namespace) -> int:

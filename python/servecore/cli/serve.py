@@ -62,8 +62,8 @@ def add_to(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from servecore.serve.worker import Settings
-    from servecore.serve.workers import serve
+    from servecore.serve.process.pool import serve
+    from servecore.serve.process.worker import Settings
 
     is_explicit = args.model_control_mode == "explicit"
     if len(args.model_repository) > 1:

@@ -5,7 +5,8 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from servecore.rpc import checks, wire
+from servecore.rpc import checks
+from servecore.rpc.transport import wire
 
 MAX_ID = 200
 MAX_TEXT = 1000

@@ -14,7 +14,7 @@ from servecore.fl.errors import UpdateRefused
 from servecore.fl.messages import Await, CheckIn, Facts, Orders, Stamp, Submit
 from servecore.fl.records import Action, Assignment
 from servecore.rpc.checks import count, seconds
-from servecore.rpc.keys import PublicKeys, StrPath
+from servecore.rpc.transport.keys import PublicKeys, StrPath
 
 Train: TypeAlias = Callable[[Any, dict[str, Any]], tuple[Any, int, Mapping[str, Any] | None]]
 

@@ -7,29 +7,27 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-import numpy as np
-
 from servecore import rpc
 from servecore.errors import InvalidRequest
 from servecore.fl import averaging, checks, publishing, selection
-from servecore.fl.board import Board
 from servecore.fl.checkpoints import Checkpoints, State
+from servecore.fl.clients import Expected, Seats
 from servecore.fl.errors import RoundFailed
 from servecore.fl.model import Model
 from servecore.fl.progress import show
 from servecore.fl.publishing import Publish
 from servecore.fl.records import Action, Report, Round, Stats, Strategy, Update
-from servecore.fl.seats import Expected, Seats
-from servecore.fl.turn import Turn
-from servecore.rpc import wire
+from servecore.fl.round import Turn
+from servecore.fl.round_state import Board
+from servecore.malloc import keep_freed_memory
 from servecore.rpc.checks import count, seconds
-from servecore.rpc.keys import PublicKeys, StrPath
+from servecore.rpc.transport import wire
+from servecore.rpc.transport.keys import PublicKeys, StrPath
 
 Aggregator: TypeAlias = Callable[[Any, Sequence[Update]], Any]
 
 _CALLS_A_CLIENT = 16
 _REDIAL_SECONDS = 2.0  # ample for a live client to find a coordinator that has restarted
-_LARGEST_HEAP_BLOCK = 31 << 20  # that glibc's malloc will learn from
 _log = logging.getLogger("servecore.fl")
 
 
@@ -90,7 +88,7 @@ class Coordinator:
             stack.callback(self._server.close)
             if (size := wire.size_of(wire.pack(model.to_send, "weights"))) > max_message:
                 raise ValueError(f"the weights have {size:,} bytes. Raise max_message above that.")
-            _keep_pages(size * (seats.count + 2))
+            keep_freed_memory(size * (seats.count + 2))  # a round frees its updates together
             self._board = Board(seats, model, self._server)
             if checkpoints is not None:
                 self._checkpoints = Checkpoints(checkpoints, keep)
@@ -285,12 +283,3 @@ class Coordinator:
         if state.round > 1 and state.clients:  # those that never came were awaited already
             board.seats.expects_strangers = False
         self._saved = state.round, state.model.token, len(state.history)
-
-
-def _keep_pages(size: int) -> None:
-    """Spare a small model's updates a page fault on every page, in every round.
-
-    glibc gives free memory back once there is twice the largest block that it has seen freed, and a
-    round frees all its updates together. This block is never touched, so it costs nothing.
-    """
-    np.empty(min(size, _LARGEST_HEAP_BLOCK), np.uint8)

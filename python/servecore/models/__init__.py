@@ -1,16 +1,16 @@
 """Loading, swapping and running models."""
 
-from servecore.models.agents import Agent, AgentModel
+from servecore.models.agents.chain import Agent, AgentModel
 from servecore.models.backends.base import Backend, InstanceSpec
 from servecore.models.config import read_config
-from servecore.models.inference import ModelHandle, Outputs
-from servecore.models.lifecycle import Lifecycle
-from servecore.models.publish import publish
-from servecore.models.repository import Repository
-from servecore.models.slot import Handle
-from servecore.models.states import ModelState, VersionState
-from servecore.models.support import ConfigWarning
-from servecore.models.tally import RequestStats
+from servecore.models.config.supported import ConfigWarning
+from servecore.models.lifecycle.lifecycle import Lifecycle
+from servecore.models.lifecycle.loaded_version import Handle
+from servecore.models.lifecycle.states import ModelState, VersionState
+from servecore.models.repository.publish import publish
+from servecore.models.repository.repository import Repository
+from servecore.models.runtime.inference import ModelHandle, Outputs
+from servecore.models.runtime.request_stats import RequestStats
 
 __all__ = [
     "Agent",

@@ -18,9 +18,10 @@ from servecore.ps.settings import integer
 from servecore.ps.shards import Shards
 from servecore.ps.specs import DenseSpec, TableSpec
 from servecore.ps.trainer import Trainer
-from servecore.rpc import checks, context, wire
-from servecore.rpc.keys import PublicKeys, StrPath
-from servecore.rpc.outcomes import in_background
+from servecore.rpc import checks, context
+from servecore.rpc.transport import wire
+from servecore.rpc.transport.keys import PublicKeys, StrPath
+from servecore.rpc.transport.outcomes import in_background
 
 _Spec = TypeVar("_Spec", DenseSpec, TableSpec)
 

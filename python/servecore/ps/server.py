@@ -15,7 +15,7 @@ from servecore.ps.roster import Roster
 from servecore.ps.settings import integer
 from servecore.ps.shard import Shard
 from servecore.rpc import typed
-from servecore.rpc.keys import PublicKeys, StrPath
+from servecore.rpc.transport.keys import PublicKeys, StrPath
 
 _Ask = TypeVar("_Ask", bound=typed.Ask[Any])
 

@@ -13,7 +13,7 @@ from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
 from servecore.ps.gradients import Gradients
 from servecore.ps.shards import Shards
-from servecore.rpc.outcomes import in_background
+from servecore.rpc.transport.outcomes import in_background
 
 _Result = TypeVar("_Result")
 

@@ -1,13 +1,13 @@
 """Calls, messages and barriers that carry trees of tensors between processes, on ZeroMQ."""
 
-from servecore.rpc.client import Client
+from servecore.rpc.client.client import Client
 from servecore.rpc.context import Context
 from servecore.rpc.errors import Busy, PeerLost, Refused, RemoteError, Timeout
-from servecore.rpc.groups import Member, Presence
-from servecore.rpc.handlers import Request
-from servecore.rpc.inbox import Message
-from servecore.rpc.keys import Keys
-from servecore.rpc.server import Server
+from servecore.rpc.server.groups import Member, Presence
+from servecore.rpc.server.handlers import Request
+from servecore.rpc.server.server import Server
+from servecore.rpc.transport.inbox import Message
+from servecore.rpc.transport.keys import Keys
 
 __all__ = [
     "Busy",

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from servecore.rpc import addresses
+from servecore.rpc.transport import addresses
 
 MAX_WORLD_SIZE = 1 << 20
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import TypeAlias
 
-from servecore.rpc.handlers import Respond
-from servecore.rpc.wire import Received
+from servecore.rpc.server.handlers import Respond
+from servecore.rpc.transport.wire import Received
 
 # Takes a client's token, a call and whether to run it on this thread. Returns whether it took it.
 Direct: TypeAlias = Callable[[str, Received, Respond, bool], bool]

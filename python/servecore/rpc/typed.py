@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar, dataclass_transform
 
 from servecore.errors import InvalidRequest
-from servecore.rpc.client import Client
+from servecore.rpc.client.client import Client
 from servecore.rpc.errors import Busy, PeerLost, Refused, RemoteError, Timeout
-from servecore.rpc.groups import Member
-from servecore.rpc.handlers import Request
-from servecore.rpc.server import Server
+from servecore.rpc.server.groups import Member
+from servecore.rpc.server.handlers import Request
+from servecore.rpc.server.server import Server
 from servecore.values import register_node
 
 _Class = TypeVar("_Class", bound=type)

@@ -4,6 +4,6 @@ from servecore.extras import require
 
 require("starlette", extra="serve")
 
-from servecore.serve.app import create_app  # noqa: E402
+from servecore.serve.http.app import create_app  # noqa: E402
 
 __all__ = ["create_app"]

@@ -5,10 +5,10 @@ from typing import Any
 
 from servecore.errors import ModelNotFound, ModelUnavailable
 from servecore.models import ModelState, Repository, RequestStats
-from servecore.models.backends.base import Config
-from servecore.models.polling import model_names
-from servecore.models.states import Version
-from servecore.serve.tensors import protocol_name
+from servecore.models.config.types import Config
+from servecore.models.lifecycle.states import Version
+from servecore.models.repository.polling import model_names
+from servecore.serve.http.tensors import protocol_name
 
 Report = dict[str, Any]
 

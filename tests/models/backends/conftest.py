@@ -3,12 +3,10 @@
 import textwrap
 
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 from servecore.models import InstanceSpec
-
-# Only a hang reaches this many seconds.
-DEADLINE = 60
 
 
 class Shelf:

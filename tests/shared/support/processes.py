@@ -13,9 +13,7 @@ import traceback
 import warnings
 
 import pytest
-
-# Only a hang reaches this many seconds.
-DEADLINE = 40
+from waiting import DEADLINE
 
 _light = multiprocessing.get_context("forkserver")
 _light.set_forkserver_preload(["asyncio", "numpy.ma", "pytest", "servecore"])

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-Config = dict[str, Any]  # as `read_config` returns it: defaults are left out, and int64s are strs
+from servecore.models.config.types import Config
+
 Tensors = dict[str, Any]
 
 

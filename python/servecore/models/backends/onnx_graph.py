@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from servecore.errors import InvalidConfig
-from servecore.models.backends.base import Config
+from servecore.models.config.types import Config
 
 _DATA_TYPES = {
     "bool": "TYPE_BOOL",

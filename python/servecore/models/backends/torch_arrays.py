@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from servecore.models.datatypes import numpy_dtype
+from servecore.models.config.datatypes import numpy_dtype
 
 
 def import_torch() -> Any:

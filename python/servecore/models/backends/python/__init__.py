@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
-from servecore.models.backends.base import Backend, Config, InstanceSpec, Tensors
+from servecore.models.backends.base import Backend, InstanceSpec, Tensors
+from servecore.models.backends.device_tensors import on_device, own_copy
 from servecore.models.backends.options import check_settings, logger
 from servecore.models.backends.python import utils
 from servecore.models.backends.python.imports import Imports
@@ -23,7 +24,7 @@ from servecore.models.backends.python.messages import (
 )
 from servecore.models.backends.python.model_config import ModelConfig, adopt, server_config
 from servecore.models.backends.strings import as_bytes
-from servecore.models.device_tensors import on_device, own_copy
+from servecore.models.config.types import Config
 from servecore.models.forks import Forked
 
 __all__ = ["PythonBackend"]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from servecore.models.backends.device_tensors import on_device, plain, to_dlpack
 from servecore.models.backends.python.capsules import runs_backwards
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
-from servecore.models.datatypes import data_type_in
-from servecore.models.device_tensors import on_device, plain, to_dlpack
+from servecore.models.config.datatypes import data_type_in
 from servecore.values.frameworks import find_torch
 
 # In the order of Triton's numbers for them, from 1.

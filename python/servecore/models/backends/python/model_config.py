@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from servecore.errors import InvalidConfig
-from servecore.models.backends.base import Config, InstanceSpec
+from servecore.models.backends.base import InstanceSpec
 from servecore.models.backends.python.messages import DATA_TYPES, unsupported
+from servecore.models.config.types import Config
 
 # Protobuf's JSON has 64-bit integers as strings, and the server turns them back into numbers.
 _INT64_FIELDS = ("dims", "shape", "versions", "priority_levels", "default_priority_level")

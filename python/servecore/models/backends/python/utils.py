@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from servecore.models.backends.base import Config, InstanceSpec
+from servecore.models.backends.base import InstanceSpec
 from servecore.models.backends.python.messages import (
     DATA_TYPES,
     InferenceRequest,
@@ -22,7 +22,8 @@ from servecore.models.backends.python.messages import (
 )
 from servecore.models.backends.python.model_config import ModelConfig
 from servecore.models.backends.strings import as_bytes
-from servecore.models.datatypes import data_type_of, numpy_dtype
+from servecore.models.config.datatypes import data_type_of, numpy_dtype
+from servecore.models.config.types import Config
 
 NAME = "triton_python_backend_utils"
 

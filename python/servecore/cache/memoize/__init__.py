@@ -1,0 +1,1 @@
+"""The `memoize` and `memoize_rows` decorators."""

@@ -1,0 +1,191 @@
+"""Describes a function to the native call site, which makes the keys of calls to it."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any
+
+from servecore import _core
+from servecore.cache.memoize.identity import (
+    TOKEN_BYTES,
+    class_token,
+    function_name,
+    instance_token,
+    variant_of,
+)
+
+Model = str | Callable[[Any], str]
+Version = str | int | Callable[[Any], str | int]
+
+_Kind = inspect.Parameter
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+
+
+class UnknownDefault:
+    """Stands for a default that a decorator may have changed, so it equals no argument."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Parameter:
+    name: str
+    by_keyword: bool
+    has_default: bool
+    default: object
+    opaque_default: bool
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class CallSpec:
+    """Immutable, because the call site borrows its fields."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    positional: int  # how many of them may be given by position
+    args_name: str | None
+    kwargs_name: str | None
+    is_method: bool
+    ignore: frozenset[str]
+    key: Callable[..., Any] | None
+    rows: tuple[tuple[str, ...], str | None] | None = None  # the names that are split, and the mask
+    copy: bool
+    model: Model
+    version: Version | None
+    instance_token: Callable[[object], bytes] | None
+    variant: tuple[object, ...]  # what tells apart versioned functions of one name
+    identity: bytes = b""
+
+    def identified(self) -> "CallSpec":
+        """Return a copy with an identity, which is new unless the user vouched with a version."""
+        if self.version is None:
+            return dataclasses.replace(self, identity=os.urandom(TOKEN_BYTES))
+        # Keys hold values in order and no names, so the identity must say what they stand for.
+        names = [parameter.name for parameter in self.parameters]
+        layout = (names, self.args_name, self.kwargs_name, sorted(self.ignore), self.key is None)
+        owner = [None if callable(name) else str(name) for name in (self.model, self.version)]
+        described = _core.encode((self.name, owner, self.variant, layout, self.rows))
+        identity = hashlib.blake2b(described, digest_size=TOKEN_BYTES).digest()
+        return dataclasses.replace(self, identity=identity)
+
+    def split_by(self, names: tuple[str, ...], mask: str | None) -> "CallSpec":
+        """Return a copy whose key is what all the rows of a call share."""
+        self.check_names("memoize_rows", names)
+        if unsplittable := set(names) & {self.args_name, self.kwargs_name, *self.ignore}:
+            raise ValueError(f"{unsplittable.pop()} is variadic or ignored, and cannot be split")
+        return dataclasses.replace(self, rows=(names, mask), ignore=self.ignore.union(names))
+
+    def check_names(self, option: str, names: Iterable[str]) -> None:
+        known = [parameter.name for parameter in self.parameters]
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"{option} takes names of parameters, not {type(name).__name__}")
+            if name not in known and name != self.args_name and self.kwargs_name is None:
+                raise ValueError(
+                    f"{option} names {name!r}, but the parameters of {self.name} are {known}"
+                )
+
+
+def describe(
+    function: Callable[..., Any],
+    *,
+    model: Model | None,
+    version: Version | None,
+    ignore: str | Iterable[str],
+    key: Callable[..., Any] | None = None,
+    copy: bool = True,
+) -> CallSpec:
+    _check_function(function)
+    if key is not None and not callable(key):
+        raise TypeError(f"key must be a function of the arguments, not {type(key).__name__}")
+    declared = _parameters_of(function)
+    variadic = {p.kind: p.name for p in declared if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    positional = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    name = function_name(function)
+    is_method = _is_method(function, positional)
+    if not is_method and (callable(model) or callable(version)):
+        raise TypeError(f"model and version may be functions of self, but {name} is not a method")
+
+    spec = CallSpec(
+        name=name,
+        parameters=tuple(_parameter(p) for p in declared if p.kind not in variadic),
+        positional=len(positional),
+        args_name=variadic.get(_Kind.VAR_POSITIONAL),
+        kwargs_name=variadic.get(_Kind.VAR_KEYWORD),
+        is_method=is_method,
+        ignore=frozenset([ignore] if isinstance(ignore, str) else ignore),
+        key=key,
+        copy=bool(copy),
+        model=name if model is None else model,
+        version=version,
+        instance_token=_token_function(positional[0], version) if is_method else None,
+        variant=() if version is None else variant_of(function),
+    )
+    spec.check_names("ignore", spec.ignore)
+    return spec
+
+
+def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Look through decorators that pass their arguments on, but do not trust the defaults there."""
+    try:
+        outer = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+    except ValueError:  # some built-in functions do not say
+        outer = list(_ANY_ARGUMENTS.parameters.values())
+    named = [p.name for p in outer if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if len(named) == len(outer) or not hasattr(function, "__wrapped__"):
+        return outer
+    wrapped = function.__wrapped__
+    inner = _parameters_of(MethodType(wrapped, function) if inspect.ismethod(function) else wrapped)
+    if [p.name for p in inner[: len(named)]] != named:
+        return outer
+    return [p if p.default is p.empty else p.replace(default=UnknownDefault) for p in inner]
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def _check_function(function: object) -> None:
+    if isinstance(function, staticmethod | classmethod | property):
+        raise TypeError(f"put @{type(function).__name__} above the memoize decorator, not below it")
+    if not callable(function):
+        raise TypeError(
+            f"memoize decorates a function, not {type(function).__name__}. "
+            'Options go by keyword, as in memoize(model="name").'
+        )
+    for candidate in (function, type(function).__call__):
+        if inspect.isgeneratorfunction(candidate) or inspect.isasyncgenfunction(candidate):
+            raise TypeError(
+                f"cannot memoize {function_name(function)}: it is a generator, whose items cannot "
+                "be stored before they are made. Return a list instead."
+            )
+
+
+def _token_function(first: str, version: Version | None) -> Callable[[object], bytes] | None:
+    if first == "cls":
+        return functools.partial(class_token, vouched=version is not None)
+    return instance_token if version is None else None
+
+
+def _is_method(function: Callable[..., Any], positional: list[str]) -> bool:
+    """Whether the first parameter is an instance or class, and so is known by identity."""
+    scope = getattr(function, "__qualname__", "").rpartition(".")[0]
+    in_class = scope != "" and not scope.endswith("<locals>")
+    return in_class and not inspect.ismethod(function) and positional[:1] in (["self"], ["cls"])
+
+
+def _parameter(declared: inspect.Parameter) -> Parameter:
+    try:
+        _core.check_encodable(declared.default)
+        opaque = False
+    except (TypeError, ValueError):
+        opaque = True
+    return Parameter(
+        name=declared.name,
+        by_keyword=declared.kind is not _Kind.POSITIONAL_ONLY,
+        has_default=declared.default is not _Kind.empty,
+        default=declared.default,
+        opaque_default=opaque,
+    )

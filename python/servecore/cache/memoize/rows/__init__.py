@@ -1,0 +1,1 @@
+"""Caches each row of a batch separately."""

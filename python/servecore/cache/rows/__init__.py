@@ -1,1 +1,0 @@
-"""Caches each row of a batch alone."""

@@ -1,0 +1,1 @@
+"""One cache for all the processes on a host."""

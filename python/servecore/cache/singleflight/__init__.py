@@ -1,0 +1,1 @@
+"""Single flight: callers who miss on the same key share one computation."""

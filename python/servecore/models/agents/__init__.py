@@ -1,0 +1,1 @@
+"""Repository agents: code that runs around a model's load and unload."""

@@ -1,0 +1,1 @@
+"""Which versions are served: their states, swaps and draining."""

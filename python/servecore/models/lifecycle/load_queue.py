@@ -1,0 +1,181 @@
+"""Runs each model's operations in order, and different models' in parallel, on a pool of threads.
+
+The lock guards the records and nothing else: no operation or future's callback runs under it.
+"""
+
+import concurrent.futures
+import os
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from functools import partial
+
+from servecore.errors import InvalidConfig, ModelUnavailable
+from servecore.models import forks
+from servecore.models.lifecycle.record import ModelRecord, Operation
+
+
+class Postponed(Exception):
+    """The operation runs again once these futures are done, and holds no thread till then."""
+
+    def __init__(self, futures: list[Future[None]]) -> None:
+        self.futures = futures
+
+
+class _OperationFuture(Future[None]):
+    """Asks `before_wait` first, which raises if the wait could never end."""
+
+    def __init__(self, before_wait: Callable[[Future[None]], None]) -> None:
+        super().__init__()
+        self._before_wait = before_wait
+
+    def result(self, timeout: float | None = None) -> None:
+        self._before_wait(self)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._before_wait(self)
+        return super().exception(timeout)
+
+
+class _InCharge(threading.local):
+    record: ModelRecord | None = None  # whose operation, or its callbacks, this thread is running
+
+
+class LoadQueue:
+    """A model has a record from its first operation until one leaves it blank."""
+
+    def __init__(self, threads: int) -> None:
+        self.lock = threading.RLock()
+        self.records: dict[str, ModelRecord] = {}
+        self._threads = threads
+        self._pool = concurrent.futures.ThreadPoolExecutor(threads, "servecore-load")
+        self._pid = os.getpid()
+        self._in_charge = _InCharge()
+        forks.repair_in_child(self, LoadQueue._after_fork)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process was forked from the one that has the threads."""
+        return os.getpid() != self._pid
+
+    def submit(self, name: str, operation: Operation) -> Future[None]:
+        if self.is_inherited:
+            raise ModelUnavailable("load threads do not survive a fork; start them in each worker")
+        future = _OperationFuture(partial(self._refuse_deadlock, name))
+        with self.lock:
+            record = self.records.setdefault(name, ModelRecord(name))
+            record.operations.append((operation, future))
+            was_busy, record.busy = record.busy, True
+        if not was_busy:
+            self._resume(record)
+        return future
+
+    def postpone_for(self, record: ModelRecord, names: Collection[str]) -> None:
+        """Raise Postponed if any of these models has an operation to finish."""
+        with self.lock:
+            paths: list[tuple[str, ...]] = [(record.name, name) for name in names]
+            seen = set()
+            while paths:
+                path = paths.pop()
+                if path[-1] == record.name:
+                    raise InvalidConfig(f"the models form a cycle: {' -> '.join(map(repr, path))}")
+                if path[-1] not in seen and (other := self.records.get(path[-1])):
+                    seen.add(path[-1])
+                    paths += [(*path, name) for name in other.waiting_for]
+            known = filter(None, map(self.records.get, names))
+            if busy := [other for other in known if other.operations]:
+                record.waiting_for = tuple(other.name for other in busy)
+                raise Postponed([other.operations[-1][1] for other in busy])
+
+    def refuse_in_operation(self, action: str) -> None:
+        """Raise if the calling thread is running an operation, or its callbacks."""
+        if self._in_charge.record:
+            raise RuntimeError(
+                f"cannot {action} in a loader, hook or done-callback: it would wait for the load "
+                "thread that is running this code. Use add_done_callback, or another thread"
+            )
+
+    def shutdown(self, *, wait: bool) -> None:
+        """Later operations run on the thread that submits them."""
+        self._pool.shutdown(wait=wait)
+
+    def _after_fork(self) -> None:
+        self.lock = threading.RLock()  # its holder may have stayed in the parent
+
+    def _refuse_deadlock(self, name: str, future: Future[None]) -> None:
+        """Raise if only the calling thread could run the future's operation."""
+        if (ours := self._in_charge.record) is None or future.done():
+            return
+        with self.lock:
+            record = self.records.get(name)
+            queued = record and any(future is waiting for _, waiting in record.operations)
+        if queued and (record is ours or self._threads == 1):
+            self.refuse_in_operation(f"wait for an operation on model {name!r}")
+
+    def _resume(self, record: ModelRecord) -> None:
+        record.waiting_for = ()
+        if not self._schedule(record):
+            self._run_operations(record)
+
+    def _schedule(self, record: ModelRecord) -> bool:
+        try:
+            self._pool.submit(self._run_operations, record)
+        except RuntimeError:  # we or the interpreter have shut the pool down
+            return False
+        return True
+
+    def _run_operations(self, record: ModelRecord) -> None:
+        """Run the model's next operation, and go to the back of the pool's queue for the rest."""
+        while True:
+            outer, self._in_charge.record = self._in_charge.record, record
+            try:
+                self._run_first(record)
+            except Postponed as postponed:
+                return _after_all(deque(postponed.futures), partial(self._resume, record))
+            finally:
+                self._in_charge.record = outer
+            with self.lock:
+                record.busy = bool(record.operations)
+                if not record.busy:
+                    if record.is_blank():
+                        del self.records[record.name]
+                    return
+            if self._schedule(record):
+                return
+
+    def _run_first(self, record: ModelRecord) -> None:
+        operation, future = record.operations[0]
+        finish: Callable[[], None] | None = None
+        if future.running() or future.set_running_or_notify_cancel():
+            try:
+                draining = deque(slot.finalised for slot in operation(record))
+                finish = partial(_after_all, draining, partial(future.set_result, None))
+            except Postponed:
+                raise
+            except BaseException as error:
+                _forget_locals(error)
+                finish = partial(future.set_exception, error)
+        with self.lock:
+            record.operations.popleft()
+        if finish:
+            finish()
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """A future may outlive its load, and its traceback must not keep half a model in memory."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+def _after_all(futures: deque[Future[None]], then: Callable[[], None]) -> None:
+    while futures:
+        if not (future := futures.popleft()).done():
+            future.add_done_callback(lambda _: _after_all(futures, then))
+            return
+    then()

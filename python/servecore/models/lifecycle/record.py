@@ -1,0 +1,77 @@
+"""All that is known about one model. Its states are derived from this, and never stored."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from servecore.errors import Error, ModelNotFound, ModelUnavailable
+from servecore.models.lifecycle.loaded_version import LoadedVersion
+from servecore.models.lifecycle.states import ModelState, VersionState
+
+Operation = Callable[
+    ["ModelRecord"], list[LoadedVersion]
+]  # returns the slots that its future waits for
+
+_REMEMBERED_VERSIONS = 1024
+
+
+@dataclasses.dataclass(slots=True)
+class ModelRecord:
+    """Guarded by the scheduler's lock."""
+
+    name: str
+    ready: dict[int, LoadedVersion] = dataclasses.field(default_factory=dict)
+    loading: tuple[int, ...] = ()
+    draining: dict[LoadedVersion, str] = dataclasses.field(default_factory=dict)  # with the reason
+    ended: dict[int, str] = dataclasses.field(default_factory=dict)  # with the reason
+    failure: str = ""  # why the last load failed, if it did
+    busy: bool = False  # a thread has charge of the operations
+    waiting_for: tuple[str, ...] = ()  # the models that the first operation needs
+    # The first is running.
+    operations: collections.deque[tuple[Operation, Future[None]]] = dataclasses.field(
+        default_factory=collections.deque
+    )
+
+    def end(self, version: int, reason: str) -> None:
+        self.ended.pop(version, None)
+        self.ended[version] = reason
+        if len(self.ended) > _REMEMBERED_VERSIONS:
+            del self.ended[next(iter(self.ended))]
+
+    def is_blank(self) -> bool:
+        return not (self.ready or self.draining or self.ended or self.failure or self.operations)
+
+    def states(self) -> dict[int, VersionState]:
+        """One version may have several instances at once. The later lines here win."""
+        found = [(version, ModelState.UNAVAILABLE, why) for version, why in self.ended.items()]
+        found += [(slot.version, ModelState.UNLOADING, why) for slot, why in self.draining.items()]
+        found += [(version, ModelState.LOADING, "") for version in self.loading]
+        found += [(version, ModelState.READY, "") for version in self.ready]
+        found.sort(key=lambda entry: entry[0])
+        return {version: VersionState(state=state, reason=why) for version, state, why in found}
+
+    def state(self, version: int | None, states: dict[int, VersionState]) -> ModelState:
+        """With no version, the state of the one that is nearest to being served."""
+        if version is not None:
+            return states[version].state if version in states else ModelState.UNKNOWN
+        present = {known.state for known in states.values()}
+        for state in ModelState.READY, ModelState.LOADING, ModelState.UNLOADING:
+            if state in present:
+                return state
+        return ModelState.UNAVAILABLE if present or self.failure else ModelState.UNKNOWN
+
+    def refusal(self, version: int | None) -> Error:
+        """The error for a request that found no ready slot."""
+        if version is None:
+            ended = next(reversed(self.ended.values()), "it is being loaded or unloaded")
+            why = "it is loading" if self.loading else self.failure or ended
+            return ModelUnavailable(f"model {self.name!r} has no ready version: {why}")
+        if known := self.states().get(version):
+            why = f": {known.reason}" if known.reason else ""
+            return ModelUnavailable(
+                f"version {version} of model {self.name!r} is {known.state.name}{why}"
+            )
+        return ModelNotFound(
+            f"model {self.name!r} has no version {version}; it serves {sorted(self.ready)}"
+        )

@@ -1,0 +1,300 @@
+"""Swaps the versions that requests reach, as loads and unloads ask, while those requests go on.
+
+The lock guards the records and nothing else: no loader, hook, finaliser or future's callback runs
+under it. Requests do not take it at all. They read `_routes`, whose values are replaced whole.
+"""
+
+import concurrent.futures
+import logging
+import threading
+import weakref
+from collections import Counter
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Self, overload
+
+from servecore.errors import Error, ModelNotFound, ModelUnavailable
+from servecore.models.lifecycle.load_attempt import LoadAttempt
+from servecore.models.lifecycle.load_queue import LoadQueue, Postponed
+from servecore.models.lifecycle.loaded_version import Handle, LoadedVersion
+from servecore.models.lifecycle.record import ModelRecord
+from servecore.models.lifecycle.states import (
+    ModelState,
+    Version,
+    VersionState,
+    plan,
+    version_number,
+)
+
+log = logging.getLogger("servecore")
+
+States = dict[str, dict[int, VersionState]]
+
+
+class Supervisor:
+    def __init__(self, load_threads: int) -> None:
+        if not isinstance(load_threads, int) or load_threads < 1:
+            raise ValueError(f"load_threads must be 1 or more, not {load_threads!r}")
+        self._load_queue = LoadQueue(load_threads)
+        self._records = self._load_queue.records
+        self._routes: dict[str, dict[int | None, LoadedVersion]] = {}  # None is the latest
+        self._stopped = False
+        self._finalisers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped
+
+    def unload(self, name: str) -> Future[None]:
+        """Stop serving a model. The future completes once its last instance is finalised."""
+        return self._load_queue.submit(name, self._run_unload)
+
+    def acquire(self, name: str, version: Version = None) -> Handle:
+        """Hold a ready version, by default the latest, until the handle is released."""
+        return Handle(self._enter(name, version))
+
+    def state(self, name: str, version: Version = None) -> ModelState:
+        number = version_number(version)
+        with self._lock:
+            record = self._records.get(name)
+            return record.state(number, self._states_of(record)) if record else ModelState.UNKNOWN
+
+    @overload
+    def states(self) -> States: ...
+    @overload
+    def states(self, name: str) -> dict[int, VersionState]: ...
+    def states(self, name: str | None = None) -> Any:
+        """Return the state of each version of every model, or of the named one."""
+        with self._lock:
+            if name is not None:
+                return self._states_of(self._records[name]) if name in self._records else {}
+            known = sorted(self._records.items())
+            return {
+                name: self._states_of(record) for name, record in known if not record.is_blank()
+            }
+
+    def live_states(self, *, strict: bool = False) -> States:
+        """Return the versions that are loading, ready or unloading; if strict, the ready ones."""
+
+        def is_live(state: ModelState) -> bool:
+            return state is ModelState.READY if strict else state is not ModelState.UNAVAILABLE
+
+        live = {
+            name: {version: known for version, known in versions.items() if is_live(known.state)}
+            for name, versions in self.states().items()
+        }
+        return {name: versions for name, versions in live.items() if versions}
+
+    def failures(self) -> dict[str, str]:
+        """Return why the last load failed, for each model whose last load did."""
+        with self._lock:
+            return {name: r.failure for name, r in sorted(self._records.items()) if r.failure}
+
+    def inflight(self) -> dict[tuple[str, int], int]:
+        """Return how many requests hold each version, leaving out those with none."""
+        counts: Counter[tuple[str, int]] = Counter()
+        with self._lock:
+            for record in list(self._records.values()):
+                for slot in (*record.ready.values(), *record.draining):
+                    counts[slot.name, slot.version] += slot.requests
+        return dict(+counts)
+
+    def stop(self) -> None:
+        """Refuse new requests and loads. Those that have begun carry on."""
+        with self._lock:
+            self._stopped = True
+            self._routes.clear()
+
+    def close(self, timeout: float | None = 30) -> None:
+        """Stop, and unload every model.
+
+        Raises TimeoutError, naming what still runs, if that takes more than `timeout` seconds.
+        Those models are finalised when they end.
+        """
+        self.stop()
+        if self._load_queue.is_inherited:
+            return  # the models are the parent's to finalise
+        self._load_queue.refuse_in_operation("close")
+        with self._lock:
+            names = list(self._records)
+        unloads = {self.unload(name): name for name in names}
+        late = concurrent.futures.wait(unloads, timeout).not_done
+        self._load_queue.shutdown(wait=not late)
+        if not late:
+            with self._lock:
+                finalisers = set(self._finalisers) - {threading.current_thread()}
+            for thread in finalisers:
+                thread.join(timeout)
+        else:
+            running = [
+                f"{name!r} version {version} has {count} in flight"
+                for (name, version), count in self.inflight().items()
+            ]
+            with self._lock:
+                for record in filter(None, (self._records.get(unloads[f]) for f in late)):
+                    if record.operations or not any(slot.requests for slot in record.draining):
+                        running.append(f"{record.name!r} is still loading or being finalised")
+            raise TimeoutError(f"not drained after {timeout} s: {'; '.join(running)}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _lock(self) -> AbstractContextManager[bool]:
+        return self._load_queue.lock
+
+    def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
+        """Requires: the lock."""
+        return record.states()
+
+    def _route(self, name: str, version: Version) -> LoadedVersion:
+        """Return the slot that serves a request. It may be retired at any moment."""
+        number = None if version is None else version_number(version)
+        try:
+            return self._routes[name][number]
+        except KeyError:
+            pass
+        with self._lock:
+            if self._stopped:
+                raise ModelUnavailable(f"cannot serve {name!r}: the server is stopping")
+            if slot := self._routes.get(name, {}).get(number):
+                return slot
+            if (record := self._records.get(name)) and not record.is_blank():
+                raise record.refusal(number)
+        raise self._unknown(name)
+
+    def _unknown(self, name: str) -> Exception:
+        return ModelNotFound(f"there is no model named {name!r}")
+
+    def _enter(self, name: str, version: Version) -> LoadedVersion:
+        # A slot is retired only once the routes lead elsewhere, so this repeats once for each swap.
+        while not (slot := self._route(name, version)).enter():
+            pass
+        return slot
+
+    def _load(self, attempt: LoadAttempt) -> Future[None]:
+        if self._stopped:
+            raise ModelUnavailable(f"cannot load {attempt.name!r}: the server is stopping")
+        return self._load_queue.submit(attempt.name, partial(self._run_load, attempt))
+
+    def _run_load(self, attempt: LoadAttempt, record: ModelRecord) -> list[LoadedVersion]:
+        if self._stopped:
+            record.loading = ()
+            raise ModelUnavailable(f"cannot load {record.name!r}: the server is stopping")
+        serving = {version: slot.fingerprint for version, slot in record.ready.items()}
+        loaded: dict[int, LoadedVersion] = {}
+        try:
+            if not attempt.begun:
+                attempt.begun = True
+                attempt.choose(serving.keys())
+                self._show_loading(record, attempt)
+                self._load_queue.postpone_for(record, attempt.needs())
+            wanted = attempt.prepare()
+            self._show_loading(record, attempt)
+            steps = plan(wanted, serving, explicit=attempt.explicit)
+            for version in steps.load:
+                model = attempt.load(version)
+                loaded[version] = LoadedVersion(
+                    record.name, version, wanted[version], model, self._drained
+                )
+            models = {version: slot.model for version, slot in record.ready.items()}
+            retiring = [models.pop(version) for version in steps.retire]
+            attempt.before_swap(kept=list(models.values()), retiring=retiring)
+        except Postponed:
+            raise
+        except BaseException as error:  # a model's code may even call sys.exit
+            for slot in loaded.values():
+                _close(slot)
+            attempt.failed()
+            raise self._note_failure(record, attempt, error) from error
+        with self._lock:
+            record.loading, record.failure = (), ""
+            idle = self._swap(record, loaded, steps.retire, "replaced by a later load")
+        log.info("model %r serves versions %s", record.name, sorted(wanted))
+        attempt.succeeded()
+        for slot in idle:
+            self._finalise(slot)
+        return []
+
+    def _show_loading(self, record: ModelRecord, attempt: LoadAttempt) -> None:
+        with self._lock:
+            record.loading = tuple(attempt.versions)
+            for version, reason in attempt.rejected.items():
+                record.end(version, reason)
+
+    def _note_failure(
+        self, record: ModelRecord, attempt: LoadAttempt, error: BaseException
+    ) -> Error:
+        reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        absent = isinstance(error, ModelNotFound) and attempt.absent
+        with self._lock:
+            record.loading = ()
+            record.failure = "" if absent else reason
+            for version, why in (
+                dict.fromkeys(attempt.versions, reason) | attempt.rejected
+            ).items():
+                record.end(version, why)
+        if absent:
+            return ModelNotFound(reason)
+        log.error("model %r failed to load: %s", record.name, reason)
+        return ModelUnavailable(f"model {record.name!r} failed to load: {reason}")
+
+    def _run_unload(self, record: ModelRecord) -> list[LoadedVersion]:
+        with self._lock:
+            record.failure = ""
+            idle = self._swap(record, {}, tuple(record.ready), "unloaded")
+        for slot in idle:
+            self._finalise(slot)
+        with self._lock:
+            return list(record.draining)
+
+    def _swap(
+        self,
+        record: ModelRecord,
+        loaded: dict[int, LoadedVersion],
+        retire: tuple[int, ...],
+        reason: str,
+    ) -> list[LoadedVersion]:
+        """Return the retired slots that have no request, to be finalised. Requires: the lock."""
+        retired = [record.ready.pop(version) for version in retire]
+        record.ready.update(loaded)
+        record.draining.update(dict.fromkeys(retired, reason))
+        if record.ready and not self._stopped:
+            latest = None, record.ready[max(record.ready)]
+            self._routes[record.name] = dict([latest, *record.ready.items()])
+        else:
+            self._routes.pop(record.name, None)
+        return [slot for slot in retired if slot.retire()]
+
+    def _drained(self, slot: LoadedVersion) -> None:
+        # On a thread of its own: not at a request's expense, and not behind slow loads.
+        thread = threading.Thread(
+            target=self._finalise, args=(slot,), name="servecore-finalise", daemon=False
+        )
+        try:
+            with self._lock:
+                thread.start()
+                self._finalisers.add(thread)
+        except RuntimeError:  # the interpreter is exiting
+            self._finalise(slot)
+
+    def _finalise(self, slot: LoadedVersion) -> None:
+        _close(slot)
+        with self._lock:
+            record = self._records[slot.name]
+            reason = record.draining.pop(slot)
+            record.end(slot.version, reason)
+        slot.finalised.set_result(None)
+
+
+def _close(slot: LoadedVersion) -> None:
+    try:
+        if close := getattr(slot.model, "close", None):
+            close()
+    except BaseException:
+        log.exception("version %d of model %r failed to close", slot.version, slot.name)
+    slot.model = None

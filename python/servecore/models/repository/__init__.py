@@ -1,0 +1,1 @@
+"""Models in folders: loading, polling and publishing."""

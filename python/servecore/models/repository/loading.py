@@ -1,0 +1,273 @@
+"""One load from a repository: manifests, then agents, then the backend."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from servecore import artifacts
+from servecore.artifacts import CONFIG_NAME
+from servecore.cache import Cache
+from servecore.errors import InvalidConfig, ModelNotFound, ModelUnavailable
+from servecore.models.agents.chain import AgentChain
+from servecore.models.config import read_config
+from servecore.models.config.supported import ConfigWarning, check_supported, fields_without_effect
+from servecore.models.config.types import Config, is_ensemble
+from servecore.models.ensemble.ensemble import Ensemble
+from servecore.models.ensemble.members import Members
+from servecore.models.ensemble.steps import steps_of
+from servecore.models.files import Contents, Snapshot, snapshot
+from servecore.models.lifecycle.load_attempt import LoadAttempt
+from servecore.models.lifecycle.states import Fingerprints
+from servecore.models.repository.plugins import Plugins, backend_name
+from servecore.models.repository.upload import Upload
+from servecore.models.runtime.placement import Placement
+from servecore.models.runtime.request_stats import LOAD_NS, Tallies
+from servecore.models.runtime.served import Blueprint, Served, ServedModel
+
+log = logging.getLogger("servecore")
+
+_LONGEST_NAME = 255  # bytes; asking the system about a longer one is an error
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Environment:
+    """What all of a repository's loads have in common."""
+
+    root: Path
+    cache: Cache | None
+    plugins: Plugins
+    placement: Placement
+    backend_config: Mapping[str, Mapping[str, str]]
+    tallies: Tallies
+    members: Members
+    warned: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # model and field
+
+
+class RepositoryLoad(LoadAttempt):
+    def __init__(
+        self,
+        environment: Environment,
+        name: str,
+        *,
+        explicit: bool,
+        config: Config | None = None,
+        upload: Upload | None = None,
+        refresh: bool = False,
+        settled: Snapshot | None = None,
+        on_rewritten: Callable[[Snapshot], None] | None = None,
+    ) -> None:
+        """With `settled`, only its versions exist, and their files must still be as it says.
+
+        `on_rewritten` is told what became of that snapshot, if agents worked in place. With
+        `refresh`, an ensemble's members are brought up to date even if they are ready.
+        """
+        super().__init__(name, explicit=explicit)
+        self._environment, self._override, self._settled = environment, config, settled
+        self._on_rewritten = on_rewritten
+        self._upload, self._refresh = upload, refresh
+        self._source = upload.folder if upload else environment.root / name
+        self._identities: dict[int, bytes] = {}
+        self._chain = AgentChain()
+        self._verified: set[int] = set()
+        self._blueprints: dict[int, Blueprint] = {}
+        self._loaded: list[int] = []
+
+    def choose(self, serving: Collection[int]) -> None:
+        if len(os.fsencode(self.name)) > _LONGEST_NAME or not self._source.is_dir():
+            self.absent = True
+            raise ModelNotFound(
+                f"there is no model named {self.name!r} in {self._environment.root}"
+            )
+        self._serving = serving
+        self._files = self._settled or snapshot(self._source)
+        self.versions = sorted(self._files.versions)[-1:]
+        self._config = self._config_in(self._source, {})
+        self.versions = self._select(self._files.versions)
+
+    def needs(self) -> Collection[str]:
+        members = self._members()
+        self._environment.members.note(self.name, members)
+        self._environment.members.load(members, refresh=self._refresh)
+        return members
+
+    def prepare(self) -> Fingerprints:
+        location = self._source
+        self._contents = Contents(location, self._files.only(self.versions))
+        if "model_repository_agents" in self._config:
+            if self.rejected:
+                self._require_versions(location)
+            location = self._run_agents()
+        self._require_versions(location)
+        if is_ensemble(self._config):
+            self._environment.members.note(self.name, self._members())
+            self._identities = {v: self._identity(v, self._config) for v in self.versions}
+            self._warn_once("")
+        else:
+            self._blueprints = {v: self._blueprint(location, v) for v in self.versions}
+            self._identities = {v: found.identity for v, found in self._blueprints.items()}
+            self._warn_once(self._blueprints[self.versions[-1]].config["backend"])
+        return self._identities
+
+    def load(self, version: int) -> Served:
+        environment, began_at = self._environment, time.perf_counter_ns()
+        tally = environment.tallies.open(self.name, version, serving=self.versions)
+        model: Served
+        if blueprint := self._blueprints.get(version):
+            model = ServedModel(blueprint, environment.cache, self._chain)
+        else:
+            identity, route = self._identities[version], environment.members.route
+            model = Ensemble(version, identity, self._config, environment.cache, self._chain, route)
+        tally[LOAD_NS] = time.perf_counter_ns() - began_at
+        model.tally, model.upload = tally, self._upload
+        model.overridden = self._override is not None
+        self._loaded.append(version)
+        return model
+
+    def before_swap(self, *, kept: list[Any], retiring: list[Any]) -> None:
+        _refuse_change(self._contents.changed_file())
+        for model in kept:
+            model.config = _with_policy(model.config, self._config.get("version_policy"))
+        # A model may read things that we cannot see, so a reload must not keep its answers. The old
+        # instances stop using the cache first, or they could store more under the same identity.
+        if self.explicit and (cache := self._environment.cache) and not cache.closed:
+            for model in retiring:
+                model.superseded = True
+            for version in self._loaded:
+                cache.invalidate(self.name, version)
+            for ensemble in self._environment.members.users_of(self.name) if self._loaded else ():
+                cache.invalidate(ensemble)
+
+    def succeeded(self) -> None:
+        self._chain.complete(len(self._loaded))
+        if self._loaded:
+            self._environment.members.on_loaded(self.name)
+
+    def failed(self) -> None:
+        self._chain.fail()
+
+    def _members(self) -> list[str]:
+        steps = steps_of(self._config) if is_ensemble(self._config) else []
+        return list(dict.fromkeys(step.model for step in steps))
+
+    def _identity(self, version: int, config: Config, *others: object) -> bytes:
+        # The policy says which versions run, and nothing about what they answer.
+        decisive = self._contents.digest(version), _with_policy(config, None), *others
+        return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).digest()
+
+    def _config_in(self, folder: Path, otherwise: Config) -> Config:
+        config = self._override
+        if config is None:
+            path = folder / CONFIG_NAME
+            config = read_config(path) if path.exists() else otherwise
+        check_supported(self.name, config)
+        return config | {"name": self.name}
+
+    def _run_agents(self) -> Path:
+        """Return where the last agent left the model, and take stock of the files there."""
+        # An agent may add files in place, but what a manifest or an agent has checked must stand.
+        checked = self._contents
+        for version in self.versions:
+            checked.digest(version)
+        find_agent = self._environment.plugins.agent
+        location = self._chain.load(self.name, self._config, self._source, find_agent)
+        files = snapshot(location)
+        _refuse_change(checked.altered_file())
+
+        self._config = self._config_in(location, self._config)
+        # No agent has seen a version that arrived meanwhile, or that polling is still waiting for.
+        unseen = set(artifacts.version_numbers(self._source)) - self._files.versions.keys()
+        self.versions = self._select(files.versions.keys() - unseen)
+        files = files.only(self.versions)
+        self._contents = Contents(location, files)
+        if location == self._source and self._on_rewritten:
+            versions = self._files.versions | files.versions
+            self._on_rewritten(Snapshot(self._files.config, files.shared, versions))
+        return location
+
+    def _require_versions(self, location: Path) -> None:
+        policy = self._config.get("version_policy", {})
+        for version in map(int, policy.get("specific", {}).get("versions", [])):
+            if version not in self.versions:
+                self.versions = [*self.versions, version]
+                why = self.rejected.get(version, "there is no such folder")
+                raise InvalidConfig(f"version_policy asks for version {version}, but {why}")
+        if not self.versions:
+            why = "; ".join(self.rejected.values()) or f"{location} has no folder such as 1/"
+            raise InvalidConfig(f"there is no version to load: {why}")
+
+    def _select(self, available: Iterable[int]) -> list[int]:
+        """Apply the version policy, passing over versions that fail their manifests."""
+        policy = self._config.get("version_policy", {})
+        newest_first = sorted(available, reverse=True)
+        count = len(newest_first)
+        if "specific" in policy:
+            named = set(map(int, policy["specific"].get("versions", [])))
+            newest_first = [version for version in newest_first if version in named]
+        elif "all" not in policy:
+            count = policy.get("latest", {}).get("num_versions", 1)
+        return sorted(itertools.islice(filter(self._is_intact, newest_first), count))
+
+    def _is_intact(self, version: int) -> bool:
+        if version in self._files.versions and version not in self._verified:
+            self._verified.add(version)
+            try:
+                artifacts.verify(self._source / str(version))
+            except artifacts.CorruptArtifact as error:
+                if version in self._serving:
+                    raise  # what we have in memory is better than an older version
+                log.error("passing over version %d of model %r: %s", version, self.name, error)
+                self.rejected[version] = str(error)
+        return version not in self.rejected
+
+    def _warn_once(self, backend: str) -> None:
+        fields = fields_without_effect(self._config, backend)
+        if self._environment.cache is None and self._config.get("response_cache", {}).get("enable"):
+            fields.add("response_cache (the repository was given no cache)")
+        warned = self._environment.warned
+        if new := sorted(field for field in fields if (self.name, field) not in warned):
+            warned.update((self.name, field) for field in new)
+            message = f"model {self.name!r}: these fields have no effect here: {', '.join(new)}"
+            warnings.warn(message, ConfigWarning, stacklevel=1)
+
+    def _blueprint(self, location: Path, version: int) -> Blueprint:
+        environment = self._environment
+        name = backend_name(self._config, location / str(version))
+        backend = environment.plugins.backend(name)
+        config = self._config | {"backend": name}
+        settings = environment.backend_config.get(name, {})
+        places = environment.placement.places(self.name, config, prefers_gpu=backend.prefers_gpu())
+        identity = self._identity(
+            version,
+            config,
+            settings,
+            sorted({place.gpu is None for place in places}),
+            f"{backend.__module__}.{backend.__qualname__}",
+        )
+        return Blueprint(
+            name=self.name,
+            version=version,
+            location=location,
+            config=config,
+            backend=backend,
+            settings=settings,
+            places=places,
+            identity=identity,
+        )
+
+
+def _refuse_change(path: str | None) -> None:
+    if path is not None:
+        raise ModelUnavailable(f"{path} changed during the load")
+
+
+def _with_policy(config: Config, policy: Config | None) -> Config:
+    others = {field: value for field, value in config.items() if field != "version_policy"}
+    return others if policy is None else others | {"version_policy": policy}

@@ -1,0 +1,317 @@
+"""Serves the models in a folder that is laid out as Triton's."""
+
+import concurrent.futures
+import contextlib
+import copy
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from servecore.artifacts import check_name
+from servecore.cache import Cache
+from servecore.errors import Error, InvalidRequest, ModelNotFound, ModelUnavailable
+from servecore.models.agents.chain import Agent
+from servecore.models.backends.base import Backend
+from servecore.models.config import parse_config
+from servecore.models.config.types import Config
+from servecore.models.ensemble.members import Members
+from servecore.models.files import Snapshot
+from servecore.models.lifecycle.record import ModelRecord
+from servecore.models.lifecycle.states import ModelState, Version, VersionState
+from servecore.models.lifecycle.supervisor import Supervisor
+from servecore.models.repository.loading import Environment, RepositoryLoad
+from servecore.models.repository.plugins import Plugins
+from servecore.models.repository.polling import Poller, model_names
+from servecore.models.repository.upload import Upload
+from servecore.models.runtime.inference import (
+    NO_OPTIONS,
+    Inputs,
+    ModelHandle,
+    Names,
+    Outputs,
+    Parameters,
+    PendingRequest,
+    look_up,
+    options_from,
+)
+from servecore.models.runtime.placement import Placement
+from servecore.models.runtime.request_stats import RequestStats, Tallies
+
+
+class Repository(Supervisor):
+    """The models under `path`, each a `NAME/config.pbtxt` and some `NAME/VERSION/` folders.
+
+    With `control="none"` every model is loaded at the start. "poll" also follows changes on disk,
+    and "explicit" loads only `load_models`. Entering the repository waits for those first loads;
+    one that fails is logged, and shows in `states()`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        cache: Cache | None = None,
+        control: Literal["none", "poll", "explicit"] = "none",
+        poll_seconds: float = 15,
+        load_threads: int = 4,
+        load_models: str | Iterable[str] = (),
+        agents: Mapping[str, Agent] | None = None,
+        backends: Mapping[str, type[Backend]] | None = None,
+        backend_config: Mapping[str, Mapping[str, object]] | None = None,
+        host_policies: Mapping[str, Mapping[str, Any]] | None = None,
+        min_compute_capability: float = 6.0,
+        stats_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(load_threads)
+        if not isinstance(cache, Cache | None):
+            raise TypeError(f"cache must be a servecore.Cache or None, not {type(cache).__name__}")
+        if not 0 < poll_seconds < math.inf:
+            raise ValueError(f"poll_seconds must be more than 0, not {poll_seconds!r}")
+        root = Path(path).absolute()
+        names = _first_models(root, control, load_models)
+        self._environment = Environment(
+            root=root,
+            cache=cache,
+            plugins=Plugins(agents or {}, backends or {}),
+            placement=Placement(host_policies or {}, min_compute_capability),
+            backend_config={
+                backend: {setting: str(value) for setting, value in settings.items()}
+                for backend, settings in (backend_config or {}).items()
+            },
+            tallies=Tallies(None if stats_dir is None else Path(stats_dir).absolute()),
+            members=Members(route=self._route, load=self._load_members, on_loaded=self._on_loaded),
+        )
+        self._control = control
+        self._poller = None
+        with self._lock:  # so that an ensemble finds its members' loads already asked for
+            if control == "poll":
+                self._poller = Poller(root, poll_seconds, self._load_found, self)
+                self._first_loads = self._poller.start(names)
+            else:
+                self._first_loads = [self._load_found(name) for name in names]
+
+    @property
+    def path(self) -> Path:
+        return self._environment.root
+
+    @property
+    def cache(self) -> Cache | None:
+        return self._environment.cache
+
+    @property
+    def control(self) -> str:
+        return self._control
+
+    def load(
+        self,
+        name: str,
+        *,
+        config: Mapping[str, Any] | str | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> Future[None]:
+        """Load a model as it is on disk now. `config` (a dict, JSON or pbtxt) replaces its own.
+
+        Unchanged versions are kept, unless nothing at all has changed; then they are loaded again.
+        If any version fails, what was being served stays, and the future raises. `files`, such as
+        {"1/model.onnx": data}, replace the model's whole folder, and need a `config`.
+        """
+        check_name(name)
+        if files and config is None:
+            raise InvalidRequest("a load that brings files must bring a config as well")
+        self._environment.members.implied.discard(name)
+        return self._load(
+            RepositoryLoad(
+                self._environment,
+                name,
+                explicit=True,
+                refresh=True,
+                config=None if config is None else parse_config(config),
+                upload=Upload(name, files) if files else None,
+            )
+        )
+
+    def infer(
+        self,
+        name: str,
+        inputs: Inputs,
+        *,
+        version: Version = None,
+        outputs: Names = None,
+        parameters: Parameters = None,
+        fresh: bool = False,
+    ) -> Outputs:
+        """Run a request on a ready version, by default the latest, or answer it from the cache.
+
+        With `fresh=True` the model runs, whatever the cache has.
+        """
+        plain = outputs is None and parameters is None
+        options = NO_OPTIONS if plain else options_from(outputs, parameters)
+        while True:  # again only if the version is swapped under us
+            found = look_up(self._route(name, version), inputs, options, fresh)
+            if isinstance(found, Outputs):
+                return found
+            if found.enter():
+                try:
+                    return found.run()
+                finally:
+                    found.leave()
+
+    async def ainfer(
+        self,
+        name: str,
+        inputs: Inputs,
+        *,
+        version: Version = None,
+        outputs: Names = None,
+        parameters: Parameters = None,
+        fresh: bool = False,
+        queue_limit: int | None = None,
+    ) -> Outputs:
+        """As `infer`. A hit is answered on the event loop, and the model runs off it.
+
+        A miss raises ModelUnavailable if its version has `queue_limit` others waiting or running.
+        """
+        found = self._look_up(name, version, inputs, outputs, parameters, fresh)
+        if isinstance(found, Outputs):
+            return found
+        return await self._async_run(found, version, queue_limit)
+
+    def acquire(self, name: str, version: Version = None) -> ModelHandle:
+        """Hold a ready version, by default the latest, until the handle is released."""
+        return ModelHandle(self._enter(name, version))
+
+    def config(self, name: str, version: Version = None) -> Config:
+        """Return the config in effect for a ready version, with what its backend filled in."""
+        with self.acquire(name, version) as held:
+            config: Config = copy.deepcopy(held.model.config)
+        return config
+
+    def stats(self) -> dict[tuple[str, int], RequestStats]:
+        """Count each ready version's requests: with `stats_dir`, those of all the workers."""
+        with self._lock:
+            slots = [slot for record in self._records.values() for slot in record.ready.values()]
+            ours = {(slot.name, slot.version): slot.model.tally for slot in slots}
+        return {key: self._environment.tallies.read(*key, ours[key]) for key in sorted(ours)}
+
+    def stop(self) -> None:
+        if self._poller:
+            self._poller.stop()
+        super().stop()
+
+    def close(self, timeout: float | None = 30) -> None:
+        super().close(timeout)
+        if self._poller:
+            self._poller.join(timeout)
+
+    def __enter__(self) -> Self:
+        concurrent.futures.wait(self._first_loads)
+        return self
+
+    def _look_up(
+        self,
+        name: str,
+        version: Version,
+        inputs: Inputs,
+        outputs: Names,
+        parameters: Parameters,
+        fresh: bool,
+    ) -> Outputs | PendingRequest:
+        """The half of `ainfer` that needs no task. A miss holds nothing, and may be dropped."""
+        plain = outputs is None and parameters is None
+        options = NO_OPTIONS if plain else options_from(outputs, parameters)
+        return look_up(self._route(name, version), inputs, options, fresh)
+
+    async def _async_run(
+        self, miss: PendingRequest, version: Version, queue_limit: int | None
+    ) -> Outputs:
+        while not miss.enter():  # the version was swapped under us
+            if isinstance(found := miss.look_again(self._route(miss.slot.name, version)), Outputs):
+                return found
+            miss = found
+        try:
+            return await miss.async_run(queue_limit)
+        finally:
+            miss.leave()
+
+    def _load_found(
+        self,
+        name: str,
+        settled: Snapshot | None = None,
+        on_rewritten: Callable[[Snapshot], None] | None = None,
+    ) -> Future[None]:
+        return self._load(
+            RepositoryLoad(
+                self._environment, name, explicit=False, settled=settled, on_rewritten=on_rewritten
+            )
+        )
+
+    def _load_members(self, names: Iterable[str], *, refresh: bool) -> None:
+        """Unless control is explicit, every model is loaded without being asked for."""
+        for name in names:
+            check_name(name)
+            with self._lock:
+                record = self._records.get(name) or ModelRecord(name)
+                is_leaving = record.operations and record.operations[-1][0] == self._run_unload
+                ready = [] if is_leaving else list(record.ready.values())
+                if (record.operations and not is_leaving) or any(s.model.overridden for s in ready):
+                    continue
+                if self._control == "explicit" and not ready:
+                    self._environment.members.implied.add(name)
+                elif not refresh:
+                    continue
+                self._load(RepositoryLoad(self._environment, name, explicit=False, refresh=refresh))
+
+    def _spare_members(self, name: str) -> list[str]:
+        """Return the models that were loaded for this ensemble, and that no other one uses."""
+        with self._lock:
+            uses = {
+                record.name: {
+                    step.model
+                    for slot in record.ready.values()
+                    if slot.model.has_members
+                    for step in slot.model.steps
+                }
+                for record in self._records.values()
+            }
+        return self._environment.members.spared_by(name, uses)
+
+    def _on_loaded(self, name: str) -> None:
+        """An ensemble may have failed only for want of this model."""
+        if self._poller:
+            for ensemble in self._environment.members.users_of(name):
+                self._poller.retry(ensemble)
+
+    def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
+        """An ensemble is only as ready as its members."""
+        states = record.states()
+        for version, slot in record.ready.items():
+            if slot.model.has_members and not self._stopped:
+                try:
+                    slot.model.resolve_members()
+                except Error as error:
+                    states[version] = VersionState(state=ModelState.UNAVAILABLE, reason=str(error))
+        return states
+
+    def _unknown(self, name: str) -> Exception:
+        with contextlib.suppress(InvalidRequest, OSError):
+            check_name(name)
+            if (self._environment.root / name).is_dir():
+                return ModelUnavailable(f"model {name!r} is in the repository, but is not loaded")
+        return super()._unknown(name)
+
+
+def _first_models(root: Path, control: str, load_models: str | Iterable[str]) -> list[str]:
+    if control not in ("none", "poll", "explicit"):
+        raise ValueError(f'control must be "none", "poll" or "explicit", not {control!r}')
+    present = model_names(root)
+    named = [load_models] if isinstance(load_models, str) else list(load_models)
+    if control != "explicit":
+        if named:
+            raise ValueError(f'load_models needs control="explicit"; "{control}" loads every model')
+        return present
+    if absent := [name for name in named if name not in (*present, "*")]:
+        raise ModelNotFound(f"there is no model named {absent[0]!r} in {root}")
+    return present if "*" in named else list(dict.fromkeys(named))

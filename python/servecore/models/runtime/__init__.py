@@ -1,0 +1,1 @@
+"""A request's path through the cache to a model instance."""

@@ -1,0 +1,216 @@
+"""Checks requests and responses against a config's inputs and outputs."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
+from servecore.models.backends.base import Tensors
+from servecore.models.backends.device_tensors import is_dense, is_torch, on_device, plain
+from servecore.models.backends.torch_arrays import view_of
+from servecore.models.config.datatypes import data_type_in, numpy_dtype
+from servecore.models.config.types import Config
+from servecore.values.gpu import dtype_name
+
+Shape = tuple[int, ...]
+Tensor = Any  # a NumPy array or a device tensor
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class TensorSpec:
+    """Shapes leave out the batch axis, and have -1 for any extent."""
+
+    data_type: str
+    outside: Shape  # as the caller sees it
+    inside: Shape  # as the backend does; it differs if the config reshapes
+    optional: bool
+
+
+class Signature:
+    """A config that declares no inputs, or no outputs, accepts any."""
+
+    def __init__(self, config: Config) -> None:
+        self.max_batch_size: int = config.get("max_batch_size", 0)
+        if self.max_batch_size < 0:
+            raise InvalidConfig(f"max_batch_size must be 0 or more, not {self.max_batch_size}")
+        self.inputs, self.outputs = _specs(config, "input"), _specs(config, "output")
+
+    def check_inputs(self, given: object) -> tuple[Tensors, int | None]:
+        """Return the inputs as the backend takes them, and the batch size if the model batches.
+
+        They are in the config's order, or else sorted: a cache key ignores the request's order.
+        """
+        if not isinstance(given, Mapping):
+            raise InvalidRequest(f"inputs must be a dict of arrays, not {type(given).__name__}")
+        for name, spec in self.inputs.items():
+            if name not in given and not spec.optional:
+                raise InvalidRequest(f"input {name!r} is missing; the request has {list(given)}")
+        for name in given:
+            if not isinstance(name, str) or (self.inputs and name not in self.inputs):
+                raise InvalidRequest(f"there is no input {name!r}; expected {list(self.inputs)}")
+        inputs, batch = {}, None
+        for name in self.inputs or sorted(given):
+            if name not in given:
+                continue
+            array = _as_tensor(name, given[name])
+            if declared := self.inputs.get(name):
+                if fault := self._fault(array, declared.data_type, declared.outside):
+                    raise InvalidRequest(f"input {name!r} {fault}")
+                array = self._reshape(array, declared.outside, declared.inside)
+            elif not getattr(array.dtype, "isnative", True):
+                raise InvalidRequest(
+                    f"input {name!r} has dtype {array.dtype}, but the native byte order is expected"
+                )
+            if self.max_batch_size:
+                batch = self._check_batch(name, array, batch)
+            inputs[name] = array
+        return inputs, batch
+
+    def check_wanted(self, wanted: Sequence[str]) -> Sequence[str]:
+        for name in wanted:
+            if self.outputs and name not in self.outputs:
+                raise InvalidRequest(f"there is no output {name!r}; there are {list(self.outputs)}")
+        return wanted or list(self.outputs)
+
+    def check_outputs(self, made: Tensors, wanted: Sequence[str], batch: int | None) -> Tensors:
+        if not isinstance(made, Mapping):
+            raise InferenceError(f"the model returned {type(made).__name__}, not a dict of arrays")
+        outputs = {}
+        for name in wanted or made:
+            if name not in made:
+                error = InferenceError if self.outputs else InvalidRequest
+                raise error(f"the model returned no output {name!r}, only {list(made)}")
+            array = plain(made[name])
+            if not on_device(array):
+                _check_plain(name, array)
+            if spec := self.outputs.get(name):
+                if fault := self._fault(array, spec.data_type, spec.inside):
+                    raise InferenceError(f"output {name!r} {fault}")
+                array = self._reshape(array, spec.inside, spec.outside)
+            if batch is not None and array.shape[:1] != (batch,):
+                raise InferenceError(
+                    f"output {name!r} has shape {list(array.shape)}, for a batch of {batch}"
+                )
+            outputs[name] = array
+        return outputs
+
+    def _fault(self, array: Tensor, data_type: str, dims: Shape) -> str | None:
+        if data_type_in(array) != data_type:
+            dtype = dtype_name(array) if on_device(array) else array.dtype
+            return f"has dtype {dtype}, but {data_type} ({numpy_dtype(data_type)}) is expected"
+        expected = (-1, *dims) if self.max_batch_size else dims
+        if array.ndim == len(expected) and all(
+            wanted in (-1, extent) for wanted, extent in zip(expected, array.shape, strict=True)
+        ):
+            return None
+        batched = ", with the batch first" if self.max_batch_size else ""
+        return f"has shape {list(array.shape)}, but {list(expected)} is expected{batched}"
+
+    def _reshape(self, array: Tensor, source: Shape, target: Shape) -> Tensor:
+        if source == target:
+            return array
+        batch, dims = (
+            (array.shape[:1], array.shape[1:]) if self.max_batch_size else ((), array.shape)
+        )
+        free = (extent for extent, declared in zip(dims, source, strict=True) if declared == -1)
+        return array.reshape(
+            (*batch, *(next(free) if extent == -1 else extent for extent in target))
+        )
+
+    def _check_batch(self, name: str, array: Tensor, batch: int | None) -> int:
+        size = len(array) if array.ndim else 0
+        if not 1 <= size <= self.max_batch_size:
+            raise InvalidRequest(
+                f"input {name!r} has a batch of {size}, but 1 to {self.max_batch_size} "
+                "(max_batch_size) is expected"
+            )
+        if batch not in (None, size):
+            raise InvalidRequest(f"input {name!r} has a batch of {size}, but others have {batch}")
+        return size
+
+
+def _specs(config: Config, kind: str) -> dict[str, TensorSpec]:
+    specs = {}
+    for entry in config.get(kind, []):
+        name = entry.get("name")
+        if not name or name in specs:
+            raise InvalidConfig(f"each {kind} needs a name of its own; got {name!r}")
+        if not isinstance(entry.get("data_type"), str):
+            raise InvalidConfig(f"{kind} {name!r} has no valid data_type")
+        outside = tuple(map(int, entry.get("dims", [])))
+        inside = (
+            tuple(map(int, entry["reshape"].get("shape", []))) if "reshape" in entry else outside
+        )
+        if min((*outside, *inside), default=0) < -1:
+            raise InvalidConfig(
+                f"{kind} {name!r} has dims {list(outside)}; only -1 may be negative"
+            )
+        if _fixed_runs(outside) != _fixed_runs(inside):
+            raise InvalidConfig(f"{kind} {name!r} cannot reshape {list(outside)} to {list(inside)}")
+        specs[name] = TensorSpec(
+            data_type=entry["data_type"],
+            outside=outside,
+            inside=inside,
+            optional=entry.get("optional", False),
+        )
+    return specs
+
+
+def _fixed_runs(shape: Shape) -> list[int]:
+    """The number of elements between each pair of variable extents, which a reshape must keep."""
+    cuts = [-1, *(axis for axis, extent in enumerate(shape) if extent == -1), len(shape)]
+    return [math.prod(shape[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
+
+
+def _check_plain(name: str, array: Any) -> None:
+    if type(array) is not np.ndarray or array.dtype.fields:
+        raise InferenceError(f"output {name!r} is {type(array).__name__}, not a plain array")
+    if array.dtype.kind == "O" and not all(isinstance(x, str | bytes) for x in array.flat):
+        raise InferenceError(f"output {name!r} holds objects other than str and bytes")
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if type(value) is np.ndarray:
+        return _as_array(name, value)
+    value = plain(value)
+    if not is_dense(value):
+        raise InvalidRequest(f"input {name!r} is sparse or nested, but a dense tensor is expected")
+    if on_device(value):
+        return value
+    if not is_torch(value) or value.device.type != "cpu":
+        return _as_array(name, value)
+    try:
+        return view_of(value)
+    except (TypeError, RuntimeError) as error:
+        raise InvalidRequest(
+            f"input {name!r}, a tensor of {value.dtype}, cannot become a NumPy array: {error}"
+        ) from None
+
+
+def _as_array(name: str, value: Any) -> NDArray[Any]:
+    if type(value) not in (np.ndarray, np.memmap) and not isinstance(value, np.generic):
+        raise InvalidRequest(
+            f"input {name!r} must be a NumPy array or a plain CUDA tensor, "
+            f"not {type(value).__name__}"
+        )
+    array = np.asarray(value)
+    if array.dtype.kind not in "OSUT":
+        return array if array.flags.aligned else array.copy()
+    try:
+        encoded = [
+            item if type(item) is bytes else _encode(item) for item in array.ravel().tolist()
+        ]
+    except (TypeError, UnicodeEncodeError) as error:
+        raise InvalidRequest(f"input {name!r} must hold only str or bytes: {error}") from None
+    return np.fromiter(encoded, dtype=object, count=array.size).reshape(array.shape)
+
+
+def _encode(item: object) -> bytes:
+    if not isinstance(item, str | bytes):
+        raise TypeError(f"it has {type(item).__name__}")
+    return item.encode() if isinstance(item, str) else bytes(item)

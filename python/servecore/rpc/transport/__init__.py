@@ -1,0 +1,1 @@
+"""What clients and servers share: frames, channels, sockets and keys."""

@@ -1,0 +1,1 @@
+"""The processes of `servecore serve`: workers and signals."""

@@ -1,0 +1,189 @@
+"""Runs the server: in this process, or in workers that share its socket, cache and counts."""
+
+import contextlib
+import dataclasses
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from servecore.cache import Cache
+from servecore.errors import Error, ModelUnavailable
+from servecore.serve.process import worker
+from servecore.serve.process.worker import STOP_SIGNALS, Settings
+
+log = logging.getLogger("servecore")
+
+_RESTART_SECONDS = 1  # between starts of one worker
+_GRACE_SECONDS = 15  # beyond a worker's own timeouts, for its cache's queue to be flushed
+
+
+def serve(settings: Settings) -> int:
+    """Return the exit status."""
+    with _bind(settings.host, settings.port) as listener:
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+        def announce(table: str) -> None:
+            print(f"{table}\nServing on {url}", flush=True)
+
+        if settings.workers == 1:
+            worker.run(settings, listener, announce)
+            return 0
+        worker.log_to_stderr()
+        for number in STOP_SIGNALS:
+            signal.signal(number, _exit_once)
+        with _sharing(settings) as shared:
+            pool = _Pool(shared, listener)
+            try:
+                announce(pool.start())
+                pool.replace_the_dead()
+            except SystemExit:
+                pass
+            finally:
+                status = pool.stop()
+            return status
+
+
+def _exit_once(*_: object) -> None:
+    _ignore_stop_signals()
+    sys.exit(0)
+
+
+def _ignore_stop_signals() -> None:
+    """Another would cut short the wait for the workers."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Bound but not listening, so that a taken port fails before any model is loaded."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        with contextlib.ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            on_failure.pop_all()
+    except OSError as error:
+        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+@contextlib.contextmanager
+def _sharing(settings: Settings) -> Iterator[Settings]:
+    name = f"serve-{os.getpid()}-{os.urandom(4).hex()}"
+    shared = dataclasses.replace(
+        settings,
+        cache=settings.cache and settings.cache | {"shared": name},
+        repository=settings.repository | {"stats_dir": tempfile.mkdtemp(prefix="servecore-")},
+    )
+    try:
+        yield shared
+    finally:
+        _remove_shared(shared)
+
+
+def _remove_shared(settings: Settings) -> None:
+    shutil.rmtree(settings.repository["stats_dir"], ignore_errors=True)
+    if settings.cache:
+        Cache.unlink(settings.cache["shared"])
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Worker:
+    process: Any
+    news: multiprocessing.connection.Connection  # a table once it is ready, or an error
+    started_at: float
+
+
+class _Pool:
+    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+        self._settings, self._listener = settings, listener
+        self._workers: list[_Worker] = []
+
+    def start(self) -> str:
+        """Return the table of models once every worker is ready."""
+        for _ in range(self._settings.workers):
+            self._spawn(self._settings)
+        for started in self._workers:
+            try:
+                is_ready, text = started.news.recv_bytes().decode().split(":", 1)
+            except EOFError:
+                is_ready, text = "", "a worker died as it was starting"
+            if not is_ready:
+                raise ModelUnavailable(text)
+        return text
+
+    def replace_the_dead(self) -> None:
+        # One model that has broken since the start must not keep a worker from the others.
+        settings = dataclasses.replace(self._settings, exit_on_error=False)
+        while True:
+            sentinels = {one.process.sentinel: one for one in self._workers}
+            for sentinel in multiprocessing.connection.wait(sentinels):
+                dead = sentinels[sentinel]
+                dead.process.join()
+                self._workers.remove(dead)
+                dead.news.close()
+                log.error("worker %d ended with %d", dead.process.pid, dead.process.exitcode)
+                time.sleep(max(0, dead.started_at + _RESTART_SECONDS - time.monotonic()))
+                self._spawn(settings)
+
+    def stop(self) -> int:
+        _ignore_stop_signals()
+        self._listener.close()
+        started = [one.process for one in self._workers if one.process.pid]
+        for process in started:
+            process.terminate()
+        timeout = self._settings.exit_timeout + self._settings.close_timeout + _GRACE_SECONDS
+        deadline = time.monotonic() + timeout
+        for process in started:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+            process.join()
+        return int(any(process.exitcode not in (0, -signal.SIGTERM) for process in started))
+
+    def _spawn(self, settings: Settings) -> None:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe(duplex=False)
+        process = context.Process(target=_work, args=(settings, self._listener, theirs))
+        self._workers.append(_Worker(process, ours, time.monotonic()))  # a signal may come next
+        with theirs:
+            process.start()
+
+
+def _work(settings: Settings, listener: socket.socket, news: Any) -> None:
+    parent, orphaned = multiprocessing.parent_process(), threading.Event()
+    assert parent is not None
+
+    def stop_with_parent() -> None:
+        parent.join()
+        orphaned.set()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def tell(text: str) -> None:
+        """From a thread, since only the first workers are listened to and a pipe can fill."""
+        data = text.encode(errors="backslashreplace")
+        threading.Thread(target=news.send_bytes, args=(data,), daemon=True).start()
+
+    threading.Thread(target=stop_with_parent, name="servecore-parent", daemon=True).start()
+    try:
+        worker.run(settings, listener, lambda table: tell(f"ready:{table}"))
+    except (Error, OSError, ValueError) as error:
+        log.error("this worker cannot start: %s", str(error).partition("\n")[0])
+        news.send_bytes(f":{error}".encode(errors="backslashreplace"))
+        sys.exit(1)
+    finally:
+        if orphaned.is_set():
+            _remove_shared(settings)
