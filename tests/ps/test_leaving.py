@@ -241,7 +241,7 @@ def test_an_interrupted_step_is_taken_back(start_job, threads, monkeypatch):
         raise KeyboardInterrupt
 
     scalar(first).push(1000.0)
-    monkeypatch.setattr("servecore.ps.shards._is_done", interrupt)
+    monkeypatch.setattr("servecore.ps.client.shards._is_done", interrupt)
     with pytest.raises(KeyboardInterrupt):
         first.step()
     with pytest.raises(rpc.Timeout, match="rank 0"):

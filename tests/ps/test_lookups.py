@@ -6,7 +6,7 @@ from waiting import eventually
 
 import servecore as sc
 from servecore import ps
-from servecore.ps.shard import Shard
+from servecore.ps.server.shard import Shard
 
 SGD = ps.SGD(1)
 

@@ -1,8 +1,8 @@
 """Federated learning: a coordinator that runs rounds, and clients that dial it."""
 
 from servecore.fl.averaging import fedavg
-from servecore.fl.client import Client
-from servecore.fl.coordinator import Coordinator
+from servecore.fl.client.client import Client
+from servecore.fl.coordinator.coordinator import Coordinator
 from servecore.fl.errors import RoundFailed, UpdateRefused
 from servecore.fl.publishing import Publish
 from servecore.fl.records import Action, Assignment, Report, Round, Stats, Strategy, Update

@@ -25,9 +25,7 @@ def client_id(value: object) -> str:
 
 
 def examples(name: str, value: object) -> int:
-    if (result := checks.count(name, _plain(value), lowest=0)) > MAX_EXAMPLES:
-        raise ValueError(f"{name} must be at most {MAX_EXAMPLES:,}")
-    return result
+    return checks.integer(name, _plain(value), lowest=0, highest=MAX_EXAMPLES)
 
 
 def metrics(name: str, value: object) -> dict[str, float | str]:

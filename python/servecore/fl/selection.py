@@ -32,8 +32,8 @@ class RandomFraction:
     def __post_init__(self) -> None:
         if not isinstance(self.fraction, numbers.Real) or not 0 < self.fraction <= 1:
             raise ValueError(f"fraction must be above 0 and up to 1, not {self.fraction!r}")
-        checks.count("seed", self.seed, lowest=0)
-        checks.count("at_least", self.at_least)
+        checks.integer("seed", self.seed, lowest=0)
+        checks.integer("at_least", self.at_least)
 
     def __call__(self, round: int, reports: Mapping[str, Report]) -> dict[str, Strategy]:
         def lot(client_id: str) -> bytes:  # unlike `random`, the same in every Python
@@ -52,7 +52,7 @@ class ByCapacity:
     by: Literal["compute", "bandwidth", "examples"] | Callable[[Report], float | None] = "compute"
 
     def __post_init__(self) -> None:
-        checks.count("count", self.count)
+        checks.integer("count", self.count)
         if not callable(self.by) and self.by not in _CAPACITIES:
             raise ValueError(f"by must be a function or one of {_CAPACITIES}, not {self.by!r}")
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from servecore._core import Method, Rule
 from servecore.errors import InvalidRequest
 from servecore.ps.schedules import Schedule
-from servecore.ps.settings import real, settle
+from servecore.ps.settings import real, set_fields
 from servecore.rpc.typed import record
 
 _SMALLEST_EPS = 1e-30  # which leaves room above float32's zero for Adam's correction
@@ -21,7 +21,9 @@ class _Optimizer:
     schedule: Schedule | None = None
 
     def __post_init__(self) -> None:
-        settle(self, lr=real("lr", self.lr), weight_decay=real("weight_decay", self.weight_decay))
+        set_fields(
+            self, lr=real("lr", self.lr), weight_decay=real("weight_decay", self.weight_decay)
+        )
         if not isinstance(self.schedule, Schedule | None):
             raise InvalidRequest(
                 "schedule must be a StepDecay, an ExponentialDecay or a CosineDecay, "
@@ -38,7 +40,7 @@ class SGD(_Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        settle(self, momentum=real("momentum", self.momentum, below=1))
+        set_fields(self, momentum=real("momentum", self.momentum, below=1))
 
 
 @record
@@ -50,7 +52,7 @@ class Adagrad(_Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        settle(self, eps=_eps(self.eps))
+        set_fields(self, eps=_eps(self.eps))
 
 
 @record
@@ -66,7 +68,7 @@ class Adam(_Optimizer):
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise InvalidRequest(f"betas must be two numbers, not {self.betas!r}")
         betas = tuple(real("betas", beta, below=1) for beta in self.betas)
-        settle(self, betas=betas, eps=_eps(self.eps))
+        set_fields(self, betas=betas, eps=_eps(self.eps))
 
 
 Optimizer: TypeAlias = SGD | Adagrad | Adam

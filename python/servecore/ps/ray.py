@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeVar
 from servecore import rpc
 from servecore.errors import InvalidRequest
 from servecore.extras import require
-from servecore.ps.client import Client
+from servecore.ps.client.client import Client
 from servecore.ps.errors import BadCheckpoint
-from servecore.ps.server import MAX_TRAINERS, Server
+from servecore.ps.server.server import MAX_TRAINERS, Server
 from servecore.ps.settings import integer
 from servecore.rpc import checks
 
@@ -40,8 +40,14 @@ def run(
     Each attempt starts from the latest checkpoint, if there is one. Resources are Ray's, by default
     {"CPU": 1}. The traffic is encrypted with new keys, unless `insecure` is set.
     """
-    trainers, shards = integer("trainers", trainers, 1, MAX_TRAINERS), integer("shards", shards, 1)
-    restarts, timeout = integer("max_restarts", max_restarts, 0), checks.seconds("timeout", timeout)
+    trainers, shards = (
+        integer("trainers", trainers, highest=MAX_TRAINERS),
+        integer("shards", shards),
+    )
+    restarts, timeout = (
+        integer("max_restarts", max_restarts, lowest=0),
+        checks.seconds("timeout", timeout),
+    )
     folder = None if checkpoints is None else os.path.abspath(checkpoints)
     for_shards: dict[str, Any] = {"trainers": trainers, "mode": mode, "checkpoints": folder}
     for_trainers: dict[str, Any] = {"timeout": timeout}

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY
 from typing import TypeAlias
 
 from servecore.errors import InvalidRequest
-from servecore.ps.settings import integer, real, settle
+from servecore.ps.settings import integer, real, set_fields
 from servecore.rpc.typed import record
 
 
@@ -36,8 +36,8 @@ class StepDecay(_Schedule):
     warmup: int = 0
 
     def __post_init__(self) -> None:
-        settle(self, every=integer("every", self.every, 1), gamma=_gamma(self.gamma))
-        settle(self, warmup=integer("warmup", self.warmup, 0))
+        set_fields(self, every=integer("every", self.every), gamma=_gamma(self.gamma))
+        set_fields(self, warmup=integer("warmup", self.warmup, lowest=0))
 
     def _decay(self, step: int) -> float:
         return self.gamma ** (step // self.every)
@@ -52,7 +52,7 @@ class ExponentialDecay(_Schedule):
     warmup: int = 0
 
     def __post_init__(self) -> None:
-        settle(self, gamma=_gamma(self.gamma), warmup=integer("warmup", self.warmup, 0))
+        set_fields(self, gamma=_gamma(self.gamma), warmup=integer("warmup", self.warmup, lowest=0))
 
     def _decay(self, step: int) -> float:
         return self.gamma**step
@@ -68,10 +68,10 @@ class CosineDecay(_Schedule):
     warmup: int = 0
 
     def __post_init__(self) -> None:
-        settle(
-            self, steps=integer("steps", self.steps, 1), floor=real("floor", self.floor, below=1)
+        set_fields(
+            self, steps=integer("steps", self.steps), floor=real("floor", self.floor, below=1)
         )
-        settle(self, warmup=integer("warmup", self.warmup, 0))
+        set_fields(self, warmup=integer("warmup", self.warmup, lowest=0))
 
     def _decay(self, step: int) -> float:
         height = (1 + math.cos(math.pi * min(step / self.steps, 1))) / 2

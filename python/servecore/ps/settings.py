@@ -1,12 +1,20 @@
-"""Checks that leave a frozen record's fields as plain numbers."""
+"""Checks of the numeric settings of optimizers, schedules and variables.
+
+Each check raises InvalidRequest, or returns a plain Python number that JSON can hold.
+"""
 
 import math
 import numbers
+from functools import partial
 
 from servecore.errors import InvalidRequest
+from servecore.rpc import checks
+
+integer = partial(checks.integer, highest=2**63 - 1, error=InvalidRequest)
 
 
 def real(name: str, value: object, *, below: float = math.inf, zero: bool = True) -> float:
+    """Return a float that is at least 0 and less than `below`. `zero=False` also refuses 0."""
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_real or not 0 <= (result := float(value)) < below or not (result or zero):  # type: ignore[arg-type]
         lowest = "0 or more" if zero else "above 0"
@@ -15,13 +23,7 @@ def real(name: str, value: object, *, below: float = math.inf, zero: bool = True
     return result
 
 
-def integer(name: str, value: object, lowest: int, highest: int = 2**63 - 1) -> int:
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or not lowest <= (result := int(value)) <= highest:  # type: ignore[call-overload]
-        raise InvalidRequest(f"{name} must be an int from {lowest} to {highest:,}, not {value!r}")
-    return int(result)
-
-
-def settle(record: object, **fields: object) -> None:
+def set_fields(record: object, **fields: object) -> None:
+    """Assign to the fields of a frozen dataclass, from its `__post_init__`."""
     for name, value in fields.items():
         object.__setattr__(record, name, value)

@@ -11,7 +11,7 @@ from servecore import _core
 from servecore.errors import InvalidRequest
 from servecore.ps.optimizers import Optimizer, method_of
 from servecore.ps.schedules import Schedule
-from servecore.ps.settings import integer, real, settle
+from servecore.ps.settings import integer, real, set_fields
 from servecore.rpc.typed import record
 
 Array: TypeAlias = NDArray[Any]
@@ -45,7 +45,9 @@ class DenseSpec(_Spec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        settle(self, shape=tuple(integer("an extent", extent, 0) for extent in self.shape))
+        set_fields(
+            self, shape=tuple(integer("an extent", extent, lowest=0) for extent in self.shape)
+        )
         if self.dtype not in ("float32", "float64"):
             raise InvalidRequest(f"{self.name!r} must be float32 or float64, not {self.dtype}")
 
@@ -71,9 +73,11 @@ class TableSpec(_Spec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        settle(self, dim=integer("dim", self.dim, 1, 1 << 20))
-        settle(
-            self, seed=integer("seed", self.seed, 0), scale=real("scale", self.scale, below=1e38)
+        set_fields(self, dim=integer("dim", self.dim, highest=1 << 20))
+        set_fields(
+            self,
+            seed=integer("seed", self.seed, lowest=0),
+            scale=real("scale", self.scale, below=1e38),
         )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from servecore.errors import InvalidRequest
 from servecore.ps import arrays
-from servecore.ps.handles import Table
+from servecore.ps.client.remote_variables import Table
 
 __all__ = ["Embedding"]
 

@@ -1,4 +1,4 @@
-"""Checks of the numbers that callers pass."""
+"""Checks of numeric arguments. Each takes the argument's name for its error message."""
 
 import numbers
 
@@ -6,6 +6,7 @@ MAX_SECONDS = 1_000_000
 
 
 def seconds(name: str, value: object, *, zero: bool = False) -> float:
+    """Return a duration as a float. It must be positive, or with `zero=True`, not negative."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds, not {type(value).__name__}")
     if not 0 <= (result := float(value)) <= MAX_SECONDS or (result == 0 and not zero):
@@ -14,9 +15,22 @@ def seconds(name: str, value: object, *, zero: bool = False) -> float:
     return result
 
 
-def count(name: str, value: object, *, lowest: int = 1) -> int:
+def integer(
+    name: str,
+    value: object,
+    *,
+    lowest: int = 1,
+    highest: int | None = None,
+    error: type[Exception] | None = None,
+) -> int:
+    """Return an integer that is within the inclusive bounds, as a plain int.
+
+    A wrong type raises TypeError and a wrong value ValueError, unless `error` replaces both.
+    """
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+        raise (error or TypeError)(f"{name} must be an int, not {type(value).__name__}")
     if int(value) < lowest:
-        raise ValueError(f"{name} must be at least {lowest}, not {value!r}")
+        raise (error or ValueError)(f"{name} must be at least {lowest}, not {value!r}")
+    if highest is not None and int(value) > highest:
+        raise (error or ValueError)(f"{name} must be at most {highest:,}, not {value!r}")
     return int(value)

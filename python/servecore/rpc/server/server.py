@@ -47,10 +47,10 @@ class Server:
         peer_timeout: float = 10.0,
     ) -> None:
         peer_timeout = checks.seconds("peer_timeout", peer_timeout)
-        threads = checks.count("threads", threads)
-        queue_size = checks.count("queue_size", queue_size)
-        max_message = checks.count("max_message", max_message, lowest=1024)
-        max_clients = checks.count("max_clients", max_clients)
+        threads = checks.integer("threads", threads)
+        queue_size = checks.integer("queue_size", queue_size)
+        max_message = checks.integer("max_message", max_message, lowest=1024)
+        max_clients = checks.integer("max_clients", max_clients)
         self._servers, self._rank = context.place_server(address, servers, rank)
         self._max_unread = queue_size * max_clients
         self._generation = process.generation

@@ -10,9 +10,9 @@ import numpy as np
 
 from servecore.ps import arrays
 from servecore.ps import messages as m
-from servecore.ps.gradients import DenseGradient, TableGradient
+from servecore.ps.client.gradients import DenseGradient, TableGradient
+from servecore.ps.client.trainer import Trainer
 from servecore.ps.specs import Array, DenseSpec, TableSpec
-from servecore.ps.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True, eq=False)

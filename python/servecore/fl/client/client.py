@@ -9,11 +9,11 @@ from typing import Any, Literal, Self, TypeAlias
 
 from servecore import _core, rpc
 from servecore.fl import checks, messages, trees
-from servecore.fl.connection import Connection, Dismissed, Request
+from servecore.fl.client.connection import Connection, Dismissed, Request
 from servecore.fl.errors import UpdateRefused
 from servecore.fl.messages import Await, CheckIn, Facts, Orders, Stamp, Submit
 from servecore.fl.records import Action, Assignment
-from servecore.rpc.checks import count, seconds
+from servecore.rpc.checks import integer, seconds
 from servecore.rpc.transport.keys import PublicKeys, StrPath
 
 Train: TypeAlias = Callable[[Any, dict[str, Any]], tuple[Any, int, Mapping[str, Any] | None]]
@@ -89,7 +89,7 @@ class Client:
         given = {"device": device, "compute": compute, "bandwidth": bandwidth}
         news = checks.facts(given | {"examples": examples, "metrics": metrics})
         ask = CheckIn(
-            self._facts | news, None if round is None else count("round", round), self._last
+            self._facts | news, None if round is None else integer("round", round), self._last
         )
         try:
             number: int = self._connection.answer(Request(ask), self._seconds(timeout))

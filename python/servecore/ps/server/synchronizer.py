@@ -11,7 +11,7 @@ import time
 
 from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
-from servecore.ps.roster import Roster, Standing
+from servecore.ps.server.registry import Roster, Standing
 from servecore.rpc import Member, PeerLost, Presence
 
 

@@ -8,12 +8,12 @@ from typing import Any, Literal, Self, TypeVar
 from servecore import rpc
 from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
-from servecore.ps.checkpoints import Checkpoints
-from servecore.ps.exchange import Exchange
-from servecore.ps.quorum import Quorum
-from servecore.ps.roster import Roster
+from servecore.ps.checkpoint.folder import Checkpoints
+from servecore.ps.server.exchange import Exchange
+from servecore.ps.server.registry import Roster
+from servecore.ps.server.shard import Shard
+from servecore.ps.server.synchronizer import Quorum
 from servecore.ps.settings import integer
-from servecore.ps.shard import Shard
 from servecore.rpc import typed
 from servecore.rpc.transport.keys import PublicKeys, StrPath
 
@@ -45,7 +45,7 @@ class Server:
             raise InvalidRequest(f"mode must be 'sync' or 'async', not {mode!r}")
         if on_lost not in ("fail", "drop"):
             raise InvalidRequest(f"on_lost must be 'fail' or 'drop', not {on_lost!r}")
-        self._trainers, self._mode = integer("trainers", trainers, 1, MAX_TRAINERS), mode
+        self._trainers, self._mode = integer("trainers", trainers, highest=MAX_TRAINERS), mode
         self._instance = os.urandom(8).hex()
         self._layout: tuple[str, ...] = ()
         self._attached: dict[int, int] = {}  # each client's incarnation, by id

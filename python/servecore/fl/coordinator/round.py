@@ -4,8 +4,8 @@ import dataclasses
 import math
 import time
 
-from servecore.fl.clients import Seat
-from servecore.fl.model import Model
+from servecore.fl.coordinator.clients import Seat
+from servecore.fl.coordinator.model import Model
 from servecore.fl.records import Metrics, Round, Update
 from servecore.fl.trees import Arrays, copies
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from servecore import rpc
 from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
-from servecore.ps.gradients import Gradients
-from servecore.ps.shards import Shards
+from servecore.ps.client.gradients import Gradients
+from servecore.ps.client.shards import Shards
 from servecore.rpc.transport.outcomes import in_background
 
 _Result = TypeVar("_Result")

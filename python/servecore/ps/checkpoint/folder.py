@@ -13,8 +13,8 @@ from pathlib import Path
 
 from servecore import artifacts
 from servecore.errors import InvalidRequest
-from servecore.ps import checkpoint_files
 from servecore.ps import messages as m
+from servecore.ps.checkpoint import files
 from servecore.ps.errors import BadCheckpoint
 from servecore.rpc import Member
 
@@ -52,7 +52,7 @@ class Checkpoints:
     def commit(self, ask: m.CommitCheckpoint) -> None:
         with self._lock:
             contents, named = self.staged(ask.stage), self._named(ask.name)
-            checkpoint_files.save_index(contents, ask.step, ask.shards)
+            files.save_index(contents, ask.step, ask.shards)
             artifacts.seal(contents)
             with artifacts.locked(self._folder):
                 number = max(self._numbers().values(), default=0) + 1

@@ -14,12 +14,12 @@ from concurrent.futures import Future
 
 from servecore.errors import InvalidRequest
 from servecore.fl import checks, trees
-from servecore.fl.clients import Seat, Seats
+from servecore.fl.coordinator.clients import Seat, Seats
+from servecore.fl.coordinator.model import Model
+from servecore.fl.coordinator.round import Contribution, Turn
 from servecore.fl.errors import UpdateRefused
 from servecore.fl.messages import DISMISSAL, Await, CheckIn, Facts, Orders, Stamp, Submit
-from servecore.fl.model import Model
 from servecore.fl.records import Action, Report, Strategy
-from servecore.fl.round import Contribution, Turn
 from servecore.rpc import Busy, Member, PeerLost, Presence, Refused, Server, typed
 
 _log = logging.getLogger("servecore.fl")

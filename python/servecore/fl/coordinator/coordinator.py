@@ -10,17 +10,17 @@ from typing import Any, Self, TypeAlias
 from servecore import rpc
 from servecore.errors import InvalidRequest
 from servecore.fl import averaging, checks, publishing, selection
-from servecore.fl.checkpoints import Checkpoints, State
-from servecore.fl.clients import Expected, Seats
+from servecore.fl.coordinator.checkpoints import Checkpoints, State
+from servecore.fl.coordinator.clients import Expected, Seats
+from servecore.fl.coordinator.model import Model
+from servecore.fl.coordinator.progress import show
+from servecore.fl.coordinator.round import Turn
+from servecore.fl.coordinator.round_state import Board
 from servecore.fl.errors import RoundFailed
-from servecore.fl.model import Model
-from servecore.fl.progress import show
 from servecore.fl.publishing import Publish
 from servecore.fl.records import Action, Report, Round, Stats, Strategy, Update
-from servecore.fl.round import Turn
-from servecore.fl.round_state import Board
 from servecore.malloc import keep_freed_memory
-from servecore.rpc.checks import count, seconds
+from servecore.rpc.checks import integer, seconds
 from servecore.rpc.transport import wire
 from servecore.rpc.transport.keys import PublicKeys, StrPath
 
@@ -58,7 +58,7 @@ class Coordinator:
         peer_timeout: float = 10.0,
     ) -> None:
         seats = Seats(clients, keys is not None, allowed)
-        self._min_clients = count("min_clients", min_clients)
+        self._min_clients = integer("min_clients", min_clients)
         if self._min_clients > seats.count:
             raise ValueError(f"min_clients is {min_clients}, but there are {seats.count} clients")
         for name, function in (("selector", selector), ("aggregate", aggregate)):
@@ -68,7 +68,7 @@ class Coordinator:
         self._config = checks.config({} if config is None else config)
         self._selector = selection.join_all if selector is None else selector
         self._aggregate = averaging.fedavg if aggregate is None else aggregate
-        keep, model = count("keep_checkpoints", keep_checkpoints), Model.of(weights)
+        keep, model = integer("keep_checkpoints", keep_checkpoints), Model.of(weights)
         self._history: list[Round] = []
         self._strategies: dict[str, Strategy] = {}
         self._turn: Turn | None = None
@@ -188,8 +188,8 @@ class Coordinator:
         It stops early if the selector tells every client to finish. It raises RoundFailed once
         more than `max_failures` rounds have failed in a row.
         """
-        rounds, failures = count("rounds", rounds, lowest=0), 0
-        max_failures = count("max_failures", max_failures, lowest=0)
+        rounds, failures = integer("rounds", rounds, lowest=0), 0
+        max_failures = integer("max_failures", max_failures, lowest=0)
         if publish is not None:
             publishing.check(publish, self._board.model.arrays)
         done = sum(entry.failure is None for entry in self._history)

@@ -23,7 +23,7 @@ from servecore import artifacts
 from servecore.artifacts.versions import StrPath
 from servecore.errors import InvalidRequest
 from servecore.extras import require
-from servecore.fl.model import Model
+from servecore.fl.coordinator.model import Model
 from servecore.fl.records import Round
 
 FORMAT = 1

@@ -10,14 +10,15 @@ from typing import Any, Literal, Self, TypeVar
 
 from servecore import artifacts, rpc
 from servecore.errors import InvalidRequest
-from servecore.ps import arrays, snapshot, specs
+from servecore.ps import arrays, specs
 from servecore.ps import messages as m
-from servecore.ps.handles import Dense, Table
+from servecore.ps.client import snapshot
+from servecore.ps.client.remote_variables import Dense, Table
+from servecore.ps.client.shards import Shards
+from servecore.ps.client.trainer import Trainer
 from servecore.ps.optimizers import Optimizer
 from servecore.ps.settings import integer
-from servecore.ps.shards import Shards
 from servecore.ps.specs import DenseSpec, TableSpec
-from servecore.ps.trainer import Trainer
 from servecore.rpc import checks, context
 from servecore.rpc.transport import wire
 from servecore.rpc.transport.keys import PublicKeys, StrPath
@@ -48,7 +49,11 @@ class Client:
         if evaluator and rank is not None:
             raise InvalidRequest("an evaluator has no rank")
         rank = None if evaluator else context.find_rank(rank, 1)[0]
-        self._rank = None if rank is None else integer("rank", rank, 0, context.MAX_WORLD_SIZE - 1)
+        self._rank = (
+            None
+            if rank is None
+            else integer("rank", rank, lowest=0, highest=context.MAX_WORLD_SIZE - 1)
+        )
         self._offers: list[Future[None]] = []
         self._shards = Shards(
             servers,
@@ -123,7 +128,7 @@ class Client:
             raise InvalidRequest(f"to declare {name!r}, give both dim= and optimizer=")
         specs.check_name(name)
         seed = specs.name_hash(name) if seed is None else seed
-        scale = 1 / math.sqrt(integer("dim", dim, 1)) if scale is None else scale
+        scale = 1 / math.sqrt(integer("dim", dim)) if scale is None else scale
         spec = TableSpec(name, optimizer, dim, seed, scale)
         self._shards.ask_in_turn(lambda _: m.Declare(spec, "", None))
         return Table(self._trainer, spec)
@@ -218,7 +223,10 @@ class Client:
         """Return what another trainer offers, waiting for it if need be."""
         specs.check_name(name)
         self._trainer.check_training()
-        rank, seconds = integer("rank", rank, 0, self.trainers - 1), self._seconds(timeout)
+        rank, seconds = (
+            integer("rank", rank, lowest=0, highest=self.trainers - 1),
+            self._seconds(timeout),
+        )
         if rank == self._rank:
             raise InvalidRequest("a trainer reads the offers of its peers, and not its own")
         return wire.unpack(self._shards.wait_for(m.Read(name, rank, seconds), seconds))

@@ -6,7 +6,7 @@ from typing import Any
 
 from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
-from servecore.ps.roster import Roster
+from servecore.ps.server.registry import Roster
 from servecore.rpc import Member, PeerLost
 from servecore.rpc.server.groups import name_ranks
 

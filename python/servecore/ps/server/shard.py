@@ -5,9 +5,10 @@ import threading
 from collections.abc import Iterator
 
 from servecore.errors import InvalidRequest
-from servecore.ps import checkpoint_files, specs
 from servecore.ps import messages as m
-from servecore.ps.checkpoints import Checkpoints
+from servecore.ps import specs
+from servecore.ps.checkpoint import files
+from servecore.ps.checkpoint.folder import Checkpoints
 from servecore.ps.specs import TableSpec
 from servecore.ps.variables import DensePiece, TableRows, Variable
 from servecore.rpc import Member, PeerLost
@@ -82,14 +83,14 @@ class Shard:
     def save(self, _: Member, ask: m.Save) -> list[m.Saved]:
         with self._after(ask.decision):
             folder = self._checkpoints.staged(ask.stage)
-            return checkpoint_files.save_shard(folder, self.index, self._variables)
+            return files.save_shard(folder, self.index, self._variables)
 
     def load(self, _: Member, ask: m.Load) -> int:
         """Read a checkpoint into new variables, which a decision then puts in place."""
         with self._after(ask.decision):
             declared = dict(self._variables)
             self._loaded = max(self._loaded, (ask.task, {}), key=_task)
-        step, loaded = checkpoint_files.load_shard(
+        step, loaded = files.load_shard(
             self._checkpoints.numbered(ask.name, ask.number),
             declared,
             index=self.index,

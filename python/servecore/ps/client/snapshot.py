@@ -9,8 +9,8 @@ from servecore import artifacts, rpc
 from servecore.errors import InvalidRequest
 from servecore.ps import arrays
 from servecore.ps import messages as m
-from servecore.ps.checkpoint_files import pages
-from servecore.ps.shards import Question, Shards
+from servecore.ps.checkpoint.files import pages
+from servecore.ps.client.shards import Question, Shards
 from servecore.ps.specs import Array, DenseSpec, Spec, TableSpec
 
 

@@ -40,7 +40,7 @@ class Seats:
         self.allowed = None if allowed is None else public_keys(allowed)
         self._has_fixed_keys = isinstance(clients, Mapping)
         if isinstance(clients, numbers.Number | str) or not isinstance(clients, Iterable):
-            self.count = numeric.count("clients, unless it lists their ids,", clients)
+            self.count = numeric.integer("clients, unless it lists their ids,", clients)
         else:
             ids = [checks.client_id(each) for each in clients]
             if not ids or len(set(ids)) < len(ids):

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: the files of one checkpoint, and the folder that holds them all."""

@@ -1,0 +1,1 @@
+"""What a trainer or an evaluator runs: pulls, pushes, steps and publishing."""

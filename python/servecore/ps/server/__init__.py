@@ -1,0 +1,1 @@
+"""What a shard runs. Shard 0, the leader, also synchronizes the trainers."""
