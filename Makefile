@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv.
+# Each target installs what it needs into .venv. CONTRIBUTING.md describes the targets.
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt
@@ -9,25 +9,42 @@ CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cc csrc/*/*.cu tests/native/*.h test
 PYTEST := $(BIN)/python -m pytest -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-native test-frameworks fuzz bench gpu lint format install clean
-.PRECIOUS: .venv/%.group
+# ARGS chooses Python tests. They then run in one process, and the C++ tests are left out.
+PYTEST_ARGS := $(or $(ARGS),--numprocesses auto --maxprocesses 8 --dist worksteal)
+QUICK_NATIVE := $(if $(ARGS),,)
+SLOW_NATIVE := $(if $(ARGS),,native-address native-thread native-none)
+
+.PHONY: demo test test-slow test-all test-native test-frameworks fuzz bench gpu
+.PHONY: lint format install clean
+.PRECIOUS: .venv/%.group build/%/build.ninja
 
 demo: install .venv/demo.group
 	$(BIN)/python examples/embed.py
 
-test: install .venv/test.group test-native
-	$(PYTEST) --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+test: install .venv/test.group $(QUICK_NATIVE)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 
-test-native: build/address/build.ninja build/thread/build.ninja build/none/build.ninja
-	$(BIN)/cmake --build build/address && build/address/native_tests
-	$(BIN)/cmake --build build/thread && build/thread/native_tests
-	$(BIN)/cmake --build build/none && build/none/native_tests
+test-slow: install .venv/test-all.group $(SLOW_NATIVE)
+	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+test-all: install .venv/test-all.group $(QUICK_NATIVE) $(SLOW_NATIVE)
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-native: $(QUICK_NATIVE) $(SLOW_NATIVE)
+
+# Builds and runs one variant of the C++ tests. tests/native/CMakeLists.txt lists the variants.
+native-%: build/%/build.ninja
+	@echo "Compiling the C++ tests in build/$* (a minute or two the first time)."
+	$(BIN)/cmake --build build/$*
+	build/$*/native_tests
 
 test-frameworks: install .venv/frameworks.group
 	$(PYTEST) tests/frameworks $(ARGS)
 
-# libstdc++ is preloaded too, or ASan cannot intercept exceptions. Python leaks at exit by design.
+# ASan can intercept C++ exceptions only if libstdc++ is preloaded with it. Leak detection is off
+# because Python does not free everything at exit.
 fuzz: .venv/test.group build/fuzz/build.ninja
+	@echo "Compiling the extension with ASan and UBSan (a few minutes the first time)."
 	$(BIN)/cmake --build build/fuzz
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0:handle_abort=1 UBSAN_OPTIONS=print_stacktrace=1 \
@@ -36,7 +53,7 @@ fuzz: .venv/test.group build/fuzz/build.ninja
 bench: install .venv/bench.group
 	$(BIN)/python -m bench $(ARGS)
 
-# With OFFLINE=1 nothing is downloaded: $(PYTHON) must have all that docs/gpu.md lists.
+# With OFFLINE=1 nothing is downloaded, so $(PYTHON) must have the packages that docs/gpu.md lists.
 ifdef OFFLINE
 GPU_PYTHON := PYTHONPATH="$(CURDIR)/build/offline$(if $(PYTHONPATH),:$(PYTHONPATH))" $(PYTHON)
 gpu: build/offline/installed
@@ -66,20 +83,26 @@ clean:
 	rm -rf .venv build dist
 
 .venv/created:
+	@echo "Creating the virtual environment .venv (a few seconds)."
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	touch $@
 
+# Installs one of the dependency groups in pyproject.toml.
+INSTALL_TIME = $(if $(filter $*,build demo lint),under a minute,several minutes if PyTorch is missing)
 .venv/%.group: pyproject.toml .venv/created
+	@echo "Installing the '$*' dependencies ($(INSTALL_TIME))."
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@
 
 .venv/installed: $(NATIVE_SOURCES) .venv/build.group
+	@echo "Compiling the C++ extension (two to five minutes, with no output until it ends)."
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . \
 	    -C build-dir=build/extension -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 	touch $@
 
 build/offline/installed: $(NATIVE_SOURCES) $(shell find python -name '*.py')
+	@echo "Compiling the C++ extension (two to five minutes, with no output until it ends)."
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
 	    --target $(@D) . -C build-dir=build/offline-extension \
 	    $(if $(XXHASH_INCLUDE_DIR),-C cmake.define.XXHASH_INCLUDE_DIR="$(abspath $(XXHASH_INCLUDE_DIR))")

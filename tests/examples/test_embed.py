@@ -1,4 +1,4 @@
-"""Runs examples/embed.py as a user does: a process, the real model, a small file."""
+"""Runs examples/embed.py as a process, with the real model and a small input file."""
 
 import os
 import subprocess
@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from waiting import LONG_DEADLINE
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LINES = ["The cat sat on the mat.", "Où est la gare ?", "A cache remembers answers."]
@@ -28,7 +31,7 @@ def run_example(path, *, program=("embed.py",), **environment):
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=600,  # The first run downloads the model.
+        timeout=LONG_DEADLINE,
         check=False,
     )
 
@@ -46,7 +49,7 @@ def assert_one_line_error(result, message):
 
 @pytest.fixture
 def text_file(tmp_path):
-    """As Notepad saves it, with a byte order mark and CRLF, and with blank and repeated lines."""
+    """A file with a byte order mark and CRLF, as Notepad saves it, and blank and repeated lines."""
     path = tmp_path / "lines.txt"
     path.write_text("\n".join([*LINES, "", LINES[0]]), encoding="utf-8-sig", newline="\r\n")
     return path

@@ -1,4 +1,4 @@
-"""Fetches a copy of examples/models and runs its ensemble."""
+"""Copies examples/models, downloads its weights into the copy, and runs its ensemble."""
 
 import os
 import shutil
@@ -12,9 +12,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from serving import Server, as_inputs
-from tokenizers import Tokenizer
+from waiting import LONG_DEADLINE
 
 import servecore as sc
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXTS = ["The cat sat on the mat.", "Où est la gare ?", "", "A kitten lies on a rug.", "far " * 600]
@@ -28,7 +30,7 @@ def copy_models(folder):
 def fetch(models, **environment):
     command = [sys.executable, EXAMPLES / "fetch_models.py", models]
     return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=600
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=LONG_DEADLINE
     )
 
 
@@ -37,7 +39,9 @@ def request(texts):
 
 
 def embed_alone(models, texts):
-    """One text at a time, so with no padding to mask, and pooled in float64."""
+    """Compute reference vectors in float64, one text at a time, so that nothing is padded."""
+    from tokenizers import Tokenizer  # `make test` imports this file without installing it
+
     tokenizer = Tokenizer.from_file(str(models / "tokenizer/1/tokenizer.json")).compile()
     session = onnxruntime.InferenceSession(
         models / "minilm/1/model.onnx", providers=["CPUExecutionProvider"]

@@ -11,7 +11,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
+from waiting import LONG_DEADLINE
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "online"
 
@@ -58,7 +62,7 @@ def run_example(folder):
         command, cwd=folder, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as example:
         try:
-            printed, _ = example.communicate(timeout=240)
+            printed, _ = example.communicate(timeout=LONG_DEADLINE)
         except BaseException:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(example.pid, signal.SIGTERM)
