@@ -9,7 +9,8 @@ import os
 from typing import Any
 
 from servecore.fl import checks
-from servecore.rpc.typed import Ask, record
+from servecore.rpc.typed import TypedRequest as Ask
+from servecore.rpc.typed import record
 
 Facts = dict[str, Any]  # the fields of a report
 

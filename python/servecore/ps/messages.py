@@ -8,7 +8,8 @@ decision behind, and any request that brings the latest lets it catch up.
 from typing import Any, NamedTuple, TypeAlias
 
 from servecore.ps.specs import Array, Spec
-from servecore.rpc.typed import Ask, record
+from servecore.rpc.typed import TypedRequest as Ask
+from servecore.rpc.typed import record
 
 LEADER = 0
 TRAINERS = "trainers"  # their RPC group

@@ -3,7 +3,7 @@
 from servecore.rpc.client.client import Client
 from servecore.rpc.context import Context
 from servecore.rpc.errors import Busy, PeerLost, Refused, RemoteError, Timeout
-from servecore.rpc.server.groups import Member, Presence
+from servecore.rpc.members import Member, Presence
 from servecore.rpc.server.handlers import Request
 from servecore.rpc.server.server import Server
 from servecore.rpc.transport.inbox import Message

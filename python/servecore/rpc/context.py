@@ -1,13 +1,15 @@
 """Where a process stands in its job."""
 
 import dataclasses
+import itertools
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from servecore.rpc.transport import addresses
+from servecore.rpc import addresses
 
 MAX_WORLD_SIZE = 1 << 20
+_MAX_NAMED_RANKS = 64
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 
 
@@ -56,6 +58,15 @@ def check_rank(rank: object, world_size: object) -> None:
         raise ValueError(f"world_size must be an int from 1 to {MAX_WORLD_SIZE}: {world_size!r}")
     if type(rank) is not int or not 0 <= rank < world_size:
         raise ValueError(f"rank must be an int from 0 to {world_size - 1}, not {rank!r}")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Format ranks for an error message, as "rank 3" or "ranks 0, 2". A long list is cut short."""
+    first = list(itertools.islice(ranks, _MAX_NAMED_RANKS + 1))
+    listed = ", ".join(map(str, first[:_MAX_NAMED_RANKS]))
+    if len(first) > _MAX_NAMED_RANKS:
+        listed += " and more"
+    return f"rank {listed}" if len(first) == 1 else f"ranks {listed}"
 
 
 def _read(name: str) -> int:

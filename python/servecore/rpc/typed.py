@@ -8,14 +8,14 @@ from typing import Any, Generic, TypeVar, dataclass_transform
 from servecore.errors import InvalidRequest
 from servecore.rpc.client.client import Client
 from servecore.rpc.errors import Busy, PeerLost, Refused, RemoteError, Timeout
-from servecore.rpc.server.groups import Member
+from servecore.rpc.members import Member
 from servecore.rpc.server.handlers import Request
 from servecore.rpc.server.server import Server
 from servecore.values import register_node
 
 _Class = TypeVar("_Class", bound=type)
 _Reply = TypeVar("_Reply")
-_Ask = TypeVar("_Ask", bound="Ask[Any]")
+_Request = TypeVar("_Request", bound="TypedRequest[Any]")
 
 _SHARED_ERRORS: tuple[type[Exception], ...] = (InvalidRequest, Busy, PeerLost, Refused, Timeout)
 
@@ -27,14 +27,19 @@ def record(cls: _Class) -> _Class:
     return register_node(cls)
 
 
-class Ask(Generic[_Reply]):
+class TypedRequest(Generic[_Reply]):
     """The base of a request. Its parameter is the type of the reply.
 
     It travels as its fields, which the codec handles without calling Python.
     """
 
 
-def handle(server: Server, kind: type[_Ask], handler: Callable[[Member, _Ask], object]) -> None:
+Ask = TypedRequest  # the former name: write TypedRequest, and delete this once nothing uses it
+
+
+def handle(
+    server: Server, kind: type[_Request], handler: Callable[[Member, _Request], object]
+) -> None:
     def run(request: Request, *fields: object) -> object:
         return handler(request.client, kind(*fields))
 
@@ -48,21 +53,23 @@ class Caller:
         self.client = client
         self._errors = {error.__name__: error for error in (*_SHARED_ERRORS, *errors)}
 
-    def call(self, ask: Ask[_Reply], server: int = 0, timeout: float | None = None) -> _Reply:
+    def call(
+        self, request: TypedRequest[_Reply], server: int = 0, timeout: float | None = None
+    ) -> _Reply:
         try:
             reply: _Reply = self.client.call(
-                type(ask).__name__, *vars(ask).values(), server=server, timeout=timeout
+                type(request).__name__, *vars(request).values(), server=server, timeout=timeout
             )
         except RemoteError as error:
             raise self.restored(error) from None
         return reply
 
     def submit(
-        self, ask: Ask[_Reply], server: int = 0, timeout: float | None = None
+        self, request: TypedRequest[_Reply], server: int = 0, timeout: float | None = None
     ) -> Future[_Reply]:
         """Start a request, whose outcome `result` gives."""
         return self.client.submit(
-            type(ask).__name__, *vars(ask).values(), server=server, timeout=timeout
+            type(request).__name__, *vars(request).values(), server=server, timeout=timeout
         )
 
     def result(self, future: Future[_Reply]) -> _Reply:

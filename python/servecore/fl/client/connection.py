@@ -9,7 +9,8 @@ from typing import Any
 from servecore import rpc
 from servecore.fl.messages import DISMISSAL
 from servecore.rpc.checks import MAX_SECONDS
-from servecore.rpc.typed import Ask, Caller
+from servecore.rpc.typed import Caller
+from servecore.rpc.typed import TypedRequest as Ask
 
 _GLANCE_SECONDS = 0.1  # between looks at whether the coordinator is there, or has dismissed us
 _RETRY_SECONDS = 0.05

@@ -21,8 +21,8 @@ from servecore.ps.settings import integer
 from servecore.ps.specs import DenseSpec, TableSpec
 from servecore.rpc import checks, context
 from servecore.rpc.transport import wire
+from servecore.rpc.transport.futures import in_background
 from servecore.rpc.transport.keys import PublicKeys, StrPath
-from servecore.rpc.transport.outcomes import in_background
 
 _Spec = TypeVar("_Spec", DenseSpec, TableSpec)
 

@@ -13,7 +13,7 @@ from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
 from servecore.ps.client.gradients import Gradients
 from servecore.ps.client.shards import Shards
-from servecore.rpc.transport.outcomes import in_background
+from servecore.rpc.transport.futures import in_background
 
 _Result = TypeVar("_Result")
 

@@ -8,7 +8,7 @@ from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
 from servecore.ps.server.registry import Roster
 from servecore.rpc import Member, PeerLost
-from servecore.rpc.server.groups import name_ranks
+from servecore.rpc.context import name_ranks
 
 
 @dataclasses.dataclass(slots=True)

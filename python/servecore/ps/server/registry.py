@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from servecore.rpc import Member, PeerLost, Timeout
-from servecore.rpc.server.groups import name_ranks
+from servecore.rpc.context import name_ranks
 
 
 class Standing(enum.Enum):

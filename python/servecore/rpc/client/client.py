@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from servecore.errors import InvalidRequest
-from servecore.rpc import checks, context, process
-from servecore.rpc.client.driver import Driver
-from servecore.rpc.client.link import Link, Settings
+from servecore.rpc import addresses, checks, context
+from servecore.rpc.client.io_loop import Driver
+from servecore.rpc.client.session import Link, Settings
 from servecore.rpc.errors import PeerLost, Refused, Timeout
-from servecore.rpc.transport import addresses, wire
+from servecore.rpc.transport import process, wire
 from servecore.rpc.transport.channel import Outgoing
+from servecore.rpc.transport.futures import Blocking, Outcome, Pending
 from servecore.rpc.transport.inbox import Inbox, Message
 from servecore.rpc.transport.keys import Keys, PublicKeys, StrPath, as_keys, public_keys
-from servecore.rpc.transport.outcomes import Blocking, Outcome, Pending
 
 DEFAULT_TIMEOUT = 60.0
 _FIRST_ATTEMPT_SECONDS = 2.0

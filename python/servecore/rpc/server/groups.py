@@ -1,45 +1,13 @@
 """A group's members and its barrier. The server's lock is held around every method."""
 
-import dataclasses
-import enum
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeAlias
 
+from servecore.rpc.context import name_ranks
 from servecore.rpc.errors import PeerLost, Timeout
+from servecore.rpc.members import Presence
 
 Release: TypeAlias = Callable[[PeerLost | Timeout | None], None]
-
-_NAMED_RANKS = 64
-
-
-@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
-class Member:
-    """A client, as its server knows it."""
-
-    id: int  # of the (group, rank) pair
-    group: str | None  # None if it is in a group of its own
-    rank: int
-    world_size: int
-    key: str | None  # its public key, if the server has keys
-    incarnation: int  # tells it from a client that had its place before
-
-    def __str__(self) -> str:
-        if self.group is None:
-            return f"client {self.id}"
-        return f"rank {self.rank} of group {self.group!r}"
-
-
-class Presence(enum.Enum):
-    JOINED = "joined"  # also after LOST, if it comes back
-    LOST = "lost"
-    LEFT = "left"
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    first = list(itertools.islice(ranks, _NAMED_RANKS + 1))
-    listed = ", ".join(map(str, first[:_NAMED_RANKS])) + " and more" * (len(first) > _NAMED_RANKS)
-    return f"rank {listed}" if len(first) == 1 else f"ranks {listed}"
 
 
 class Group:

@@ -10,13 +10,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
-from servecore.rpc.server.groups import Member, Presence
+from servecore.rpc.members import Member, Presence
 from servecore.rpc.transport import wire
-from servecore.rpc.transport.outcomes import in_background
-
-Respond: TypeAlias = Callable[[int, wire.Packed], None]
+from servecore.rpc.transport.futures import in_background
+from servecore.rpc.transport.process import Respond
 
 # A server serves once it is entered, which is just before its handlers are registered.
 _START_UP_SECONDS = 1.0

@@ -2,7 +2,8 @@
 
 import os
 
-from servecore.rpc.transport import addresses, sockets
+from servecore.rpc import addresses
+from servecore.rpc.transport import sockets
 from servecore.rpc.transport.keys import Keys, PublicKeys, StrPath, as_keys, judge, public_keys
 from servecore.rpc.transport.sockets import Socket, zmq
 

@@ -9,19 +9,20 @@ from functools import partial
 from typing import Any, Self, TypeVar, overload
 
 from servecore.errors import InvalidRequest
-from servecore.rpc import checks, context, process
+from servecore.rpc import checks, context
 from servecore.rpc.errors import Busy, PeerLost, Timeout
-from servecore.rpc.server.groups import Member, Presence
-from servecore.rpc.server.handlers import Handlers, Respond
+from servecore.rpc.members import Member, Presence
+from servecore.rpc.server.handlers import Handlers
 from servecore.rpc.server.listener import Listener
-from servecore.rpc.server.roster import Session
-from servecore.rpc.server.switchboard import Switchboard
-from servecore.rpc.server.workers import Workers
-from servecore.rpc.transport import sockets, wire
+from servecore.rpc.server.router import Switchboard
+from servecore.rpc.server.sessions import Session
+from servecore.rpc.server.thread_pool import Workers
+from servecore.rpc.transport import process, sockets, wire
 from servecore.rpc.transport.channel import Later, Outgoing, run_later
+from servecore.rpc.transport.futures import Pending
 from servecore.rpc.transport.inbox import Inbox, Message
 from servecore.rpc.transport.keys import Keys, PublicKeys, StrPath
-from servecore.rpc.transport.outcomes import Pending
+from servecore.rpc.transport.process import Respond
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TICK = 0.05

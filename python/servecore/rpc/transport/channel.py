@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from servecore.errors import InvalidRequest
 from servecore.rpc.errors import Busy
 from servecore.rpc.transport import wire
-from servecore.rpc.transport.outcomes import Outcome
+from servecore.rpc.transport.futures import Outcome
 from servecore.rpc.transport.wire import HEADER, Packed, Received, Violation
 
 Later: TypeAlias = deque[Callable[[], object]]

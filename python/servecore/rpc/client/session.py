@@ -12,14 +12,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from servecore.rpc import process
-from servecore.rpc.client.driver import Driver
+from servecore.rpc import addresses
+from servecore.rpc.client.io_loop import Driver
 from servecore.rpc.errors import PeerLost, Refused, Timeout
-from servecore.rpc.transport import addresses, sockets, wire
+from servecore.rpc.transport import process, sockets, wire
 from servecore.rpc.transport.channel import Channel, Outgoing
+from servecore.rpc.transport.futures import Blocking
 from servecore.rpc.transport.inbox import Inbox
 from servecore.rpc.transport.keys import Keys
-from servecore.rpc.transport.outcomes import Blocking
 from servecore.rpc.transport.sockets import NO_WAIT, Socket, zmq
 
 _QUEUE_SIZE = 1024  # until the server has named its own

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from servecore.rpc import addresses
 from servecore.rpc.errors import PeerLost, Refused, Timeout
-from servecore.rpc.server.groups import Member, Presence
-from servecore.rpc.server.roster import Hello, Roster, Session
-from servecore.rpc.transport import addresses, sockets, wire
+from servecore.rpc.members import Member, Presence
+from servecore.rpc.server.sessions import Hello, Roster, Session
+from servecore.rpc.transport import sockets, wire
 from servecore.rpc.transport.channel import Channel, Later
 from servecore.rpc.transport.sockets import NO_WAIT, Socket, zmq
 

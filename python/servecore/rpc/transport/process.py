@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import TypeAlias
 
-from servecore.rpc.server.handlers import Respond
-from servecore.rpc.transport.wire import Received
+from servecore.rpc.transport.wire import Packed, Received
 
+Respond: TypeAlias = Callable[[int, Packed], None]
 # Takes a client's token, a call and whether to run it on this thread. Returns whether it took it.
 Direct: TypeAlias = Callable[[str, Received, Respond, bool], bool]
 

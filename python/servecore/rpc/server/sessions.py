@@ -13,7 +13,8 @@ from typing import Any
 
 from servecore.rpc.context import check_rank
 from servecore.rpc.errors import PeerLost, Refused
-from servecore.rpc.server.groups import Group, Member, Presence
+from servecore.rpc.members import Member, Presence
+from servecore.rpc.server.groups import Group
 from servecore.rpc.transport.channel import Channel
 
 _LOST_AFTER, _FORGOTTEN_AFTER = 0.1, 6.0

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from servecore.rpc.transport.channel import Later, run_later
-from servecore.rpc.transport.outcomes import Outcome
+from servecore.rpc.transport.futures import Outcome
 from servecore.rpc.transport.sockets import Socket, zmq
 
 _Result = TypeVar("_Result")
