@@ -1,6 +1,6 @@
 """Loading, swapping and running models."""
 
-from servecore.models.agents.chain import Agent, AgentModel
+from servecore.models.agents.base import Agent, AgentModel
 from servecore.models.backends.base import Backend, InstanceSpec
 from servecore.models.config import read_config
 from servecore.models.config.supported import ConfigWarning

@@ -1,7 +1,7 @@
 """The built-in `checksum` agent."""
 
 from servecore.artifacts import file_digest
-from servecore.models.agents.chain import Agent, AgentModel
+from servecore.models.agents.base import Agent, AgentModel
 from servecore.models.files import confined
 
 

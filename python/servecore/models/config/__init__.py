@@ -1,6 +1,6 @@
 """Triton's model configuration, read and written by protobuf, which is imported on first use."""
 
-from servecore.models.config.text import (
+from servecore.models.config.formats import (
     format_config,
     parse_config,
     read_config,

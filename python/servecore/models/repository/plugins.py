@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from servecore.errors import InvalidConfig
-from servecore.models.agents.chain import Agent
+from servecore.models.agents.base import Agent
 from servecore.models.backends.base import Backend
 from servecore.models.config.types import Config
 

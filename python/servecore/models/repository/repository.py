@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 from servecore.artifacts import check_name
 from servecore.cache import Cache
 from servecore.errors import Error, InvalidRequest, ModelNotFound, ModelUnavailable
-from servecore.models.agents.chain import Agent
+from servecore.models.agents.base import Agent
 from servecore.models.backends.base import Backend
 from servecore.models.config import parse_config
 from servecore.models.config.types import Config

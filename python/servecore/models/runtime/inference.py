@@ -13,12 +13,12 @@ from servecore.cache.singleflight.compute import (
 )
 from servecore.errors import InferenceError, InvalidRequest, ModelUnavailable
 from servecore.models.backends.base import Tensors
+from servecore.models.backends.streams import Streams
 from servecore.models.lifecycle.loaded_version import Handle, LoadedVersion
 from servecore.models.runtime import request_stats
 from servecore.models.runtime.request_stats import HIT_NS, HITS, LAST_AT
 from servecore.models.runtime.resolved_members import ResolvedMembers
 from servecore.models.runtime.served import Served
-from servecore.models.runtime.streams import Streams
 
 Inputs = Mapping[str, Any]
 Names = Iterable[str] | None

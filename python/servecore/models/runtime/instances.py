@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from servecore.models import forks
 from servecore.models.backends.base import Backend, InstanceSpec, Tensors
 from servecore.models.backends.device_tensors import host_copies, wait_for
-from servecore.models.runtime.streams import Streams
+from servecore.models.backends.streams import Streams
 
 Result = TypeVar("Result")
 

@@ -12,9 +12,9 @@ from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
 from servecore.models.backends.base import Backend, InstanceSpec, Tensors
 from servecore.models.backends.device_tensors import on_device, own_copy
 from servecore.models.backends.options import check_settings, logger
-from servecore.models.backends.python import utils
+from servecore.models.backends.python import pb_utils
+from servecore.models.backends.python.event_loop import Loop
 from servecore.models.backends.python.imports import Imports
-from servecore.models.backends.python.loop import Loop
 from servecore.models.backends.python.messages import (
     InferenceRequest,
     InferenceResponse,
@@ -46,7 +46,9 @@ class PythonBackend(Backend):
         self._name = spec.instance_name
         self._model: Any = None
         self._loop: Loop | None = None
-        self._imports = Imports(spec.location, spec.file, {utils.NAME: utils.make_module(spec)})
+        self._imports = Imports(
+            spec.location, spec.file, {pb_utils.NAME: pb_utils.make_module(spec)}
+        )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._release)
             self._call(self._load, spec)

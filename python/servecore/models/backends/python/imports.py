@@ -23,8 +23,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from servecore.models.backends.python.module_proxies import stand_ins
 from servecore.models.backends.python.sources import Found, Sources
-from servecore.models.backends.python.stand_ins import stand_ins
 
 _PREFIX = "_servecore_model_"
 _ANY_PACKAGE = re.compile(rf"^{_PREFIX}\d+\.")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.models.backends.device_tensors import on_device, plain, to_dlpack
-from servecore.models.backends.python.capsules import runs_backwards
+from servecore.models.backends.python.dlpack import runs_backwards
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
 from servecore.models.config.datatypes import data_type_in
 from servecore.values.frameworks import find_torch

@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from servecore.models import forks
-from servecore.models.runtime.streams import Streams
+from servecore.models.backends.streams import Streams
 
 
 class Loop:

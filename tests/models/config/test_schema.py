@@ -9,7 +9,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from servecore.models.config import format_config, parse_config, read_config
 from servecore.models.config.schema import schema
 
-CASES = Path(__file__).resolve().parents[3] / "shared" / "triton-configs" / "cases.jsonl"
+CASES = Path(__file__).resolve().parents[4] / "shared" / "triton-configs" / "cases.jsonl"
 
 
 def facts(descriptor):

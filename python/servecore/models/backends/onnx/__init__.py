@@ -12,8 +12,8 @@ import numpy as np
 from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
 from servecore.extras import require
 from servecore.models.backends.base import Backend, InstanceSpec, Tensors
-from servecore.models.backends.onnx_file import mapped, read_outline
-from servecore.models.backends.onnx_graph import read_ports, reconcile
+from servecore.models.backends.onnx.file_scan import mapped, read_outline
+from servecore.models.backends.onnx.graph import read_ports, reconcile
 from servecore.models.backends.options import Parser, choice, count, flag, logger, read_options
 from servecore.models.backends.strings import as_bytes, as_text
 from servecore.models.config.datatypes import data_type_of, numpy_dtype
