@@ -19,7 +19,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(pybind11 CONFIG REQUIRED)
 
 # The bindings compile as one unit, so that pybind11 is parsed once for all of them.
-file(GLOB bind_sources CONFIGURE_DEPENDS csrc/bind/*.cc)
+file(GLOB_RECURSE bind_sources CONFIGURE_DEPENDS csrc/bind/*.cc)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cc)
 pybind11_add_module(_core NO_EXTRAS ${bind_sources} ${cuda_sources})
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

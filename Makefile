@@ -1,10 +1,8 @@
 # Each target installs what it needs into .venv. CONTRIBUTING.md describes the targets.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE_SOURCES := $(wildcard csrc/*/* cmake/*) CMakeLists.txt
-CXX_FILES := $(wildcard csrc/*/*.h csrc/*/*.cc csrc/*/*.cu tests/native/*.h tests/native/*.cc \
-    tests/cuda/*.cc tests/cuda/driver/native/*.h tests/cuda/driver/native/*.cc \
-    tests/native/kills/*)
+NATIVE_SOURCES := $(shell find csrc cmake -type f) CMakeLists.txt
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 # A test that hangs prints every thread's stack and fails.
 PYTEST := $(BIN)/python -m pytest -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -70,7 +68,8 @@ lint: .venv/lint.group .venv/bench.group build/address/build.ninja
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	printf '%s\n' csrc/core/*.cc | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p build/address
+	find csrc/core csrc/sparse -name '*.cc' | \
+	    xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p build/address
 
 format: .venv/lint.group
 	$(BIN)/ruff check --fix --quiet --exit-zero

@@ -10,19 +10,19 @@ include(${CMAKE_CURRENT_LIST_DIR}/xxhash.cmake)
 find_package(Threads REQUIRED)
 
 cmake_path(SET csrc NORMALIZE ${CMAKE_CURRENT_LIST_DIR}/../csrc)
-file(GLOB core_sources CONFIGURE_DEPENDS ${csrc}/core/*.cc)
-list(REMOVE_ITEM core_sources ${csrc}/core/digest_path.cc)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS ${csrc}/core/*.cc ${csrc}/sparse/*.cc)
+list(REMOVE_ITEM core_sources ${csrc}/core/hash/digest_path.cc)
 add_library(servecore_core STATIC ${core_sources})
 target_include_directories(servecore_core PUBLIC ${csrc})
 target_link_libraries(servecore_core PUBLIC Threads::Threads)
 
 # Updates must give the same bits on every machine, and errno would keep sqrt from vectorizing.
-set_source_files_properties(${csrc}/core/optimizer.cc PROPERTIES
+set_source_files_properties(${csrc}/sparse/optimizer.cc PROPERTIES
                             COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno;-fno-lto")
 
 # One build of the hash for each instruction set. digest.cc chooses among them at run time.
 function(add_digest_path name symbol)
-  add_library(digest_${name} OBJECT ${csrc}/core/digest_path.cc)
+  add_library(digest_${name} OBJECT ${csrc}/core/hash/digest_path.cc)
   target_include_directories(digest_${name} PRIVATE ${csrc})
   target_include_directories(digest_${name} SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
   target_compile_definitions(digest_${name} PRIVATE DIGEST_NAME="${name}" DIGEST_SYMBOL=${symbol})

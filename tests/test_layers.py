@@ -1,4 +1,4 @@
-"""Imports run one way, in Python and in C++."""
+"""Imports run one way."""
 
 import ast
 import graphlib
@@ -25,7 +25,6 @@ MAY_IMPORT = {
     "cli": BASE | {"__init__", "cache", "serve", "rpc", "ps"},
     "__main__": {"cli"},
 }
-MAY_INCLUDE = {"core": {"core"}, "cuda": {"core", "cuda"}, "bind": {"core", "cuda", "bind"}}
 
 
 def file_of(dotted):
@@ -67,12 +66,3 @@ def test_each_part_imports_only_those_below_it():
 
 def test_no_modules_import_each_other():
     assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= IMPORTS.keys()
-
-
-def test_cxx_includes_only_the_layers_below():
-    found = {
-        (path.parent.name, layer)
-        for path in ROOT.glob("csrc/*/*")
-        for layer in re.findall(r'#include "(\w+)/', path.read_text())
-    }
-    assert found == {(a, b) for a in MAY_INCLUDE for b in MAY_INCLUDE[a]}

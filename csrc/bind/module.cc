@@ -1,13 +1,23 @@
 // The one file that defines NumPy's table of functions; all others only refer to it.
 #define SERVECORE_DEFINE_NUMPY_API
 
-#include "bind/cache.h"
-#include "bind/call_site.h"
-#include "bind/device.h"
-#include "bind/digest.h"
-#include "bind/key.h"
-#include "bind/lease.h"
-#include "bind/topics.h"
+#include "bind/python/c_api.h"
+
+namespace servecore::bind {
+
+void init_digest(py::module_& module);     // codec/digest.cc
+void init_codec(py::module_& module);      // codec/bindings.cc
+void init_device(py::module_& module);     // device/bindings.cc
+void init_store(py::module_& module);      // cache/store.cc
+void init_key(py::module_& module);        // cache/key.cc
+void init_lease(py::module_& module);      // cache/lease.cc
+void init_cache(py::module_& module);      // cache/cache.cc
+void init_call_site(py::module_& module);  // cache/call_site.cc
+void init_batch(py::module_& module);      // rows/batch.cc
+void init_remote(py::module_& module);     // cache/remote.cc
+void init_sparse(py::module_& module);     // sparse/bindings.cc
+
+}  // namespace servecore::bind
 
 PYBIND11_MODULE(_core, module) {
   using namespace servecore::bind;
@@ -22,5 +32,5 @@ PYBIND11_MODULE(_core, module) {
   init_call_site(module);
   init_batch(module);
   init_remote(module);
-  init_table(module);
+  init_sparse(module);
 }

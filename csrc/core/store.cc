@@ -4,8 +4,8 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "core/clock.h"
-#include "core/placement.h"
+#include "core/base/clock.h"
+#include "core/eviction/placement.h"
 
 namespace servecore {
 namespace {

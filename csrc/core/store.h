@@ -15,10 +15,10 @@
 #include <span>
 #include <utility>
 
-#include "core/digest.h"
-#include "core/gate.h"
-#include "core/ledger.h"
-#include "core/region.h"
+#include "core/hash/digest.h"
+#include "core/memory/region.h"
+#include "core/shared/membership.h"
+#include "core/store/state.h"
 
 namespace servecore {
 

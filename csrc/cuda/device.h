@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/region.h"
+#include "core/base/bytes.h"
 #include "cuda/driver.h"
 
 namespace servecore::cuda {

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "core/digest.h"
+#include "core/hash/digest.h"
 #include "cuda/device.h"
 
 namespace servecore::cuda {

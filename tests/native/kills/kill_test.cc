@@ -8,8 +8,8 @@
 #include <functional>
 #include <thread>
 
-#include "scene.h"
-#include "victim.h"
+#include "kills/shared_store_fixture.h"
+#include "kills/stepped_process.h"
 
 namespace {
 

@@ -1,0 +1,232 @@
+#include "bind/cache/cache.h"
+
+#include <array>
+
+#include "bind/python/argument_parser.h"
+#include "core/base/reduce.h"
+
+namespace servecore::bind {
+namespace {
+
+struct CacheObject {
+  PyObject header;
+  CacheState state;
+};
+
+PyTypeObject* cache_type = nullptr;
+
+CacheState& state_of(PyObject* self) { return reinterpret_cast<CacheObject*>(self)->state; }
+
+PyObject* new_cache(PyTypeObject* type, PyObject* /*args*/, PyObject* /*kwargs*/) {
+  PyObject* self = type->tp_alloc(type, 0);
+  if (self != nullptr) new (&state_of(self)) CacheState();
+  return self;
+}
+
+void dealloc_cache(PyObject* self) {
+  state_of(self).~CacheState();
+  free_instance(self);
+}
+
+PyObject* cache_open(PyObject* self, PyObject* args) {
+  return guarded([&] {
+    const auto [owner, ttl, exact, remote] =
+        py::handle(args).cast<std::tuple<py::object, py::object, bool, py::object>>();
+    CacheState& cache = state_of(self);
+    if (cache.store != nullptr) throw py::value_error("a cache cannot be opened twice");
+    cache.ttl_ns = ttl_from(ttl.ptr(), 0);
+    cache.exact = exact;
+    cache.store = owner.cast<cuda::DeviceStore*>();
+    cache.origin = cache.store->origin();
+    if (!remote.is_none()) cache.remote = remote;
+    cache.store_owner = owner;
+    return py::none();
+  });
+}
+
+PyObject* cache_close(PyObject* self, PyObject* /*unused*/) {
+  return guarded([&] {
+    state_of(self).store_owner = {};
+    if (const py::object remote = std::move(state_of(self).remote)) remote.attr("close")();
+    return py::none();
+  });
+}
+
+PyObject* cache_remote(PyObject* self, void* /*closure*/) {
+  const py::object& remote = state_of(self).remote;
+  return Py_NewRef(remote ? remote.ptr() : Py_None);
+}
+
+PyObject* cache_closed(PyObject* self, void* /*closure*/) {
+  return PyBool_FromLong(!state_of(self).store_owner);
+}
+
+PyObject* cache_store(PyObject* self, void* /*closure*/) {
+  return guarded([&] { return Access(state_of(self)).cache().store_owner; });
+}
+
+PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  return guarded([&] {
+    static const Signature<3> signature("key", {"request", "model", "version"}, 2, 1);
+    const auto [request, model, given_version] = signature.parse(args, count, keywords);
+    PyObject* version = given_version == nullptr ? Py_None : given_version;
+
+    const Access access(state_of(self));
+    CacheState& cache = access.cache();
+    const std::uintptr_t names =
+        reinterpret_cast<std::uintptr_t>(model) ^ (reinterpret_cast<std::uintptr_t>(version) << 1U);
+    KeyPrefix& prefix = cache.prefixes[reduce(static_cast<std::uint32_t>(names >> 4U) * 0x9E3779B1U,
+                                              cache.prefixes.size())];
+    RequestEncoder encoder = access.new_request();
+    KeyDraft draft(encoder.head());
+    const Stamp stamp = prefix.write(encoder.head(), access.store(), model, version);
+    encoder.sorted_tree(request, "request");
+    const Key key = encoder.key(stamp);
+    access.store().prefetch(key.digest);
+    return draft.finish(key, cache.origin);
+  });
+}
+
+// Returns null on a miss.
+[[gnu::noinline]] py::object ask_remote(py::object remote, PyObject* key) {
+  py::object response = remote.attr("get")(py::handle(key));
+  return response.ptr() == key ? py::object() : response;
+}
+
+template <bool kAsksRemote>
+PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  return guarded([&] {
+    static const Signature<3> signature("get", {"key", "default", "copy"}, 1, 2);
+    const auto [given_key, fallback, copy] = signature.parse(args, count, keywords);
+    const int lend = copy == nullptr ? 0 : PyObject_Not(copy);
+    check(lend);
+
+    Access access(state_of(self));
+    KeyObject& key = key_from(given_key, access.cache().origin);
+    py::object response = access.get(key.key, {.lend = lend != 0});
+    if (response) return response;
+    if (kAsksRemote && access.cache().remote) {
+      if (py::object found = ask_remote(access.cache().remote, given_key)) return found;
+    }
+    key.missed_ns = now_ns();
+    return keep(fallback == nullptr ? Py_None : fallback);
+  });
+}
+
+// A second look, for a caller whose miss is already counted. Returns the key itself on a miss.
+PyObject* cache_peek(PyObject* self, PyObject* key) {
+  return guarded([&] {
+    Access access(state_of(self));
+    const py::object response = access.get(key_from(key, access.cache().origin).key, kUncounted);
+    return response ? response : keep(key);
+  });
+}
+
+PyObject* cache_put(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  return guarded([&] {
+    static const Signature<3> signature("put", {"key", "response", "ttl"}, 2, 2);
+    const auto [key, response, ttl] = signature.parse(args, count, keywords);
+    Access access(state_of(self));
+    return py::bool_(access.put(key_from(key, access.cache().origin), response,
+                                ttl_from(ttl, access.cache().ttl_ns)));
+  });
+}
+
+PyObject* cache_delete(PyObject* self, PyObject* const* args, Py_ssize_t count,
+                       PyObject* keywords) {
+  return guarded([&] {
+    static const Signature<1> signature("delete", {"key"}, 1, 1);
+    const auto [key] = signature.parse(args, count, keywords);
+    const Access access(state_of(self));
+    Store& store = access.store();
+    const bool may_wait = store.gate().is_shared();
+    Key doomed = key_from(key, access.cache().origin).key;
+    if (may_wait) doomed = without_gil([&] { return store.for_removal(doomed); });
+    // The server's copy goes first, or a lookup could bring it back.
+    const py::object remote = access.cache().remote;
+    const bool was_remote =
+        remote && remote.attr("delete")(new_key(doomed, access.cache().origin)).cast<bool>();
+    const auto erase = [&] { return store.erase(doomed); };
+    const bool was_here = may_wait ? without_gil(erase) : erase();
+    return py::bool_(was_here || was_remote);
+  });
+}
+
+constexpr const char* kKeyDoc = R"(key($self, /, request, *, model, version=None)
+--
+
+Hash a request once, for get, put and delete.
+
+The order of a top-level dict's names does not count. Version 1 and "1" are the same.
+A key made before `invalidate` or `clear` finds and stores nothing after it.)";
+
+constexpr const char* kGetDoc = R"(get($self, /, key, default=None, *, copy=True)
+--
+
+Return the response for a key, or `default` on a miss.
+
+With `copy=False`, NumPy arrays are read-only views that keep their entry's memory in use.)";
+
+constexpr const char* kPutDoc = R"(put($self, /, key, response, *, ttl=None)
+--
+
+Store a copy of a response, and return whether the cache now holds one for the key.
+
+A key that is already held keeps its first response. `ttl`, in seconds, overrides the cache's.)";
+
+constexpr const char* kDeleteDoc = R"(delete($self, /, key)
+--
+
+Remove a key's entry, and return whether there was one.)";
+
+constexpr const char* kCloseDoc = R"(close($self, /)
+--
+
+Send what is queued for a remote tier, and give the memory back once no borrowed array needs it.
+Any further use raises ValueError.)";
+
+}  // namespace
+
+CacheState& cache_from(py::handle object) {
+  if (PyObject_TypeCheck(object.ptr(), cache_type) == 0) {
+    throw py::type_error("expected a Cache, not " + type_name(object));
+  }
+  return state_of(object.ptr());
+}
+
+void init_cache(py::module_& module) {
+  constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
+  static std::array<PyMethodDef, 9> methods{{
+      {"key", as_method(cache_key), kFast, kKeyDoc},
+      {"get", as_method(cache_get<true>), kFast, kGetDoc},
+      {"_get_local", as_method(cache_get<false>), kFast, nullptr},
+      {"put", as_method(cache_put), kFast, kPutDoc},
+      {"delete", as_method(cache_delete), kFast, kDeleteDoc},
+      {"close", cache_close, METH_NOARGS, kCloseDoc},
+      {"_peek", cache_peek, METH_O, nullptr},
+      {"_open", cache_open, METH_VARARGS, nullptr},
+  }};
+  static std::array<PyGetSetDef, 4> properties{{
+      {"closed", cache_closed, nullptr, "Whether close() was called.", nullptr},
+      {"_remote", cache_remote, nullptr, nullptr, nullptr},
+      {"_store", cache_store, nullptr, nullptr, nullptr},
+  }};
+  std::array slots{slot(Py_tp_new, new_cache), slot(Py_tp_dealloc, dealloc_cache),
+                   slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, properties.data()),
+                   PyType_Slot{}};
+  cache_type = add_type(module, {"servecore._core.CacheBase", sizeof(CacheObject), 0,
+                                 Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots.data()});
+  // The interpreter calls a C method directly only on an instance of the very class that defines
+  // it.
+  module.def("define_methods", [](const py::type& subclass) {
+    auto* type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
+    if (PyType_IsSubtype(type, cache_type) == 0) throw py::type_error("expected a cache class");
+    for (PyMethodDef* method = methods.data(); method->ml_name != nullptr; ++method) {
+      subclass.attr(method->ml_name) = own(PyDescr_NewMethod(type, method));
+    }
+  });
+  module.def("check_names", &check_names);
+  module.def("check_ttl", [](py::handle ttl) { ttl_from(ttl.ptr(), 0); });
+}
+
+}  // namespace servecore::bind

@@ -1,0 +1,122 @@
+#include "bind/cache/key.h"
+
+#include <algorithm>
+#include <array>
+
+#include "bind/codec/digest.h"
+
+namespace servecore::bind {
+namespace {
+
+PyTypeObject* key_type = nullptr;
+
+// A key for 1 KiB of data is too large for Python's allocator and for malloc's fast path. So such
+// keys all get this much room, and the last one to die is kept for the next.
+constexpr Py_ssize_t kRecycledRoom = 1280;
+KeyObject* spare_key = nullptr;
+
+bool is_recycled(Py_ssize_t room) { return room > kRecycledRoom / 2 && room <= kRecycledRoom; }
+
+py::object allocate_key(Py_ssize_t room) {
+  if (is_recycled(room) && spare_key != nullptr) {
+    return own(PyObject_Init(&std::exchange(spare_key, nullptr)->header.ob_base, key_type));
+  }
+  auto* key = PyObject_NewVar(KeyObject, key_type, is_recycled(room) ? kRecycledRoom : room);
+  if (key == nullptr) raise_current();
+  key->missed_ns = 0;
+  key->adopted = nullptr;
+  return own(&key->header.ob_base);
+}
+
+std::byte* room_of(KeyObject& key) { return reinterpret_cast<std::byte*>(&key + 1); }
+
+KeyObject& as_key(PyObject* object) { return *reinterpret_cast<KeyObject*>(object); }
+
+void dealloc_key(PyObject* self) {
+  if (Py_SIZE(self) == kRecycledRoom && spare_key == nullptr) {
+    spare_key = &as_key(self);
+    spare_key->missed_ns = 0;
+    Py_DECREF(key_type);
+    return;
+  }
+  std::free(as_key(self).adopted);
+  free_instance(self);
+}
+
+Py_hash_t hash_key(PyObject* self) {
+  return static_cast<Py_hash_t>(as_key(self).key.digest.low >> 1U);
+}
+
+PyObject* compare_keys(PyObject* self, PyObject* other, int operation) {
+  if (!Py_IS_TYPE(other, key_type) || (operation != Py_EQ && operation != Py_NE)) {
+    Py_RETURN_NOTIMPLEMENTED;
+  }
+  const KeyObject& left = as_key(self);
+  const KeyObject& right = as_key(other);
+  const bool equal = left.origin == right.origin && left.key.digest == right.key.digest &&
+                     left.key.stamp.epoch == right.key.stamp.epoch &&
+                     as_text(left.key.request) == as_text(right.key.request);
+  return PyBool_FromLong(equal == (operation == Py_EQ));
+}
+
+PyObject* key_digest(PyObject* self, void* /*closure*/) {
+  return guarded([&] { return as_int(as_key(self).key.digest); });
+}
+
+}  // namespace
+
+py::object new_key(const Key& key, std::uint64_t origin, Writer* frame) {
+  const bool adopt = frame != nullptr && frame->on_heap() && frame->size() == key.request.size();
+  py::object object = allocate_key(adopt ? 0 : std::ssize(key.request));
+  KeyObject& made = as_key(object.ptr());
+  made.key = key;
+  made.origin = origin;
+  if (adopt) {
+    made.adopted = frame->release();
+  } else {
+    copy_bytes(key.request, room_of(made));
+    made.key.request = {room_of(made), key.request.size()};
+  }
+  return object;
+}
+
+KeyDraft::KeyDraft(Writer& frame) : frame_(&frame), draft_(allocate_key(kRecycledRoom)) {
+  frame.start_in({room_of(as_key(draft_.ptr())), kRecycledRoom});
+}
+
+py::object KeyDraft::finish(const Key& key, std::uint64_t origin) {
+  if (frame_->on_heap() || !is_recycled(std::ssize(key.request)))
+    return new_key(key, origin, frame_);
+  as_key(draft_.ptr()).key = key;
+  as_key(draft_.ptr()).origin = origin;
+  return std::move(draft_);
+}
+
+KeyObject& key_from(py::handle object, std::uint64_t origin) {
+  if (!Py_IS_TYPE(object.ptr(), key_type)) [[unlikely]] {
+    throw py::type_error("expected a key from Cache.key(), not " + type_name(object));
+  }
+  KeyObject& key = as_key(object.ptr());
+  if (key.origin != origin) [[unlikely]] {
+    throw py::value_error("this key was made by another cache; make one with this cache's key()");
+  }
+  return key;
+}
+
+void init_key(py::module_& module) {
+  static std::array<PyGetSetDef, 2> properties{
+      {{"_digest", key_digest, nullptr, nullptr, nullptr}}};
+  std::array slots{
+      slot(Py_tp_doc, "A hashed request. Made by Cache.key(), and valid for that cache only."),
+      slot(Py_tp_dealloc, dealloc_key),
+      slot(Py_tp_hash, hash_key),
+      slot(Py_tp_richcompare, compare_keys),
+      slot(Py_tp_getset, properties.data()),
+      PyType_Slot{}};
+  key_type = add_type(
+      module, {"servecore.Key", sizeof(KeyObject), 1,
+               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE,
+               slots.data()});
+}
+
+}  // namespace servecore::bind

@@ -1,0 +1,82 @@
+// What a remote tier needs of a store: keys as other hosts know them, and entries from elsewhere.
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "bind/cache/key.h"
+#include "bind/codec/decoder.h"
+#include "bind/python/gil.h"
+#include "core/hash/nh.h"
+#include "cuda/device_store.h"
+
+namespace servecore::bind {
+namespace {
+
+const Key& key_in(const Store& store, py::handle key) { return key_from(key, store.origin()).key; }
+
+// The key's digest without its epoch, followed by the bytes that a lookup here would compare.
+py::bytes portable_key(const cuda::DeviceStore& store, py::handle given) {
+  const Key& key = key_in(store, given);
+  Writer out;
+  out.put_plain(with_epoch(key.digest, key.stamp.epoch));
+  out.put(key.request);
+  return as_text(out.bytes());
+}
+
+// The names that can invalidate the key. None if one has, or if `latest` is no longer the latest.
+py::object live_scope(cuda::DeviceStore& store, py::handle given, std::optional<Epoch> latest) {
+  const Stamp& stamp = key_in(store, given).stamp;
+  if (!store.is_alive(stamp) || (latest && store.latest_epoch() != latest)) return py::none();
+  return py::make_tuple(stamp.scope.model, stamp.scope.version, stamp.scope.function);
+}
+
+// Stores an encoding that was fetched for `misses` lookups, and counts those as hits.
+void adopt(cuda::DeviceStore& store, py::handle given, const py::buffer& flat, std::uint64_t ttl_ns,
+           std::uint64_t cost_ns, std::uint64_t misses) {
+  const Key& key = key_in(store, given);
+  const HeldBuffer held(flat);
+  const Encoded encoded = Encoded::from_flat(held.bytes());
+  work_on(held.bytes().size(), [&] {
+    store.count_as_hits(key.stamp, misses, cost_ns);
+    Store::Reservation room = store.reserve(key, encoded.head.size(), encoded.body.size());
+    if (!room.pin) return;
+    copy_bytes(encoded.head, room.pin.head().data());
+    copy_bytes(encoded.body, room.pin.body().data());
+    store.publish(key, std::move(room.pin), {.ttl_ns = ttl_ns, .cost_ns = cost_ns});
+  });
+}
+
+// What a MAC signs in place of `data`: its length, the NH sums of its whole blocks, and the rest.
+py::object condense(const py::buffer& data, const py::bytes& key) {
+  if (contents(key).size() != kNhKeyBytes) throw py::value_error("an NH key has 4096 bytes");
+  const HeldBuffer held(data);
+  const std::uint64_t size = held.bytes().size();
+  const Bytes rest = held.bytes().last(size % kNhBlockBytes);
+  const std::size_t rest_at = sizeof size + (size / kNhBlockBytes * kNhSumBytes);
+  py::object condensed =
+      own(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(rest_at + rest.size())));
+  auto* out = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(condensed.ptr()));
+  std::memcpy(out, &size, sizeof size);
+  const Bytes secret = contents(key);
+  work_on(size, [&] { nh(held.bytes(), secret.data(), out + sizeof size); });
+  copy_bytes(rest, out + rest_at);
+  return condensed;
+}
+
+}  // namespace
+
+void init_remote(py::module_& module) {
+  module.def("portable_key", &portable_key);
+  module.def("live_scope", &live_scope);
+  module.def("adopt", &adopt);
+  module.def("condense", &condense);
+  module.attr("NH_KEY_BYTES") = kNhKeyBytes;
+  module.def("count_error", [](cuda::DeviceStore& store, py::handle key) {
+    store.count(key_in(store, key).stamp, &Counters::errors, 1);
+  });
+  module.def("count_lookup_time", [](cuda::DeviceStore& store, py::handle key, std::uint64_t ns) {
+    store.count(key_in(store, key).stamp, &Counters::lookup_ns, ns);
+  });
+}
+
+}  // namespace servecore::bind

@@ -1,0 +1,99 @@
+// The store's operations that are not on the path of a request.
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <system_error>
+
+#include "bind/cache/key_prefix.h"
+#include "bind/codec/device_tensor.h"
+#include "bind/codec/digest.h"
+#include "bind/python/gil.h"
+#include "cuda/device_store.h"
+
+namespace servecore::bind {
+namespace {
+
+// Unmapping takes a while, and may first have to wait for copies.
+struct DeleteWithoutGil {
+  void operator()(cuda::DeviceStore* store) const {
+    without_gil([store] { delete store; });
+  }
+};
+using OwnedStore = std::unique_ptr<cuda::DeviceStore, DeleteWithoutGil>;
+
+OwnedStore new_store(std::size_t size, const py::bytes& secret, std::optional<int> device, int fd,
+                     bool is_new) try {
+  return OwnedStore(new cuda::DeviceStore(size, secret_from(secret),
+                                          device ? &device_at(*device) : nullptr,
+                                          {.fd = fd, .is_new = is_new}));
+} catch (const std::system_error& error) {
+  PyErr_SetString(PyExc_MemoryError, error.what());
+  throw py::error_already_set();
+}
+
+NameId name_id(const cuda::DeviceStore& store, py::handle model, py::handle version) {
+  return version.is_none() ? model_id(store, model) : version_id(store, model, version);
+}
+
+std::size_t evict(cuda::DeviceStore& store, std::size_t count) {
+  return without_gil([&] { return store.evict(count); });
+}
+
+py::dict counters(cuda::DeviceStore& store, py::handle model) {
+  using namespace py::literals;
+  if (store.has_readers()) without_gil([&] { store.reap(); });
+  const Counters counted =
+      store.stats(model.is_none() ? std::nullopt : std::optional(model_id(store, model)));
+  return py::dict("capacity"_a = store.capacity(), "used_bytes"_a = counted.used_bytes,
+                  "entries"_a = counted.entries, "hits"_a = counted.hits,
+                  "misses"_a = counted.misses, "inserts"_a = counted.inserts,
+                  "rejected"_a = counted.rejected, "evictions"_a = counted.evictions,
+                  "expirations"_a = counted.expirations, "errors"_a = counted.errors,
+                  "lookup_ns"_a = counted.lookup_ns, "insert_ns"_a = counted.insert_ns,
+                  "saved_ns"_a = counted.saved_ns);
+}
+
+}  // namespace
+
+void init_store(py::module_& module) {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const Stalled& error) {
+      PyErr_SetString(PyExc_TimeoutError, error.what());
+    }
+  });
+  module.attr("LAYOUT_VERSION") = Ledger::kLayoutVersion;
+  module.attr("TRAILER_BYTES") = Segment::kTrailerBytes;
+  module.attr("MIN_SIZE") = Ledger::kMinBytes;
+  module.attr("MAX_SIZE") = Ledger::kMaxBytes;
+  module.attr("SECRET_BYTES") = kSecretBytes;
+  py::class_<cuda::DeviceStore, OwnedStore>(module, "Store")
+      .def(py::init(&new_store))
+      .def("name_id", &name_id)
+      .def("function_id",
+           [](const cuda::DeviceStore& store, const py::bytes& identity) {
+             return function_id(store, contents(identity));
+           })
+      .def("invalidate",
+           [](cuda::DeviceStore& store, std::optional<NameId> name) {
+             without_gil([&] { store.invalidate(name); });
+           })
+      .def("sweep", [](cuda::DeviceStore& store,
+                       std::optional<NameId> model) { without_gil([&] { store.sweep(model); }); })
+      .def("latest_epoch", [](const cuda::DeviceStore& store) { return store.latest_epoch(); })
+      .def("fileno", [](const cuda::DeviceStore& store) { return store.region().fd(); })
+      .def("evict", &evict)
+      .def("claim",
+           [](cuda::DeviceStore& store, std::uint64_t id) { return store.gate().claim(id); })
+      .def("unclaim", [](cuda::DeviceStore& store, std::uint64_t id) { store.gate().unclaim(id); })
+      .def("is_claimed_elsewhere",
+           [](cuda::DeviceStore& store, std::uint64_t id) {
+             return store.gate().is_claimed_elsewhere(id);
+           })
+      .def("counters", &counters);
+}
+
+}  // namespace servecore::bind

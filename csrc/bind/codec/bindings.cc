@@ -1,0 +1,58 @@
+// The codec on its own, for responses that travel without being stored.
+#include "bind/codec/decoder.h"
+#include "bind/codec/encoder.h"
+#include "bind/codec/hooks.h"
+
+namespace servecore::bind {
+namespace {
+
+py::object decode(py::handle flat, py::handle donor) {
+  const HeldBuffer held(flat);
+  DeviceSource device;
+  Encoded encoded = Encoded::from_flat(held.bytes());
+  encoded.device = &device;
+  Decoder decoder(encoded);
+  decoder.adopt(donor);
+  py::object tree = decoder.whole();
+  if (!device.transfer.empty()) without_gil([&] { device.transfer.wait(); });
+  return tree;
+}
+
+}  // namespace
+
+void init_codec(py::module_& module) {
+  module.def("install_hooks", [](const py::kwargs& given) {
+    const auto hook = [&](const char* name) { return py::object(given[name]).release(); };
+    hooks = {.split_node = hook("split_node"),
+             .resolve_node = hook("resolve_node"),
+             .name_dtype = hook("name_dtype"),
+             .parse_dtype = hook("parse_dtype"),
+             .find_torch = hook("find_torch"),
+             .describe_device_tensor = hook("describe_device_tensor"),
+             .export_device_tensor = hook("export_device_tensor"),
+             .parse_device_type = hook("parse_device_type")};
+  });
+
+  module.def("check_encodable",
+             [](py::handle tree) { ResponseEncoder().tree(tree.ptr(), [] { return "value"; }); });
+
+  module.def("encode", [](py::handle tree) {
+    ResponseEncoder encoder;
+    encoder.tree(tree.ptr(), [] { return "response"; });
+    return encoder.flat();
+  });
+
+  module.def("encode_pieces", [](py::handle tree) -> py::object {
+    ResponseEncoder encoder;
+    encoder.tree(tree.ptr(), [] { return "value"; });
+    if (encoder.body_size(false) < kSharedBytes || !encoder.device_buffers().empty()) {
+      return encoder.flat();
+    }
+    return encoder.pieces();
+  });
+
+  module.def("decode", [](const py::buffer& flat) { return decode(flat, {}); });
+  module.def("decode_in_place", [](const py::buffer& flat) { return decode(flat, flat); });
+}
+
+}  // namespace servecore::bind

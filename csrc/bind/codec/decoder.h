@@ -1,0 +1,99 @@
+// Turns the encoding of format.h back into a tree. The input is treated as hostile: every length
+// is checked against the bytes that are there, and nothing is imported because the bytes name it.
+#pragma once
+
+#include "bind/codec/cursor.h"
+#include "bind/codec/encoder.h"
+#include "bind/codec/format.h"
+#include "bind/python/c_api.h"
+
+namespace servecore::bind {
+
+// Where an encoding's device part is, and the copies that read it.
+struct DeviceSource {
+  Bytes arena;                             // if empty, the part is at the end of the body,
+  std::span<const DeviceBuffer> in_place;  // unless the tensors are still where they were made
+  cuda::Place place = cuda::kPageableHost;
+  cuda::Transfer transfer;
+};
+
+struct Encoded {
+  Bytes head;
+  Bytes body;
+  DeviceSource* device = nullptr;  // required if there is a device part
+
+  [[nodiscard]] bool has_device_part() const {
+    return !head.empty() && (head[0] & std::byte{kHasDevicePart}) != std::byte{};
+  }
+
+  // Splits what ResponseEncoder::flat() made.
+  static Encoded from_flat(Bytes flat);
+};
+
+class Decoder {
+ public:
+  // With a `lender`, NumPy arrays are read-only views of the body, and keep the lender alive.
+  explicit Decoder(const Encoded& encoded, py::handle lender = {});
+
+  // Lets tensors of kSharedBytes or more take over their part of the body, which `owner` keeps
+  // alive. Requires: the body is writable and aligned, and nothing else will use it.
+  void adopt(py::handle owner) { donor_ = owner; }
+
+  // The one tree that the encoding holds.
+  py::object whole();
+
+  // These read an encoding part by part.
+  Reader& head() { return head_; }
+  py::object value(std::size_t depth = 0);
+  [[gnu::always_inline]] Bytes buffer(std::size_t size) {
+    const std::size_t end = body_size_ - body_.rest().size();
+    body_.take(align_up(end) - end);
+    return body_.take(size);
+  }
+  void expect_end() const;
+
+  // Adds the copy of the next device buffer to the transfer.
+  void copy_device_buffer(std::size_t size, const cuda::Stream& stream, std::byte* to);
+  [[nodiscard]] std::size_t device_size() const { return device_size_; }
+
+ private:
+  Py_ssize_t count();
+  Bytes data();
+  py::object name(std::size_t depth);
+  py::object sequence(PyObject* (*make)(Py_ssize_t), std::size_t depth);
+  py::object mapping(std::size_t depth);
+  py::object try_plain_array();
+  py::object node(std::size_t depth);
+  py::object tensor(Kind kind);
+  py::object adopted(PyArray_Descr* dtype, Extents shape, Bytes bytes) const;
+  py::object device_tensor();
+  void find_device_part(const Encoded& encoded);
+
+  Reader head_;
+  Reader body_;
+  std::size_t body_size_;
+  std::size_t values_ = 0;
+  py::handle lender_;
+  py::handle donor_;
+  DeviceSource* device_ = nullptr;
+  const std::byte* device_part_ = nullptr;
+  std::size_t device_size_ = 0;
+  std::size_t device_end_ = 0;  // of the last buffer that was read
+};
+
+// Runs `read`, and returns false if it found its input unreadable. Errors that are not about the
+// input, such as KeyboardInterrupt and MemoryError, pass through.
+template <class Read>
+[[gnu::always_inline]] inline bool readable(Read&& read) {
+  try {
+    read();
+    return true;
+  } catch (const Malformed&) {
+    return false;
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    return false;
+  }
+}
+
+}  // namespace servecore::bind

@@ -1,0 +1,33 @@
+// CUDA tensors of any library, through DLPack. `servecore.values.gpu` knows the libraries.
+#pragma once
+
+#include "bind/codec/tensor.h"
+#include "bind/python/c_api.h"
+#include "cuda/device.h"
+#include "cuda/transfer.h"
+
+namespace servecore::bind {
+
+// The driver functions whose addresses Python must look up, in the order of cuda::Driver.
+py::list cuda_function_names();
+
+// Loads the driver and the kernels on first use.
+cuda::Device& device_at(int ordinal);
+
+// Returns false if the object is not a device tensor. The view is contiguous, and the CPU must not
+// touch its data.
+bool view_device_tensor(PyObject* object, Tensor& out);
+
+struct NewDeviceTensor {
+  py::object object;
+  std::byte* data;
+  cuda::Stream stream;
+};
+
+// Requires: a type that read_tensor_head read.
+NewDeviceTensor new_device_tensor(const ElementType& type, Extents shape);
+
+// Waits for the stream.
+void copy_to_host(const cuda::Stream& stream, Bytes device_bytes, std::byte* out);
+
+}  // namespace servecore::bind

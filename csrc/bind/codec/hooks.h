@@ -1,0 +1,46 @@
+// The Python half of the codec, which handles what is too rare to be worth C++. `servecore.values`
+// installs it on import, and documents each function.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bind/python/c_api.h"
+
+namespace servecore::bind {
+
+struct Hooks {
+  py::handle split_node;
+  py::handle resolve_node;
+  py::handle name_dtype;
+  py::handle parse_dtype;
+  py::handle find_torch;
+  py::handle describe_device_tensor;
+  py::handle export_device_tensor;
+  py::handle parse_device_type;
+};
+
+inline Hooks hooks;
+
+// A value that cannot be encoded. Containers add their steps as it passes through them.
+struct Refusal {
+  struct Step {
+    const void* container;
+    std::string text;
+  };
+
+  explicit Refusal(std::string why, PyObject* type = PyExc_TypeError)
+      : reason(std::move(why)), error_type(type) {}
+
+  std::string reason;
+  PyObject* error_type;
+  std::vector<Step> path;  // innermost first
+};
+
+// A hook refuses a value by returning the reason as a str.
+inline py::object unless_refused(py::object result) {
+  if (PyUnicode_Check(result.ptr())) throw Refusal(result.cast<std::string>());
+  return result;
+}
+
+}  // namespace servecore::bind

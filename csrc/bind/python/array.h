@@ -1,0 +1,53 @@
+// Making NumPy arrays. These are inline, because they are most of what a small hit does.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "bind/python/c_api.h"
+
+namespace servecore::bind {
+
+using Extents = std::span<const std::int64_t>;
+
+// NumPy's own type numbers for these are part of its ABI, so they serve as our codes.
+inline bool has_code(int type_number) {
+  return type_number <= NPY_CLONGDOUBLE || type_number == NPY_HALF;
+}
+
+inline bool has_code(PyArray_Descr* dtype) {
+  return has_code(dtype->type_num) && PyArray_ISNBO(dtype->byteorder) &&
+         PyDataType_METADATA(dtype) == nullptr;
+}
+
+// Asked of NumPy once, and never released. Requires: has_code(code).
+inline PyArray_Descr* coded_dtype(std::uint8_t code) {
+  static std::array<PyArray_Descr*, NPY_HALF + 1> dtypes{};
+  if (dtypes[code] == nullptr) dtypes[code] = PyArray_DescrFromType(code);
+  return dtypes[code];
+}
+
+inline std::byte* data_of(py::handle array) {
+  return static_cast<std::byte*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr())));
+}
+
+// Allocates, unless `data` is given; then the array is read-only.
+[[gnu::always_inline]] inline py::object new_array(PyArray_Descr* dtype, Extents shape,
+                                                   const std::byte* data) {
+  Py_INCREF(dtype);
+  return own(PyArray_NewFromDescr(&PyArray_Type, dtype, static_cast<int>(shape.size()),
+                                  shape.data(), nullptr, const_cast<std::byte*>(data), 0, nullptr));
+}
+
+// A read-only array over memory that `owner` keeps alive. The owner exports no buffer, so NumPy
+// will refuse to make the array writeable.
+[[gnu::always_inline]] inline py::object borrow_array(PyArray_Descr* dtype, Extents shape,
+                                                      const std::byte* data, py::handle owner) {
+  py::object array = new_array(dtype, shape, data);
+  // All that PyArray_SetBaseObject would do for a new array and an owner that is not one.
+  reinterpret_cast<PyArrayObject_fields*>(array.ptr())->base = owner.inc_ref().ptr();
+  return array;
+}
+
+}  // namespace servecore::bind

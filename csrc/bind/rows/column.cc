@@ -1,0 +1,30 @@
+#include "bind/rows/column.h"
+
+#include "bind/codec/encoder.h"
+
+namespace servecore::bind {
+
+std::vector<Column> columns_from(const py::list& named) {
+  std::vector<Column> columns(named.size());
+  for (std::size_t index = 0; index < columns.size(); ++index) {
+    Column& column = columns[index];
+    py::object source;
+    std::tie(column.name, source) = named[index].cast<std::pair<std::string, py::object>>();
+    if (PyList_CheckExact(source.ptr()) || PyTuple_CheckExact(source.ptr())) {
+      column.items = own(PySequence_Tuple(source.ptr()));  // a list could change under us
+      column.rows = py::len(column.items);
+      continue;
+    }
+    try {
+      if (!view_tensor(source.ptr(), column.tensor) || column.tensor.rank == 0) {
+        throw Refusal("it has no first axis to split into rows.", PyExc_ValueError);
+      }
+    } catch (const Refusal& refusal) {
+      raise_refusal(refusal, column.name);
+    }
+    column.rows = static_cast<std::size_t>(column.tensor.extents[0]);
+  }
+  return columns;
+}
+
+}  // namespace servecore::bind

@@ -1,0 +1,164 @@
+#include "bind/rows/row_output.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "bind/codec/device_tensor.h"
+#include "bind/codec/encoder.h"
+#include "bind/python/gil.h"
+
+namespace servecore::bind {
+
+Rows::Rows(const py::bytes& layout, const py::list& named_columns, std::size_t rows)
+    : columns_(columns_from(named_columns)), rows_(rows) {
+  Writer skeleton;
+  skeleton.put_framed(contents(layout));
+  skeleton.put_count(columns_.size());
+  for (const Column& column : columns_) {
+    if (column.rows != rows) {
+      throw py::value_error(
+          "the function was given " + std::to_string(rows) + " rows, but " + column.name + " has " +
+          std::to_string(column.rows) +
+          (column.items ? ". A list has an item for each row; return several outputs as a tuple "
+                          "or a dict."
+                        : " along its first axis."));
+    }
+    if (column.items) {
+      skeleton.put_plain(Kind::kList);
+    } else {
+      write_tensor_head(skeleton, column.tensor.type, column.tensor.shape().subspan(1));
+    }
+  }
+  skeleton_ = as_text(skeleton.bytes());
+}
+
+void Rows::encode(std::size_t row, ResponseEncoder& encoder) const {
+  if (row >= rows_) throw py::index_error("there is no such row");
+  encoder.head().put_framed(as_bytes(skeleton_));
+  for (const Column& column : columns_) {
+    if (column.items) continue;
+    const Tensor& tensor = column.tensor;
+    if (tensor.stream.device == nullptr) {
+      encoder.buffer(tensor.row(row), tensor.owner);
+    } else {
+      const auto size = static_cast<std::size_t>(tensor.strides[0]);
+      encoder.device_buffer(tensor.stream, {tensor.data + (row * size), size}, tensor.owner);
+    }
+  }
+  for (const Column& column : columns_) {
+    if (column.items) encoder.tree(column.item(row), [&] { return column.name_of(row); });
+  }
+}
+
+py::bytes Rows::flat(std::size_t row) const {
+  ResponseEncoder encoder;
+  encode(row, encoder);
+  return encoder.flat();
+}
+
+void RowOutput::start(Bytes skeleton, std::size_t data_size) {
+  Reader reader(skeleton);
+  py::object builder = read_layout_(py::bytes(as_text(reader.take_framed())));
+  std::vector<Target> targets;
+  for (std::uint64_t left = reader.take_count(); left > 0; --left) {
+    const auto kind = reader.take_plain<Kind>();
+    if (kind == Kind::kList) {
+      targets.push_back({own(PySequence_Repeat(py::list(py::make_tuple(py::none())).ptr(),
+                                               static_cast<Py_ssize_t>(rows_))),
+                         nullptr, 0, true});
+      continue;
+    }
+    if (kind != Kind::kArray && kind != Kind::kTorch && kind != Kind::kDevice)
+      malformed("unknown kind of column");
+    Tensor row;
+    const std::size_t row_size = read_tensor_head(reader, kind, row);
+    if (row_size > data_size || row.rank == kMaxRank) malformed("a row is too large");
+    data_size -= row_size;
+    std::array<std::int64_t, kMaxRank> shape{static_cast<std::int64_t>(rows_)};
+    std::ranges::copy(row.shape(), shape.begin() + 1);
+    if (kind == Kind::kDevice) {
+      NewDeviceTensor made = new_device_tensor(row.type, {shape.data(), row.rank + 1});
+      targets.push_back({std::move(made.object), made.data, row_size, false, made.stream});
+      continue;
+    }
+    NewTensor made = new_tensor(row.type, {shape.data(), row.rank + 1});
+    targets.push_back({std::move(made.object), made.data, row_size, false});
+  }
+  skeleton_ = as_text(skeleton);
+  targets_ = std::move(targets);
+  builder_ = std::move(builder);
+}
+
+void RowOutput::place(std::size_t row, const Encoded& encoded) {
+  // The commonest output is one tensor, whose rows all have one head and are their whole body.
+  if (same_bytes(encoded.head, as_bytes(plain_head_)) && !plain_head_.empty() &&
+      encoded.body.size() == targets_[0].row_size) {
+    return copy(Source(encoded.body), targets_[0].data + (row * encoded.body.size()));
+  }
+  decode(row, encoded);
+  if (targets_.size() == 1 && !targets_[0].is_list && !encoded.has_device_part())
+    plain_head_ = as_text(encoded.head);
+}
+
+[[gnu::noinline]] void RowOutput::decode(std::size_t row, const Encoded& encoded) {
+  Decoder decoder(encoded);
+  const Bytes skeleton = decoder.head().take_framed();
+  if (!builder_) [[unlikely]] {
+    start(skeleton, encoded.body.size() + decoder.device_size());
+  } else if (as_text(skeleton) != skeleton_) [[unlikely]] {
+    raise_misfit(skeleton, encoded.body.size() + decoder.device_size());
+  }
+  for (const Target& target : targets_) {
+    if (target.is_list) continue;
+    std::byte* to = target.data + (row * target.row_size);
+    if (target.stream.device == nullptr) {
+      copy(Source(decoder.buffer(target.row_size)), to);
+    } else {
+      decoder.copy_device_buffer(target.row_size, target.stream, to);
+    }
+  }
+  for (const Target& target : targets_) {
+    if (!target.is_list) continue;
+    check(PyList_SetItem(target.object.ptr(), static_cast<Py_ssize_t>(row),
+                         decoder.value().release().ptr()));
+  }
+  decoder.expect_end();
+}
+
+bool RowOutput::has_list() const { return std::ranges::any_of(targets_, &Target::is_list); }
+
+py::object RowOutput::build() const {
+  py::list columns;
+  for (const Target& target : targets_) columns.append(target.object);
+  return builder_(columns);
+}
+
+void RowOutput::raise_misfit(Bytes skeleton, std::size_t data_size) const {
+  RowOutput other(1, read_layout_);
+  other.start(skeleton, data_size);
+  const std::string ours = describe();
+  const std::string theirs = other.describe();
+  throw py::value_error(
+      "rows that were computed in different batches do not fit together: " +
+      (ours == theirs ? "the structure of the output differs"
+                      : "one has " + ours + " and another has " + theirs) +
+      ". A row's dtype, shape and structure must not depend on its batch. For outputs of varying "
+      "length, return a list. With mask=, an axis may be the padded length, but not derived from "
+      "it.");
+}
+
+std::string RowOutput::describe() const {
+  std::string described;
+  for (const Target& target : targets_) {
+    if (!described.empty()) described += ", ";
+    if (target.is_list) {
+      described += "a list item";
+      continue;
+    }
+    const py::object shape = py::tuple(target.object.attr("shape"))[py::slice(1, kMaxRank, 1)];
+    described += py::str("{} of shape {}").format(target.object.attr("dtype"), shape);
+  }
+  return described;
+}
+
+}  // namespace servecore::bind

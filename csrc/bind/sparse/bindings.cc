@@ -1,0 +1,153 @@
+// The parameter server's native parts. Their callers hold a lock, so the GIL may be released.
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "bind/python/array.h"
+#include "bind/python/gil.h"
+#include "sparse/embedding_table.h"
+
+namespace servecore::bind {
+namespace {
+
+template <class T>
+constexpr int kTypeNumber = std::is_same_v<T, float>    ? NPY_FLOAT32
+                            : std::is_same_v<T, double> ? NPY_FLOAT64
+                                                        : NPY_INT64;
+
+template <class T>
+bool is_array_of(py::handle object) {
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  return PyArray_Check(object.ptr()) && PyArray_ISCARRAY_RO(array) &&
+         PyArray_EquivTypenums(PyArray_TYPE(array), kTypeNumber<T>);
+}
+
+template <class T>
+std::span<const T> elements_of(py::handle object) {
+  if (!is_array_of<T>(object)) throw py::type_error("expected a contiguous array of another dtype");
+  const npy_intp size = PyArray_SIZE(reinterpret_cast<PyArrayObject*>(object.ptr()));
+  return {reinterpret_cast<const T*>(data_of(object)), static_cast<std::size_t>(size)};
+}
+
+const float* float_rows(py::handle object, std::size_t count, std::size_t dim) {
+  const std::span<const float> floats = elements_of<float>(object);
+  if (dim == 0 || floats.size() / dim != count) throw py::value_error("expected a row for each id");
+  return floats.data();
+}
+
+template <class T>
+std::pair<py::object, T*> empty_array(std::same_as<std::size_t> auto... extents) {
+  const std::array shape{static_cast<std::int64_t>(extents)...};
+  py::object array = new_array(coded_dtype(kTypeNumber<T>), shape, nullptr);
+  T* data = reinterpret_cast<T*>(data_of(array));
+  return {std::move(array), data};
+}
+
+py::object id_array(sparse::Ids ids) {
+  auto [array, data] = empty_array<sparse::Id>(ids.size());
+  std::ranges::copy(ids, data);
+  return array;
+}
+
+py::tuple route_ids(py::handle given, std::uint16_t shards) {
+  const sparse::Ids ids = elements_of<sparse::Id>(given);
+  if (shards == 0 || ids.size() >> 31U != 0) throw py::value_error("too many ids, or no shards");
+  const auto places = empty_array<std::int64_t>(ids.size());
+  const sparse::Routing routing =
+      work_on(ids.size_bytes(), [&] { return sparse::route(ids, shards, places.second); });
+  return py::make_tuple(id_array(routing.distinct), routing.bounds, places.first);
+}
+
+py::object sum_rows(py::handle given, py::handle where, std::size_t count, std::size_t dim) {
+  const auto places = elements_of<std::int64_t>(where);
+  const float* rows = float_rows(given, places.size(), dim);
+  if (!std::ranges::all_of(places, [&](std::uint64_t place) { return place < count; })) {
+    throw py::value_error("a place is out of range");
+  }
+  const auto sums = empty_array<float>(count, dim);
+  work_on(places.size() * dim,
+          [&] { sparse::sum_rows(rows, places, dim, {sums.second, count * dim}); });
+  return sums.first;
+}
+
+template <class T>
+void optimize_as(const sparse::Rule& rule, py::handle values, py::handle gradient) {
+  const std::span<const T> held = elements_of<T>(values);
+  const std::span<const T> given = elements_of<T>(gradient);
+  check(PyArray_FailUnlessWriteable(reinterpret_cast<PyArrayObject*>(values.ptr()), "values"));
+  if (held.size() != given.size() * (1 + sparse::state_count(rule.method))) {
+    throw py::value_error("the gradient does not match the values");
+  }
+  work_on(held.size_bytes(),
+          [&] { sparse::optimize(rule, const_cast<T*>(held.data()), given.data(), given.size()); });
+}
+
+template <class T>
+bool all_finite_as(py::handle given) {
+  const std::span<const T> values = elements_of<T>(given);
+  return work_on(values.size(), [&] { return sparse::all_finite(values); });
+}
+
+void check_part(const sparse::Table& table, std::size_t part) {
+  if (part > table.states()) throw py::value_error("the table has no such part");
+}
+
+py::object gather_rows(sparse::Table& table, py::handle given, std::size_t part, bool create) {
+  check_part(table, part);
+  const sparse::Ids ids = elements_of<sparse::Id>(given);
+  const auto rows = empty_array<float>(ids.size(), table.dim());
+  work_on(ids.size() * table.dim(), [&] { table.gather(ids, part, create, rows.second); });
+  return rows.first;
+}
+
+void assign_rows(sparse::Table& table, py::handle given, std::size_t part, py::handle values) {
+  check_part(table, part);
+  const sparse::Ids ids = elements_of<sparse::Id>(given);
+  const float* rows = float_rows(values, ids.size(), table.dim());
+  work_on(ids.size() * table.dim(), [&] { table.assign(ids, part, rows); });
+}
+
+void update_rows(sparse::Table& table, py::handle given, const sparse::Rule& rule,
+                 py::handle gradients) {
+  if (sparse::state_count(rule.method) != table.states()) {
+    throw py::value_error("the table was made for another optimizer");
+  }
+  const sparse::Ids ids = elements_of<sparse::Id>(given);
+  const float* rows = float_rows(gradients, ids.size(), table.dim());
+  work_on(ids.size() * table.dim(), [&] { table.update(ids, rule, rows); });
+}
+
+}  // namespace
+
+void init_sparse(py::module_& module) {
+  using sparse::Method, sparse::Rule, sparse::Table;
+  py::enum_<Method>(module, "Method")
+      .value("SGD", Method::kSgd)
+      .value("MOMENTUM", Method::kMomentum)
+      .value("ADAGRAD", Method::kAdagrad)
+      .value("ADAM", Method::kAdam);
+  py::class_<Rule>(module, "Rule").def(py::init<Method, double, double, double, double, double>());
+  py::class_<Table>(module, "Table")
+      .def(py::init<std::size_t, std::size_t, std::uint64_t, float>())
+      .def_property_readonly("clock", &Table::clock)
+      .def("ids", [](const Table& table) { return id_array(table.ids()); })
+      .def("changed_since",
+           [](const Table& table, std::uint64_t clock) {
+             return id_array(table.changed_since(clock));
+           })
+      .def("gather", &gather_rows)
+      .def("assign", &assign_rows)
+      .def("update", &update_rows);
+  module.def("state_count", &sparse::state_count);
+  module.def("route_ids", &route_ids);
+  module.def("sum_rows", &sum_rows);
+  module.def("all_finite", [](py::handle values) {
+    return is_array_of<float>(values) ? all_finite_as<float>(values)
+                                      : all_finite_as<double>(values);
+  });
+  module.def("optimize", [](const Rule& rule, py::handle values, py::handle gradient) {
+    (is_array_of<float>(values) ? optimize_as<float> : optimize_as<double>)(rule, values, gradient);
+  });
+}
+
+}  // namespace servecore::bind

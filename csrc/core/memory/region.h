@@ -1,0 +1,58 @@
+// The one mapping that holds a whole cache. Nothing inside it is a pointer: parts refer to each
+// other by `Ref`, so the bytes mean the same at any address.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/base/bytes.h"
+
+namespace servecore {
+
+// The unit of allocation and alignment: one cache line.
+inline constexpr std::size_t kGranule = 64;
+
+// An offset into the region, in granules. Zero is the region's header, so it serves as "none".
+using Ref = std::uint32_t;
+inline constexpr Ref kNone = 0;
+
+constexpr std::size_t granules_for(std::size_t bytes) { return (bytes + kGranule - 1) / kGranule; }
+constexpr std::size_t align_up(std::size_t bytes) { return granules_for(bytes) * kGranule; }
+
+// Turns a Ref into this process's address for it.
+class Base {
+ public:
+  explicit Base(std::byte* address) : address_(address) {}
+
+  template <class T>
+  [[nodiscard]] T& at(Ref ref) const {
+    return *reinterpret_cast<T*>(address_ + (std::size_t{ref} * kGranule));
+  }
+
+ private:
+  std::byte* address_;
+};
+
+// Zero-filled memory whose pages become resident as they are first written.
+class Region {
+ public:
+  // Throws std::system_error if the kernel refuses the mapping.
+  explicit Region(std::size_t bytes);
+  // The start of a file, shared with whoever else maps it. Keeps a descriptor of its own.
+  Region(std::size_t bytes, int fd);
+  ~Region();
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  [[nodiscard]] Base base() const { return Base(address_); }
+  [[nodiscard]] std::byte* data() const { return address_; }
+  [[nodiscard]] int fd() const { return fd_; }  // -1 if the region is private
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+ private:
+  std::byte* address_;
+  std::size_t size_;
+  int fd_ = -1;
+};
+
+}  // namespace servecore
