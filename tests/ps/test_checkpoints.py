@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import servecore as sc
 from servecore import artifacts, ps, rpc
-from servecore.ps.checkpoint import files
+from servecore.ps import arrays
 from servecore.ps.client.shards import Shards
 
 IDS = np.arange(-100, 100) * 2**40
@@ -42,8 +42,8 @@ def train(trainer, until, size=150_000):
 
 def state(trainer):
     items = trainer.table("items")
-    arrays = trainer.dense("w").pull(), trainer.dense("bias/0").pull(), items.pull(items.ids())
-    return trainer.global_step, items.ids().tolist(), [array.tobytes() for array in arrays]
+    weights = trainer.dense("w").pull(), trainer.dense("bias/0").pull(), items.pull(items.ids())
+    return trainer.global_step, items.ids().tolist(), [array.tobytes() for array in weights]
 
 
 def resume(rank, addresses, pause_at=None):
@@ -75,7 +75,7 @@ def test_a_killed_run_ends_bit_identical_on_any_number_of_shards(
 
 
 def test_restore_winds_a_running_job_back(trainer, monkeypatch):
-    monkeypatch.setattr(files, "_PAGE_FLOATS", 20)
+    monkeypatch.setattr(arrays, "_PAGE_FLOATS", 20)
     saved = train(trainer, 3)
     assert trainer.checkpoint("three") == 3
     later = train(trainer, 6)
@@ -221,7 +221,7 @@ def test_a_kill_while_saving_leaves_the_old_checkpoint_or_the_new(start_job, chi
 
 
 def test_a_published_version_holds_the_weights(trainer, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_PAGE_FLOATS", 20)
+    monkeypatch.setattr(arrays, "_PAGE_FLOATS", 20)
     options = {"files": {"model.py": b"# code"}, "config": 'backend: "python"\n', "keep": 1}
     for step in (1, 2):
         train(trainer, 2 * step)

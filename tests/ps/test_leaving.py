@@ -84,7 +84,7 @@ def test_a_death_fails_the_step_for_each_survivor_once(start_job, children, thre
         victim.go()
     scalar(early).push(1000.0)
     waiting = threads.start(early.step)
-    eventually(lambda: len(job.shards[0]._quorum._waiters) == 1 + has_arrived)
+    eventually(lambda: len(job.shards[0]._synchronizer._waiters) == 1 + has_arrived)
     victim.kill()
     for fail in (waiting.result, late.step):
         with pytest.raises(rpc.PeerLost, match="lost rank 1"):
@@ -237,7 +237,7 @@ def test_an_interrupted_step_is_taken_back(start_job, threads, monkeypatch):
 
     def interrupt(future, seconds):
         monkeypatch.undo()
-        eventually(lambda: job.shards[0]._quorum._waiters)
+        eventually(lambda: job.shards[0]._synchronizer._waiters)
         raise KeyboardInterrupt
 
     scalar(first).push(1000.0)

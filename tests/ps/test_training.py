@@ -164,7 +164,7 @@ def test_a_pull_waits_for_an_open_step_unless_told_not_to(start_job, threads):
     first, second = job.join_all()
     first.dense("w", init=0.0, optimizer=ps.SGD(1)).push(4.0)
     stepping = threads.start(first.step)
-    eventually(lambda: job.shards[0]._quorum._waiters)
+    eventually(lambda: job.shards[0]._synchronizer._waiters)
     w = job.join().dense("w")
     waiting = threads.start(w.pull)
     assert w.pull(barrier=False) == 0

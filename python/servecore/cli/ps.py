@@ -1,4 +1,4 @@
-"""`servecore ps`."""
+"""`servecore ps`, which runs one shard of a parameter server."""
 
 import argparse
 import contextlib
@@ -11,15 +11,33 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("ps", help=about, description=about, allow_abbrev=False)
     parser.set_defaults(run=_run)
     add = parser.add_argument
-    add("--address", default="tcp://127.0.0.1:0", help="to listen on (default: %(default)s)")
-    add("--trainers", type=int, required=True, metavar="N", help="how many the job has")
-    add("--mode", choices=("sync", "async"), default="sync", help="(default: %(default)s)")
+    add("--address", default="tcp://127.0.0.1:0", help="where to listen (default: %(default)s)")
+    add(
+        "--trainers", type=int, required=True, metavar="N", help="the number of trainers in the job"
+    )
+    add(
+        "--mode",
+        choices=("sync", "async"),
+        default="sync",
+        help="apply gradients at each step, or as they arrive (default: %(default)s)",
+    )
     add("--checkpoints", metavar="DIR", help="a folder that all the shards share")
-    add("--on-lost", choices=("fail", "drop"), default="fail", help="when a trainer dies")
+    add(
+        "--on-lost",
+        choices=("fail", "drop"),
+        default="fail",
+        help="when a trainer dies, fail the step or go on without it (default: %(default)s)",
+    )
     add("--keys", metavar="FILE", help="this shard's .key file, from servecore keygen")
     add("--allowed", action="append", metavar="FILE", help="public keys of clients; repeatable")
     add("--insecure", action="store_true", help="let other hosts connect without keys")
-    add("--peer-timeout", type=float, default=10, metavar="SECONDS", help="(default: %(default)s)")
+    add(
+        "--peer-timeout",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="how long a client may be silent before it is lost (default: %(default)s)",
+    )
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""FedAvg. Sums run in the order of the clients' ids, so the order of arrival changes no bit."""
+"""FedAvg. Updates are summed in order of client id, so arrival order never affects the result."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,14 +10,14 @@ from servecore.fl import checks, trees
 from servecore.fl.records import Update
 from servecore.fl.trees import Arrays
 
-_BLOCK = 1 << 15  # elements, so that the sum and its next term stay in the CPU's cache
+_BLOCK_SIZE = 1 << 15  # In elements. The running sum and one term fit in the CPU's cache.
 
 
 def fedavg(weights: Any, updates: Iterable[Update]) -> Any:
     """Return the mean of the updates, weighted by examples, in the structure of `weights`.
 
     Floats are summed in double precision. Integers and bools get the exact mean, rounded to the
-    nearest. A value on which all updates agree comes back as it was.
+    nearest integer. An element that is the same in every update is returned unchanged.
     """
     model = trees.split(weights)
     ordered = sorted(updates, key=lambda update: update.client_id)
@@ -34,7 +34,7 @@ def fedavg(weights: Any, updates: Iterable[Update]) -> Any:
 
 
 def weighted_mean(terms: Iterable[tuple[Arrays, int]]) -> Arrays:
-    """Requires: every term has the same names, dtypes and shapes."""
+    """Average (arrays, examples) pairs. Requires: all have the same names, dtypes and shapes."""
     if not (counted := [(arrays, count) for arrays, count in terms if count]):
         raise ValueError("the updates have no examples")
     counts, result = [count for _, count in counted], {}
@@ -50,15 +50,16 @@ def _average_floats(
     columns: Sequence[NDArray[Any]], counts: Sequence[int], out: NDArray[Any]
 ) -> None:
     wide = np.result_type(out.dtype if out.dtype.kind in "fc" else np.float32, np.float64)
-    if wide.kind == "c":  # or a product would mix the parts, and make NaN of an infinity
+    if wide.kind == "c":
+        # Average the real and imaginary parts as floats. A complex product turns inf into NaN.
         part = out.real.dtype
         return _average_floats([column.view(part) for column in columns], counts, out.view(part))
     examples = sum(counts)
     shares = [wide.type(count) / wide.type(examples) for count in counts]
-    room = np.empty((2, min(_BLOCK, len(out))), wide)
-    for start in range(0, len(out), _BLOCK):
-        first, *others = (column[start : start + _BLOCK] for column in columns)
-        total, term = room[:, : len(first)]
+    scratch = np.empty((2, min(_BLOCK_SIZE, len(out))), wide)
+    for start in range(0, len(out), _BLOCK_SIZE):
+        first, *others = (column[start : start + _BLOCK_SIZE] for column in columns)
+        total, term = scratch[:, : len(first)]
         with np.errstate(over="ignore", under="ignore"):
             total[:] = first
             total *= shares[0]
@@ -66,18 +67,20 @@ def _average_floats(
                 term[:] = block
                 term *= share
                 total += term
-            if wide == out.dtype:  # no spare bits absorb the rounding, so frozen layers would drift
+            if wide == out.dtype:
+                # With no extra precision, rounding would make frozen layers drift. So keep the
+                # elements on which all updates agree.
                 np.copyto(total, first, where=np.all([first == block for block in others], axis=0))
-            out[start : start + _BLOCK] = total
+            out[start : start + _BLOCK_SIZE] = total
 
 
 def _average_integers(
     columns: Sequence[NDArray[Any]], counts: Sequence[int], out: NDArray[Any]
 ) -> None:
     examples = sum(counts)
-    for start in range(0, len(out), _BLOCK):
-        blocks = [column[start : start + _BLOCK] for column in columns]
+    for start in range(0, len(out), _BLOCK_SIZE):
+        blocks = [column[start : start + _BLOCK_SIZE] for column in columns]
         largest = max(max(int(block.max()), -int(block.min())) for block in blocks)
         exact: Any = np.int64 if (largest + 1) * examples < 1 << 62 else object
         total = sum(block.astype(exact) * n for block, n in zip(blocks, counts, strict=True))
-        out[start : start + _BLOCK] = (2 * total + examples) // (2 * examples)
+        out[start : start + _BLOCK_SIZE] = (2 * total + examples) // (2 * examples)

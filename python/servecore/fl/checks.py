@@ -1,4 +1,8 @@
-"""Checks of what a client says. It runs them for its caller, and the coordinator does again."""
+"""Checks of the values that a client sends. Each returns the value in its plain form.
+
+The client runs them so that its caller gets an error at once. The coordinator runs them again,
+because it does not trust the client.
+"""
 
 import math
 import numbers
@@ -8,8 +12,8 @@ from typing import Any
 from servecore.rpc import checks
 from servecore.rpc.transport import wire
 
-MAX_ID = 200
-MAX_TEXT = 1000
+MAX_ID_LENGTH = 200
+MAX_TEXT_LENGTH = 1000
 MAX_METRICS = 1000
 MAX_EXAMPLES = 1 << 53
 
@@ -17,15 +21,15 @@ MAX_EXAMPLES = 1 << 53
 def client_id(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"a client's id must be a str, not {type(value).__name__}")
-    if not (0 < len(value) <= MAX_ID and value.isprintable()):
+    if not (0 < len(value) <= MAX_ID_LENGTH and value.isprintable()):
         raise ValueError(
-            f"a client's id must be 1 to {MAX_ID} printable characters: {value!r:.300}"
+            f"a client's id must be 1 to {MAX_ID_LENGTH} printable characters: {value!r:.300}"
         )
     return str(value)
 
 
 def examples(name: str, value: object) -> int:
-    return checks.integer(name, _plain(value), lowest=0, highest=MAX_EXAMPLES)
+    return checks.integer(name, _unwrap_scalar(value), lowest=0, highest=MAX_EXAMPLES)
 
 
 def metrics(name: str, value: object) -> dict[str, float | str]:
@@ -41,36 +45,41 @@ def metrics(name: str, value: object) -> dict[str, float | str]:
     }
 
 
-def facts(given: object) -> dict[str, Any]:
-    """Return the fields of a report that were given."""
+def report_fields(given: object) -> dict[str, Any]:
+    """Check a report's fields, and return those that are not None."""
     if not isinstance(given, Mapping):
         raise TypeError(f"a report must be a dict, not {type(given).__name__}")
-    if strange := [name for name in given if name not in FACTS]:
-        raise TypeError(f"a report has no {strange[0]!r:.200}, only {', '.join(FACTS)}")
-    return {name: FACTS[name](name, item) for name, item in given.items() if item is not None}
+    if unknown := [name for name in given if name not in _REPORT_FIELDS]:
+        raise TypeError(f"a report has no {unknown[0]!r:.200}, only {', '.join(_REPORT_FIELDS)}")
+    return {
+        name: _REPORT_FIELDS[name](name, item) for name, item in given.items() if item is not None
+    }
 
 
 def config(value: object) -> dict[str, Any]:
-    """Return a copy that can be sent, and that the caller's later changes do not reach."""
+    """Return a deep copy of a config, having checked that it can be sent."""
     if not isinstance(value, Mapping):
         raise TypeError(f"config must be a dict, not {type(value).__name__}")
     return wire.unpack(wire.hand_over(wire.pack(dict(value), "config"))) if value else {}
 
 
-def _plain(value: Any) -> object:
+def _unwrap_scalar(value: Any) -> object:
+    """Turn a zero-dimensional array or tensor into a Python number."""
     return value.item() if getattr(value, "shape", None) == () else value
 
 
 def _text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a str, not {type(value).__name__}")
-    if len(value) > MAX_TEXT:
-        raise ValueError(f"{name} has {len(value):,} characters, and the limit is {MAX_TEXT:,}")
+    if len(value) > MAX_TEXT_LENGTH:
+        raise ValueError(
+            f"{name} has {len(value):,} characters, and the limit is {MAX_TEXT_LENGTH:,}"
+        )
     return str(value)
 
 
 def _number(name: str, value: object) -> float:
-    if not isinstance(plain := _plain(value), numbers.Real):
+    if not isinstance(plain := _unwrap_scalar(value), numbers.Real):
         raise TypeError(f"{name} must be one number, not {type(value).__name__}")
     try:
         return float(plain)
@@ -84,7 +93,7 @@ def _capacity(name: str, value: object) -> float:
     return result
 
 
-FACTS: dict[str, Callable[[str, Any], Any]] = {
+_REPORT_FIELDS: dict[str, Callable[[str, Any], Any]] = {
     "device": _text,
     "compute": _capacity,
     "bandwidth": _capacity,

@@ -1,4 +1,4 @@
-"""What can go wrong with an update or a round."""
+"""The errors of federated learning. It also raises those of `servecore.rpc`."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from servecore.fl.records import Round
 
 
 class UpdateRefused(Error, ValueError):
-    """The coordinator did not take an update. `reason` is the field of `Stats` that counts it."""
+    """The coordinator refused an update. `reason` names the field of `Stats` that counts it."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -18,7 +18,7 @@ class UpdateRefused(Error, ValueError):
 
 
 class RoundFailed(Error, RuntimeError):
-    """A round left the model as it was. `round` is its entry in the history."""
+    """A round failed, and the model is unchanged. `round` is its entry in the history."""
 
     def __init__(self, round: Round) -> None:
         absences = "".join(f"\n  {name}: {why}" for name, why in round.missing.items())

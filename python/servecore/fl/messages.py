@@ -1,8 +1,12 @@
-"""The requests that a client makes, and their replies. Each is safe to repeat.
+"""The protocol between a client and the coordinator. Every request is safe to repeat.
 
-A client's id travels in the name of its RPC group, after a random word that tells its process from
-any other. So the coordinator knows who is there from the connection's own heartbeat, which needs
-no Python code to run, and even after a restart finds the clients that are busy training.
+A client's RPC group is named with a random token followed by the client's id. The token tells apart
+two processes that use the same id. Because the id is part of the connection, the coordinator knows
+who is alive from the connection's heartbeat, which runs without Python. After a restart, it also
+finds the clients that are busy training and send no requests.
+
+Names here are part of the protocol. A request is sent under its class name. Any other record is
+identified by this module's name, its `__qualname__` and its fields' names.
 """
 
 import os
@@ -12,32 +16,40 @@ from servecore.fl import checks
 from servecore.rpc.typed import TypedRequest as Ask
 from servecore.rpc.typed import record
 
-Facts = dict[str, Any]  # the fields of a report
+ReportFields = dict[str, Any]
 
-DISMISSAL = "finish"  # the one message that is pushed, so that it reaches a busy client
+# The only message that the coordinator sends unasked. A client that is busy training still finds
+# it afterwards, even if the coordinator has exited by then.
+FINISH_NOTICE = "finish"
 
 
 def new_group(client_id: str) -> str:
     return f"{os.urandom(16).hex()} {client_id}"
 
 
-def id_in(group: str | None) -> str:
+def client_id_of(group: str | None) -> str:
     return checks.client_id((group or "").partition(" ")[2])
 
 
 @record
-class Stamp:
-    """Says which strategy a client was last given."""
+class StrategyInfo:
+    """Identifies a strategy. A client sends back its latest one, as `last`, in every request."""
 
-    ticket: str  # new for each sending, even of a round that is repeated after a restart
+    __qualname__ = "Stamp"  # its name in the protocol
+
+    ticket: str  # random for each run of a round, so a repeat after a restart has a new one
     round: int
-    model: str  # new whenever the weights change, and kept in checkpoints
-    facts: Facts  # the report that was answered, for a repeat of the round to select on
+    model: str  # the Model.token of the round's weights
+    facts: ReportFields  # the report that the selector saw, to reuse if the round is repeated
 
 
 @record
-class Orders:
-    stamp: Stamp
+class StrategyReply:
+    """A strategy as it is sent to one client."""
+
+    __qualname__ = "Orders"  # its name in the protocol
+
+    stamp: StrategyInfo
     action: str
     config: dict[str, Any]
     weights: Any
@@ -45,25 +57,27 @@ class Orders:
 
 @record
 class CheckIn(Ask[int]):
-    facts: Facts
+    """Send a report. The reply is the round that it counts for."""
+
+    report: ReportFields
     round: int | None
-    last: Stamp | None
+    last: StrategyInfo | None
 
 
 @record
-class Await(Ask[Orders | None]):
-    """Asks for a strategy other than the last. The reply is None if a newer request took over."""
+class Await(Ask[StrategyReply | None]):
+    """Wait for a strategy newer than `last`. The reply is None if another Await replaces this."""
 
-    facts: Facts | None  # a report that has had no answer
-    last: Stamp | None
+    report: ReportFields | None  # given if the client has reported since its last strategy
+    last: StrategyInfo | None
 
 
 @record
 class Submit(Ask[tuple[str, str] | None]):
-    """The reply is the reason and message of a refusal, or None."""
+    """Send an update. The reply is None if it is accepted, or else a reason and a message."""
 
-    serial: str  # the same in a retry, and not in a duplicate
-    last: Stamp | None
+    serial: str  # random for each update, which tells a retry from a duplicate
+    last: StrategyInfo | None
     arrays: dict[str, Any]
     examples: int
     metrics: dict[str, Any]

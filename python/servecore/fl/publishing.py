@@ -9,9 +9,10 @@ from servecore.fl.trees import Arrays
 
 
 class Publish:
-    """Where each round's weights go. The options are `servecore.publish`'s.
+    """Says where to publish each round's weights. The options are those of `servecore.publish`.
 
-    `config` is the text of a config.pbtxt or a Path to one, and is checked when the model loads.
+    `config` is the text of a config.pbtxt, or a Path to one. It is not parsed until the model
+    loads.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Publish:
 
 
 def check(target: object, arrays: Arrays) -> None:
+    """Raise before any round is run if `target` is wrong or the arrays cannot be published."""
     if not isinstance(target, Publish):
         raise TypeError(f"publish must be an fl.Publish(repository, name), not {target!r:.200}")
     artifacts.to_arrays(arrays)

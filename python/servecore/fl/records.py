@@ -1,4 +1,4 @@
-"""What the coordinator and its clients hand to their callers."""
+"""The public records: strategies, reports, updates, history entries and statistics."""
 
 import dataclasses
 import enum
@@ -12,13 +12,13 @@ class Action(enum.Enum):
     """What a client is to do in a round."""
 
     JOIN = "join"  # train, and send an update
-    WAIT = "wait"  # only keep up the heartbeat
+    WAIT = "wait"  # skip this round, but stay connected
     FINISH = "finish"  # exit
 
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:
-    """An action for one client, with a config that is laid over the coordinator's."""
+    """An action for one client. Keys in its `config` override the coordinator's config."""
 
     action: Action
     _: dataclasses.KW_ONLY
@@ -41,7 +41,7 @@ class Assignment(Strategy):
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """All that a client has said of itself. What it has never given is None."""
+    """The latest values that a client has reported. A field that it has never given is None."""
 
     client_id: str
     round: int
@@ -64,17 +64,17 @@ class Update:
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Round:
-    """One entry of the history."""
+    """The result of one round, as an entry of `Coordinator.history`."""
 
     number: int
-    participants: tuple[str, ...]  # those whose updates were accepted
-    missing: Mapping[str, str]  # the others who were to join, and why each gave none
+    participants: tuple[str, ...]  # the clients whose updates were accepted
+    missing: Mapping[str, str]  # the other clients told to join, each with the reason
     examples: int
-    metrics: Mapping[str, float]  # the participants' means, weighted by examples
+    metrics: Mapping[str, float]  # means over the participants, weighted by examples
     client_metrics: Mapping[str, Metrics]
     seconds: float  # from sending the strategies to having the new weights
-    failure: str | None = None
-    version: int | None = None  # that it was published as
+    failure: str | None = None  # why the round failed, if it did
+    version: int | None = None  # the model version that it was published as
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)

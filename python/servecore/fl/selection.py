@@ -1,4 +1,8 @@
-"""Selectors. Ours depend on their arguments alone, so a round that is repeated picks the same."""
+"""Selectors, which choose the clients that join a round.
+
+Each depends only on its arguments, so a round that is repeated after a restart picks the same
+clients.
+"""
 
 import dataclasses
 import hashlib
@@ -22,7 +26,10 @@ def join_all(round: int, reports: Mapping[str, Report]) -> dict[str, Strategy]:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class RandomFraction:
-    """Picks this fraction of the clients that reported, to the nearest, anew in each round."""
+    """Picks a random `fraction` of the clients that reported, anew in each round.
+
+    The number is rounded to the nearest integer, and raised to `at_least`.
+    """
 
     fraction: float
     _: dataclasses.KW_ONLY
@@ -36,16 +43,16 @@ class RandomFraction:
         checks.integer("at_least", self.at_least)
 
     def __call__(self, round: int, reports: Mapping[str, Report]) -> dict[str, Strategy]:
-        def lot(client_id: str) -> bytes:  # unlike `random`, the same in every Python
+        def random_key(client_id: str) -> bytes:  # Unlike `random`, this is stable across Pythons.
             return hashlib.sha256(f"{self.seed} {round} {client_id}".encode()).digest()
 
         count = max(self.at_least, math.floor(self.fraction * len(reports) + 0.5))
-        return _join_first(count, sorted(reports, key=lot))
+        return _join_first(count, sorted(reports, key=random_key))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class ByCapacity:
-    """Picks the `count` clients that report the most. Those that gave no figure come last."""
+    """Picks the `count` clients with the highest value of `by`. Those with no value rank last."""
 
     count: int
     _: dataclasses.KW_ONLY
@@ -57,22 +64,23 @@ class ByCapacity:
             raise ValueError(f"by must be a function or one of {_CAPACITIES}, not {self.by!r}")
 
     def __call__(self, round: int, reports: Mapping[str, Report]) -> dict[str, Strategy]:
-        def place(client_id: str) -> tuple[float, str]:
+        def sort_key(client_id: str) -> tuple[float, str]:
             report = reports[client_id]
-            figure = self.by(report) if callable(self.by) else getattr(report, self.by)
-            return math.inf if figure is None or math.isnan(figure) else -figure, client_id
+            capacity = self.by(report) if callable(self.by) else getattr(report, self.by)
+            return math.inf if capacity is None or math.isnan(capacity) else -capacity, client_id
 
-        return _join_first(self.count, sorted(reports, key=place))
+        return _join_first(self.count, sorted(reports, key=sort_key))
 
 
 def _join_first(count: int, ranked: list[str]) -> dict[str, Strategy]:
     return {
-        client_id: Strategy(Action.JOIN if place < count else Action.WAIT)
-        for place, client_id in enumerate(ranked)
+        client_id: Strategy(Action.JOIN if index < count else Action.WAIT)
+        for index, client_id in enumerate(ranked)
     }
 
 
 def as_strategies(choice: Choice) -> dict[str, Strategy]:
+    """Normalize what a selector returns to a dict from client id to Strategy."""
     if isinstance(choice, str) or not isinstance(choice, Iterable):
         raise TypeError(
             "strategies must be a dict from client id to strategy, or a list of the ids that join, "

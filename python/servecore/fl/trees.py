@@ -1,7 +1,7 @@
-"""Takes a tree of weights apart into named NumPy arrays, and puts it together again.
+"""Splits a tree of weights into named NumPy arrays, and rebuilds the tree from such arrays.
 
-Numeric tensors and numbers are the weights. All else, such as strings and a state_dict's metadata,
-is part of the structure, and always comes from the tree that the layout was made from.
+Numeric tensors and numbers are the weights. Everything else, such as strings and a state_dict's
+metadata, is structure: a rebuilt tree always takes it from the tree that was split.
 """
 
 import copy
@@ -26,40 +26,44 @@ _Path: TypeAlias = tuple[object, ...]
 _Leaves: TypeAlias = dict[_Path, NDArray[Any]]
 _Build: TypeAlias = Callable[[_Leaves], Any]
 
-_MAX_DEPTH = 48  # the codec allows 64, and a message adds a few
-_RESERVED = "__metadata__"  # by safetensors
+_MAX_DEPTH = 48  # The codec allows 64 levels, and a message around the tree uses a few.
+_RESERVED = "__metadata__"  # safetensors does not allow a tensor with this name
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Parts:
-    """`arrays` may share memory with the tree, as may what `build` returns with its argument."""
+class SplitTree:
+    """A tree's weights by name, and a function that puts such arrays into the tree's structure.
+
+    Neither direction promises a copy: the arrays may share memory with the tree.
+    """
 
     arrays: Arrays
     build: Build
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _Part:
-    """A step to a child that has no name of its own."""
+class _UnnamedChild:
+    """A path element for a child that has no field name. It is left out of the array's name."""
 
     index: int
 
 
-def split(tree: Any) -> Parts:
+def split(tree: Any) -> SplitTree:
     leaves: _Leaves = {}
     build = _walk(tree, (), leaves)
     names = {path: _name(path) for path in leaves}
     uses = Counter([*names.values(), _RESERVED])
-    # Those that clash, as in {"a.b": x, "a": {"b": y}}, must not be told apart by their order.
+    # Dotted names can collide, as in {"a.b": x, "a": {"b": y}}. Those get their whole path as
+    # their name. A numbered suffix would depend on the order of the dict.
     names |= {path: repr(list(path)) for path, name in names.items() if uses[name] > 1}
-    return Parts(
+    return SplitTree(
         {name: leaves[path] for path, name in names.items()},
         lambda arrays: build({path: arrays[name] for path, name in names.items()}),
     )
 
 
 def _name(path: _Path) -> str:
-    return ".".join(str(step) for step in path if type(step) is not _Part) or "weights"
+    return ".".join(str(step) for step in path if type(step) is not _UnnamedChild) or "weights"
 
 
 def copies(arrays: Arrays) -> Arrays:
@@ -67,14 +71,14 @@ def copies(arrays: Arrays) -> Arrays:
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
-    """Return NumPy's letter for the kind, with "f" for bfloat16 and its like."""
+    """Return `dtype.kind`, but with "f" or "i" for ml_dtypes types such as bfloat16 and int4."""
     if dtype.type.__module__ == "ml_dtypes":
         return "f" if "float" in dtype.name else "i"
     return dtype.kind
 
 
 def conform(given: object, model: Arrays) -> Arrays:
-    """Return arrays in the model's order and dtypes, or raise a ValueError that names a fault."""
+    """Return `given` in the model's order and dtypes. Raises ValueError if it does not fit."""
     if not isinstance(given, Mapping):
         raise ValueError(f"the weights are a {type(given).__name__}, and not named arrays")
     if absent := [name for name in model if name not in given]:
@@ -102,12 +106,14 @@ def _conform(name: str, array: object, like: NDArray[Any]) -> NDArray[Any]:
     if kind in "fc" and not (finite := np.isfinite(result)).all():
         if np.isnan(result).any():
             raise ValueError(f"{name!r} has NaNs")
-        if not (finite | (result == like)).all():  # a mask may have infinities of its own
+        # An infinity is allowed where the model has the same one, as in an attention mask.
+        if not (finite | (result == like)).all():
             raise ValueError(f"{name!r} has infinities")
     return result
 
 
 def _walk(node: Any, path: _Path, leaves: _Leaves) -> _Build:
+    """Add the weights under `node` to `leaves`, and return a function that rebuilds `node`."""
     if len(path) > _MAX_DEPTH:
         raise ValueError(f"the weights have a cycle, or are nested past {_MAX_DEPTH} levels")
     cls = type(node)
@@ -134,7 +140,10 @@ def _walk(node: Any, path: _Path, leaves: _Leaves) -> _Build:
         why = parts.replace(", or pass key= to memoize", "")
         raise TypeError(f"cannot use {_name(path)!r} as weights: {why}")
     class_name, children, fields = parts
-    builds = [walk(child, fields[at] if fields else _Part(at)) for at, child in enumerate(children)]
+    builds = [
+        walk(child, fields[at] if fields else _UnnamedChild(at))
+        for at, child in enumerate(children)
+    ]
     rebuild = nodes.resolve(class_name).rebuild
     return lambda found: rebuild(_sequence(tuple, builds, found))
 
@@ -153,7 +162,10 @@ def _sequence(cls: type, builds: list[_Build], found: _Leaves) -> Any:
 
 
 def _leaf(node: Any) -> tuple[NDArray[Any], Callable[[NDArray[Any]], Any]] | None:
-    """Return a weight's values on the host, and what turns such values back into its type."""
+    """Return a weight as a host array, with a function that converts an array back to its type.
+
+    Returns None if `node` is not a weight.
+    """
     cls, torch = type(node), imported("torch")
     if cls in (float, bool) or (cls is int and -(1 << 63) <= node < 1 << 63):
         return np.array(node), np.ndarray.item

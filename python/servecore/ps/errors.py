@@ -1,7 +1,7 @@
-"""What can go wrong in a parameter server, besides the errors of RPC."""
+"""The parameter server's own error. It also raises those of `servecore.rpc`."""
 
 from servecore.errors import Error
 
 
 class BadCheckpoint(Error, ValueError):
-    """A checkpoint is absent, damaged, or does not fit the variables. Nothing was restored."""
+    """A checkpoint is missing, damaged or unlike the declared variables. Nothing was restored."""

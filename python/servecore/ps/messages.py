@@ -1,8 +1,12 @@
-"""Every kind of request, and its reply.
+"""The protocol between clients and shards: every request, and the type of its reply.
 
-Shard 0 is the leader. It decides each step, and the trainers carry its decision to the others. A
-trainer stages gradients on every shard before it asks for a step, so no shard is ever more than one
-decision behind, and any request that brings the latest lets it catch up.
+Shard 0 is the leader. It decides each step, and the trainers forward its `Decision` to the other
+shards. A trainer stages its gradients on every shard before it asks for a step, so a shard is never
+more than one decision behind. Most requests have a `decision` field, which carries the latest
+decision if the shard may not have seen it. The shard applies it before it handles the request.
+
+Names here are part of the protocol. A request is sent under its class name. Any other record, and
+the `Stage` inside a `Step`, is also identified by this module's name and its fields' names.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -12,96 +16,104 @@ from servecore.rpc.typed import TypedRequest as Ask
 from servecore.rpc.typed import record
 
 LEADER = 0
-TRAINERS = "trainers"  # their RPC group
+TRAINERS = "trainers"  # the name of the trainers' RPC group
 VERSION = 1
-MAX_OFFERS = 256  # of one trainer, that are not yet read
+MAX_OFFERS = 256  # unread offers from one trainer
 
-Gradient: TypeAlias = tuple[Array | None, Array]  # a table's ids, and the values
-Answer: TypeAlias = tuple[int, Any]  # a Reading
-Failure: TypeAlias = tuple[str, str]  # an error's type and message
-Cursor: TypeAlias = tuple[int, int]  # the task that restored a table, and the table's clock
+Gradient: TypeAlias = tuple[Array | None, Array]  # ids (None for a dense tensor) and values
+ReadReply: TypeAlias = tuple[int, Any]  # the fields of a ReadResult
+Failure: TypeAlias = tuple[str, str]  # an exception's type name and message
+Cursor: TypeAlias = tuple[int, int]  # the task that restored a table (or 0), and its clock
 
 
 @record
 class Decision:
-    tick: int = 0  # counts decisions, and never goes back as `step` does on a restore
-    step: int = 0  # the global step after it
-    tickets: tuple[tuple[int, int], ...] = ()  # each participant's rank, and what it staged
-    restored: int = 0  # the task whose loaded variables replace the present ones
+    """The leader's decision to apply a step or a restore."""
+
+    tick: int = 0  # The decision's sequence number. Unlike `step`, it never goes back.
+    step: int = 0  # the global step once it is applied
+    tickets: tuple[tuple[int, int], ...] = ()  # each participant's rank and Stage.ticket
+    restored: int = 0  # for a restore, the task whose loaded variables replace the current ones
 
 
-# To any shard.
+# Requests to any shard.
 
 
 @record
 class Description:
     version: int
-    instance: str  # new with each start
-    layout: tuple[str, ...]  # every shard's instance, once a client has joined
+    instance: str  # a random id, new each time the shard starts
+    layout: tuple[str, ...]  # every shard's instance in order; empty until a client attaches
     trainers: int
     mode: str
 
 
 @record
 class Describe(Ask[Description]):
-    pass
+    """Ask for the shard's settings, to check that the shards belong to one job."""
 
 
 @record
 class Attach(Ask[None]):
+    """Tell the shard the layout, from which it learns its index. Only Describe may come first."""
+
     layout: tuple[str, ...]
 
 
 @record
 class Ping(Ask[None]):
-    pass
+    """Check that the shard is alive."""
 
 
 @record
 class Shutdown(Ask[None]):
-    pass
+    """Stop the shard, and fail every call that waits on it."""
 
 
 @record
 class Declare(Ask[None]):
+    """Create a variable, or check the declaration against the existing one."""
+
     spec: Spec
     digest: str  # of a dense tensor's whole initial value
-    piece: Array | None
+    piece: Array | None  # this shard's slice of that value
 
 
-class Reading(NamedTuple):
-    """It travels as a plain tuple, which is quicker."""
+class ReadResult(NamedTuple):
+    """The reply to a read. It is sent as a plain tuple, which is faster to encode."""
 
-    tick: int
+    tick: int  # of the last decision that the shard had applied
     value: Any
 
 
 @record
 class Advance(Ask[None]):
+    """Apply the decision, and do nothing else."""
+
     decision: Decision | None
 
 
 @record
-class ListVariables(Ask[Answer]):
+class ListVariables(Ask[ReadReply]):
     decision: Decision | None
 
 
 @record
-class Pull(Ask[Answer]):
+class Pull(Ask[ReadReply]):
     decision: Decision | None
     name: str
     ids: Array | None = None
-    create: bool = False
+    create: bool = False  # store the rows of new ids
 
 
 @record
-class ListIds(Ask[Answer]):
+class ListIds(Ask[ReadReply]):
     decision: Decision | None
     name: str
 
 
 @record
-class PullChanges(Ask[Answer]):
+class PullChanges(Ask[ReadReply]):
     decision: Decision | None
     name: str
     cursor: Cursor | None
@@ -109,6 +121,8 @@ class PullChanges(Ask[Answer]):
 
 @record
 class Push(Ask[None]):
+    """In async mode, apply a gradient at once."""
+
     decision: Decision | None
     name: str
     step: int
@@ -117,62 +131,72 @@ class Push(Ask[None]):
 
 @record
 class Stage(Ask[None]):
+    """In sync mode, store a trainer's gradients until a decision names their ticket."""
+
     decision: Decision | None
-    ticket: int  # rises with each attempt at a step
+    ticket: int  # identifies one attempt at a step; later attempts have higher tickets
     gradients: dict[str, Gradient]
 
 
 @record
 class Saved:
+    """What a shard wrote of one variable, for the checkpoint's index."""
+
     spec: Spec
     updates: int
-    start: int  # of a dense tensor's piece
+    start: int  # the offset of this shard's piece of a dense tensor
 
 
 @record
 class Save(Ask[list[Saved]]):
+    """Write the shard's file of a checkpoint."""
+
     decision: Decision | None
-    stage: str
+    stage: str  # the staging folder's name, from BeginCheckpoint
 
 
 @record
 class Load(Ask[int]):
+    """Read a checkpoint without putting it into effect. The reply is its global step."""
+
     decision: Decision | None
     task: int
     name: str
     number: int
 
 
-# To the leader.
+# Requests to the leader.
 
 
 @record
 class Joined:
-    serial: int
+    serial: int  # identifies this Join; Step and Meet must quote it
     decision: Decision
 
 
 @record
 class Join(Ask[Joined]):
-    """Enter the quorum. Whatever this rank asked for before is void."""
+    """Join or rejoin the job. This cancels any Step or Meet that the rank still has waiting."""
 
     timeout: float
 
 
 @record
 class Complete(Ask[None]):
-    pass
+    """Leave the job, so that the other trainers stop waiting for this one."""
 
 
 @record
 class Progress(Ask[Decision]):
-    pass
+    """In async mode, add one to the global step."""
 
 
 @record
 class Step(Ask[Decision]):
+    """In sync mode, stage the leader's share of the gradients and wait for the decision."""
+
     serial: int
-    tick: int
+    tick: int  # of the last decision that the trainer knows, to detect stale gradients
     stage: Stage
     timeout: float
 
@@ -199,25 +223,37 @@ class Restore:
         return f"restore({self.name!r})"
 
 
-Purpose: TypeAlias = Barrier | Checkpoint | Restore
+Collective: TypeAlias = Barrier | Checkpoint | Restore
 
 
 @record
-class Verdict:
+class MeetResult:
+    """The outcome of a collective call.
+
+    A checkpoint or restore is a *task*. One trainer, the executor, gets the task's number, does the
+    work, and sends `Conclude`. The other trainers get their result after that.
+    """
+
+    __qualname__ = "Verdict"  # its name in the protocol
+
     decision: Decision
-    task: int = 0  # set for the one trainer that is to do the work, and then to `Conclude`
-    failure: Failure | None = None  # of that work
+    task: int = 0  # nonzero for the executor only
+    failure: Failure | None = None  # what the executor's work raised
 
 
 @record
-class Meet(Ask[Verdict]):
+class Meet(Ask[MeetResult]):
+    """Wait until every trainer has made the same collective call."""
+
     serial: int
-    purpose: Purpose
+    collective: Collective
     timeout: float
 
 
 @record
 class Conclude(Ask[Decision]):
+    """End a task, and release the trainers that wait for it."""
+
     task: int
     failure: Failure | None = None
     restored_step: int | None = None
@@ -225,11 +261,15 @@ class Conclude(Ask[Decision]):
 
 @record
 class BeginCheckpoint(Ask[str]):
+    """Create a staging folder. The reply is its name."""
+
     task: int
 
 
 @record
 class CommitCheckpoint(Ask[None]):
+    """Write the index, and move the staged checkpoint into place."""
+
     task: int
     stage: str
     name: str
@@ -239,6 +279,8 @@ class CommitCheckpoint(Ask[None]):
 
 @record
 class VerifyCheckpoint(Ask[tuple[str, int]]):
+    """Check a checkpoint (None is the latest) against its manifest. Returns its name and number."""
+
     name: str | None
 
 
@@ -249,17 +291,19 @@ class ListCheckpoints(Ask[list[str]]):
 
 @record
 class Status(Ask[Decision]):
-    pass
+    """Ask for the latest decision."""
 
 
 @record
 class AwaitStep(Ask[Decision]):
+    """If any trainer is waiting in a step, wait until that step is decided or abandoned."""
+
     timeout: float
 
 
 @record
 class Hold(Ask[Decision]):
-    """Put off the next step, for a reader that needs one step from every shard."""
+    """Delay the next step until Release, so that a reader sees the same step on every shard."""
 
     token: int
     seconds: float

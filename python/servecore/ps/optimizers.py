@@ -1,4 +1,4 @@
-"""The optimizers' settings, and the native rule that each gives for one update."""
+"""The optimizers' settings. The arithmetic is native, and takes a `Rule` for each update."""
 
 import math
 from dataclasses import KW_ONLY
@@ -10,7 +10,7 @@ from servecore.ps.schedules import Schedule
 from servecore.ps.settings import real, set_fields
 from servecore.rpc.typed import record
 
-_SMALLEST_EPS = 1e-30  # which leaves room above float32's zero for Adam's correction
+_MIN_EPS = 1e-30  # Adam's bias correction shrinks eps, which must stay above 0 in float32.
 
 
 @record
@@ -33,7 +33,7 @@ class _Optimizer:
 
 @record
 class SGD(_Optimizer):
-    """As torch.optim.SGD. In a table, momentum moves only the rows that have a gradient."""
+    """Matches torch.optim.SGD. In a table, momentum moves only the rows that have a gradient."""
 
     _: KW_ONLY
     momentum: float = 0.0
@@ -45,7 +45,7 @@ class SGD(_Optimizer):
 
 @record
 class Adagrad(_Optimizer):
-    """As torch.optim.Adagrad."""
+    """Matches torch.optim.Adagrad."""
 
     _: KW_ONLY
     eps: float = 1e-10
@@ -57,7 +57,7 @@ class Adagrad(_Optimizer):
 
 @record
 class Adam(_Optimizer):
-    """As torch.optim.Adam, and in a table as torch.optim.SparseAdam."""
+    """Matches torch.optim.Adam for a dense tensor, and torch.optim.SparseAdam for a table."""
 
     _: KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)
@@ -75,8 +75,8 @@ Optimizer: TypeAlias = SGD | Adagrad | Adam
 
 
 def _eps(value: object) -> float:
-    if (eps := real("eps", value)) < _SMALLEST_EPS:
-        raise InvalidRequest(f"eps must be at least {_SMALLEST_EPS}, or a zero gradient gives NaN")
+    if (eps := real("eps", value)) < _MIN_EPS:
+        raise InvalidRequest(f"eps must be at least {_MIN_EPS}, or a zero gradient gives NaN")
     return eps
 
 
@@ -87,7 +87,10 @@ def method_of(optimizer: Optimizer) -> Method:
 
 
 def rule_of(optimizer: Optimizer, *, step: int, update: int, is_sparse: bool) -> Rule:
-    """`step` is the global one, from 0. `update` counts this variable's, from 1."""
+    """Return the coefficients of one update, with the schedule and bias correction applied.
+
+    `step` is the global step, counted from 0. `update` counts this variable's updates, from 1.
+    """
     rate = optimizer.lr * (optimizer.schedule.factor(step) if optimizer.schedule else 1)
     first = second = eps = 0.0
     if isinstance(optimizer, SGD):

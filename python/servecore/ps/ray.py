@@ -35,36 +35,34 @@ def run(
     insecure: bool = False,
     timeout: float = 300.0,
 ) -> list[_Result]:
-    """Call `train(client)` in each trainer, and return the results by rank.
+    """Call `train(client)` in each trainer, and return the results in rank order.
 
-    Each attempt starts from the latest checkpoint, if there is one. Resources are Ray's, by default
-    {"CPU": 1}. The traffic is encrypted with new keys, unless `insecure` is set.
+    Each attempt starts from the latest checkpoint, if there is one. `trainer_resources` and
+    `shard_resources` are Ray resources for each process, by default {"CPU": 1}. Traffic is
+    encrypted with keys generated for the job, unless `insecure` is set.
     """
-    trainers, shards = (
-        integer("trainers", trainers, highest=MAX_TRAINERS),
-        integer("shards", shards),
-    )
-    restarts, timeout = (
-        integer("max_restarts", max_restarts, lowest=0),
-        checks.seconds("timeout", timeout),
-    )
+    trainers = integer("trainers", trainers, highest=MAX_TRAINERS)
+    shards = integer("shards", shards)
+    restarts = integer("max_restarts", max_restarts, lowest=0)
+    timeout = checks.seconds("timeout", timeout)
     folder = None if checkpoints is None else os.path.abspath(checkpoints)
-    for_shards: dict[str, Any] = {"trainers": trainers, "mode": mode, "checkpoints": folder}
-    for_trainers: dict[str, Any] = {"timeout": timeout}
+    shard_options: dict[str, Any] = {"trainers": trainers, "mode": mode, "checkpoints": folder}
+    trainer_options: dict[str, Any] = {"timeout": timeout}
     if insecure:
-        for_shards["insecure"] = True
+        shard_options["insecure"] = True
     else:
-        theirs, ours = rpc.Keys.generate(), rpc.Keys.generate()
-        for_shards |= {"keys": theirs, "allowed": [ours.public]}
-        for_trainers |= {"keys": ours, "server_key": theirs.public}
+        shard_keys, trainer_keys = rpc.Keys.generate(), rpc.Keys.generate()
+        shard_options |= {"keys": shard_keys, "allowed": [trainer_keys.public]}
+        trainer_options |= {"keys": trainer_keys, "server_key": shard_keys.public}
 
     bundles = [dict(shard_resources or {"CPU": 1})] * shards
     bundles += [dict(trainer_resources or {"CPU": 1})] * trainers
     while True:
         try:
-            return _attempt(train, bundles, shards, for_shards, for_trainers)
+            return _attempt(train, bundles, shards, shard_options, trainer_options)
         except _ray.exceptions.RayError as error:
-            if not restarts or isinstance(error, InvalidRequest | BadCheckpoint):  # It would recur.
+            # A restart would only repeat a caller's mistake or a bad checkpoint.
+            if not restarts or isinstance(error, InvalidRequest | BadCheckpoint):
                 raise
             _log.warning("restarting the job, with %d restarts left: %s", restarts - 1, error)
             restarts -= 1
@@ -74,21 +72,21 @@ def _attempt(
     train: Callable[[Client], Any],
     bundles: list[dict[str, float]],
     shards: int,
-    for_shards: dict[str, Any],
-    for_trainers: dict[str, Any],
+    shard_options: dict[str, Any],
+    trainer_options: dict[str, Any],
 ) -> list[Any]:
-    timeout, actors = for_trainers["timeout"], []
+    timeout, actors = trainer_options["timeout"], []
     group = _ray.util.placement_group(bundles, strategy="SPREAD")
     try:
         if not _ray.wait([group.ready()], timeout=timeout)[0]:
             raise rpc.Timeout(f"the cluster had no room for {bundles} within {timeout:g} s")
-        actors += [_place(group, index, bundle) for index, bundle in enumerate(bundles)]
+        actors += [_start_actor(group, index, bundle) for index, bundle in enumerate(bundles)]
         addresses = _ray.get(
-            [a.listen.remote(for_shards) for a in actors[:shards]], timeout=timeout
+            [a.listen.remote(shard_options) for a in actors[:shards]], timeout=timeout
         )
-        resumes = for_shards["checkpoints"] is not None
+        resumes = shard_options["checkpoints"] is not None
         results = [
-            actor.train.remote(train, addresses, resumes, for_trainers | {"rank": rank})
+            actor.train.remote(train, addresses, resumes, trainer_options | {"rank": rank})
             for rank, actor in enumerate(actors[shards:])
         ]
         running = [*results, *(actor.serve.remote() for actor in actors[:shards])]
@@ -102,16 +100,16 @@ def _attempt(
         _ray.util.remove_placement_group(group)
 
 
-def _place(group: Any, index: int, bundle: dict[str, float]) -> Any:
-    others = dict(bundle)
+def _start_actor(group: Any, index: int, bundle: dict[str, float]) -> Any:
+    resources = dict(bundle)
     strategy = _ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, index)
     return (
         _ray.remote(_Worker)
         .options(
-            num_cpus=others.pop("CPU", 0),
-            num_gpus=others.pop("GPU", 0),
-            memory=others.pop("memory", None),
-            resources=others,
+            num_cpus=resources.pop("CPU", 0),
+            num_gpus=resources.pop("GPU", 0),
+            memory=resources.pop("memory", None),
+            resources=resources,
             scheduling_strategy=strategy,
         )
         .remote()
@@ -119,7 +117,7 @@ def _place(group: Any, index: int, bundle: dict[str, float]) -> Any:
 
 
 class _Worker:
-    """An actor that is either a shard or a trainer."""
+    """A Ray actor that runs either a shard (`listen`, then `serve`) or a trainer (`train`)."""
 
     def listen(self, options: dict[str, Any]) -> str:
         ip = ipaddress.ip_address(_ray.util.get_node_ip_address())
@@ -139,7 +137,8 @@ class _Worker:
         client = Client(addresses, **options)
         if resumes and client.checkpoints():
             client.restore()
-        # It stays open after an error, so that the error gets to the driver before the others'.
+        # If train raises, the client is left open. Closing it would fail the other trainers, and
+        # their PeerLost might reach the driver before the error that caused it.
         result = train(client)
         client.close()
         return result

@@ -1,4 +1,4 @@
-"""Factors for the learning rate, as functions of the global step."""
+"""Learning rate schedules. Each gives a factor for the rate as a function of the global step."""
 
 import math
 from dataclasses import KW_ONLY
@@ -19,7 +19,10 @@ class _Schedule:
     warmup: int
 
     def factor(self, step: int) -> float:
-        """The rate rises in a line over `warmup` steps, and the decay counts from there."""
+        """Return the number by which the learning rate is multiplied at a global step.
+
+        It rises linearly to 1 over the first `warmup` steps. The decay starts after those.
+        """
         return (step + 1) / self.warmup if step < self.warmup else self._decay(step - self.warmup)
 
     def _decay(self, step: int) -> float:
@@ -28,7 +31,7 @@ class _Schedule:
 
 @record
 class StepDecay(_Schedule):
-    """Multiplies the rate by `gamma` after each `every` steps."""
+    """Multiplies the learning rate by `gamma` once in `every` steps."""
 
     every: int
     _: KW_ONLY
@@ -45,7 +48,7 @@ class StepDecay(_Schedule):
 
 @record
 class ExponentialDecay(_Schedule):
-    """Multiplies the rate by `gamma` after every step."""
+    """Multiplies the learning rate by `gamma` after every step."""
 
     gamma: float
     _: KW_ONLY
@@ -60,7 +63,7 @@ class ExponentialDecay(_Schedule):
 
 @record
 class CosineDecay(_Schedule):
-    """Lowers the rate along half a cosine, to `floor` times itself after `steps` and from then."""
+    """Lowers the factor from 1 to `floor` along half a cosine over `steps`, and then holds it."""
 
     steps: int
     _: KW_ONLY

@@ -1,4 +1,8 @@
-"""What a variable is declared to be, and where the parts of a dense one live."""
+"""The declarations of variables, and how a dense tensor is divided among the shards.
+
+The names of the spec, optimizer and schedule classes and of their fields are stored in checkpoints.
+They are also sent on the wire, along with their modules' names, so none of them may change.
+"""
 
 import dataclasses
 import math
@@ -16,7 +20,7 @@ from servecore.rpc.typed import record
 
 Array: TypeAlias = NDArray[Any]
 
-_SMALLEST_PIECE = 1 << 16  # elements, below which another message costs more than it saves
+_MIN_PIECE_SIZE = 1 << 16  # In elements. A smaller piece is not worth a message of its own.
 
 
 @record
@@ -34,7 +38,7 @@ class _Spec:
 
     @property
     def parts(self) -> int:
-        """The weights, and each state that the optimizer keeps."""
+        """The number of arrays stored: the weights (part 0), then each optimizer state."""
         return 1 + _core.state_count(method_of(self.optimizer))
 
 
@@ -52,16 +56,19 @@ class DenseSpec(_Spec):
             raise InvalidRequest(f"{self.name!r} must be float32 or float64, not {self.dtype}")
 
     def pieces(self, shards: int) -> dict[int, slice]:
-        """Return each holder's run of the flattened tensor, in the order of the runs."""
+        """Map each shard that holds a piece of the flattened tensor to its slice, in slice order.
+
+        The name picks the first shard, which spreads small tensors over all the shards.
+        """
         size, first = math.prod(self.shape), name_hash(self.name)
-        count = max(1, min(shards, size // _SMALLEST_PIECE))
+        count = max(1, min(shards, size // _MIN_PIECE_SIZE))
         return {
             (first + i) % shards: slice(size * i // count, size * (i + 1) // count)
             for i in range(count)
         }
 
     def piece(self, shard: int, shards: int) -> slice:
-        """Return one shard's run, which is empty if it holds none."""
+        """Return one shard's slice of the flattened tensor. It is empty if the shard holds none."""
         return self.pieces(shards).get(shard, slice(0, 0))
 
 
@@ -95,21 +102,24 @@ def name_hash(name: str) -> int:
     return zlib.crc32(name.encode())
 
 
-def difference(held: Spec, given: Spec) -> str:
-    """Say how two declarations differ, or return "" if they do not."""
-    if type(held) is not type(given):
-        return "it is a table" if isinstance(held, TableSpec) else "it is a dense tensor"
-    pairs = ((name, value, getattr(given, name)) for name, value in vars(held).items())
+def difference(existing: Spec, given: Spec) -> str:
+    """Describe how two declarations differ, or return "" if they are the same."""
+    if type(existing) is not type(given):
+        return "it is a table" if isinstance(existing, TableSpec) else "it is a dense tensor"
+    pairs = ((name, value, getattr(given, name)) for name, value in vars(existing).items())
     return ", and ".join(f"its {name} is {a}, not {b}" for name, a, b in pairs if a != b)
 
 
-def can_hold(declared: Spec, saved: Spec) -> bool:
-    """Whether saved values fit a declaration, whose rates and initial values may be others."""
-    others: dict[str, Any] = {"optimizer": declared.optimizer}
+def is_compatible(declared: Spec, saved: Spec) -> bool:
+    """Tell whether a checkpoint's variable can be restored into a declared one.
+
+    The optimizer's hyperparameters, and a table's seed and scale, are allowed to differ.
+    """
+    allowed_changes: dict[str, Any] = {"optimizer": declared.optimizer}
     if isinstance(declared, TableSpec) and isinstance(saved, TableSpec):
-        others |= {"seed": declared.seed, "scale": declared.scale}
+        allowed_changes |= {"seed": declared.seed, "scale": declared.scale}
     is_same_method = method_of(declared.optimizer) == method_of(saved.optimizer)
-    return is_same_method and dataclasses.replace(saved, **others) == declared
+    return is_same_method and dataclasses.replace(saved, **allowed_changes) == declared
 
 
 def to_json(value: Any) -> Any:

@@ -13,23 +13,24 @@ __all__ = ["Embedding"]
 
 
 class Embedding(torch.nn.Module):
-    """Stands in for `nn.Embedding`: it pulls rows in forward, and pushes gradients in backward.
+    """A replacement for `nn.Embedding` that pulls rows in forward and pushes gradients in backward.
 
-    It has no parameters. `to` and the like set the device and dtype of its output. The row of
-    `padding_idx` is zero, and is never pulled or pushed.
+    It has no parameters. `to`, `cuda`, `half` and similar methods set the device and dtype of its
+    output. The row of `padding_idx` is all zeros, and is never pulled or pushed.
     """
 
-    _like: torch.Tensor
+    _template: torch.Tensor  # an empty buffer with the output's device and dtype
 
     def __init__(self, table: Table, *, padding_idx: int | None = None) -> None:
         super().__init__()
         if not isinstance(table, Table):
             raise InvalidRequest(f"pass what Client.table returns, not {type(table).__name__}")
         self.table, self.embedding_dim, self.padding_idx = table, table.dim, padding_idx
-        self.register_buffer("_like", torch.empty(0), persistent=False)
+        self.register_buffer("_template", torch.empty(0), persistent=False)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        anchor = self._like.detach().requires_grad_()  # or autograd would never call backward
+        # Autograd calls backward only if some input requires a gradient, and ids cannot.
+        anchor = self._template.detach().requires_grad_()
         rows: torch.Tensor = _Lookup.apply(anchor, self, arrays.as_ids(input).copy())  # type: ignore[no-untyped-call]
         return rows
 

@@ -1,4 +1,4 @@
-"""The client: reports, waits for its strategy, and sends updates. It only dials out."""
+"""`Client`, which reports, waits for its strategy, and sends updates. It opens no port."""
 
 import dataclasses
 import logging
@@ -9,9 +9,9 @@ from typing import Any, Literal, Self, TypeAlias
 
 from servecore import _core, rpc
 from servecore.fl import checks, messages, trees
-from servecore.fl.client.connection import Connection, Dismissed, Request
+from servecore.fl.client.connection import Connection, CoordinatorFinished, RetriedRequest
 from servecore.fl.errors import UpdateRefused
-from servecore.fl.messages import Await, CheckIn, Facts, Orders, Stamp, Submit
+from servecore.fl.messages import Await, CheckIn, ReportFields, StrategyInfo, StrategyReply, Submit
 from servecore.fl.records import Action, Assignment
 from servecore.rpc.checks import integer, seconds
 from servecore.rpc.transport.keys import PublicKeys, StrPath
@@ -22,10 +22,11 @@ _log = logging.getLogger("servecore.fl")
 
 
 class Client:
-    """Connects in the background, and again whenever the coordinator restarts.
+    """One participant. It connects in the background, and reconnects if the coordinator restarts.
 
-    `timeout` is how long the coordinator may be out of reach, and the default for each step.
-    Another thread may call `report` and `close`.
+    `timeout` is how long the coordinator may be unreachable. It is also the default timeout of
+    `report`, `wait_for_strategy` and `send_update`. Use a client from one thread, except that
+    another thread may call `report` and `close`.
     """
 
     def __init__(
@@ -40,10 +41,11 @@ class Client:
         peer_timeout: float = 10.0,
     ) -> None:
         self._id, self._timeout = checks.client_id(client_id), seconds("timeout", timeout)
-        self._facts: Facts = {}  # all of them, since a coordinator that restarts may have none
-        self._is_unanswered = False  # it has reported since its last strategy
-        self._last: Stamp | None = None
-        self._waiting: Request | None = None
+        # Every field reported so far. All are sent each time, as a restart may have lost them.
+        self._report: ReportFields = {}
+        self._has_new_report = False  # True if it has reported since its last strategy
+        self._last: StrategyInfo | None = None
+        self._waiting: RetriedRequest | None = None
         client = rpc.Client(
             [address],
             group=messages.new_group(self._id),
@@ -68,7 +70,7 @@ class Client:
 
     @property
     def round(self) -> int:
-        """The round of its last strategy, or 0."""
+        """The round of the last strategy that this client received, or 0 before the first."""
         return self._last.round if self._last else 0
 
     def report(
@@ -82,23 +84,24 @@ class Client:
         metrics: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Report for the coming round, and return its number. What is left out stays as it was.
+        """Report for the coming round, and return that round's number.
 
-        With `round`, a report that would count for any other raises InvalidRequest.
+        A field that is left out keeps its last value. If `round` is given and is not the coming
+        round, this raises InvalidRequest.
         """
         given = {"device": device, "compute": compute, "bandwidth": bandwidth}
-        news = checks.facts(given | {"examples": examples, "metrics": metrics})
+        changes = checks.report_fields(given | {"examples": examples, "metrics": metrics})
         ask = CheckIn(
-            self._facts | news, None if round is None else integer("round", round), self._last
+            self._report | changes, None if round is None else integer("round", round), self._last
         )
         try:
-            number: int = self._connection.answer(Request(ask), self._seconds(timeout))
-        except Dismissed:
+            number: int = self._connection.call(RetriedRequest(ask), self._seconds(timeout))
+        except CoordinatorFinished:
             return self.round + 1
-        self._facts |= news  # and no more, since `run` may have added its own meanwhile
-        self._is_unanswered = True
-        if waiting := self._waiting:  # in case it has to be asked again
-            waiting.ask = Await(self._facts, self._last)
+        self._report |= changes  # Only the changes: `run` may have set other fields meanwhile.
+        self._has_new_report = True
+        if waiting := self._waiting:  # If that request is retried, it must carry this report.
+            waiting.ask = Await(self._report, self._last)
         return number
 
     def wait_for_strategy(self, *, timeout: float | None = None) -> Assignment:
@@ -113,7 +116,10 @@ class Client:
         *,
         timeout: float | None = None,
     ) -> None:
-        """Send the result of the round that it last joined. Raises UpdateRefused, saying why."""
+        """Send the weights trained in the round that this client last joined.
+
+        Raises UpdateRefused, with the reason, if the coordinator does not accept them.
+        """
         self._submit(self._update(weights, examples, metrics), self._seconds(timeout))
 
     def run(
@@ -122,34 +128,38 @@ class Client:
         *,
         report: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
     ) -> None:
-        """Take part until told to finish, and then close.
+        """Take part in rounds until told to finish, and then close.
 
-        `train(weights, config)` returns `(weights, examples, metrics)`, and `config["round"]` is
-        the round's number. Each report has the last examples and metrics, and what `report` gives:
-        a dict with any of device, compute, bandwidth, examples and metrics, or a function for one.
+        `train(weights, config)` returns `(weights, examples, metrics)`. `config["round"]` is the
+        round's number.
+
+        Before each round, the client reports the examples and metrics of its last update, along
+        with `report`. That is a dict with any of device, compute, bandwidth, examples and metrics,
+        or a function that returns such a dict.
         """
         with self:
             if not callable(train):
                 raise TypeError(f"train must be a function, not {type(train).__name__}")
-            done: tuple[int, str, bytes] | None = None
+            trained_for: tuple[int, str, bytes] | None = None
             update: Submit | None = None
             while True:
                 if report is not None:
-                    self._facts |= checks.facts(report() if callable(report) else report)
-                self._is_unanswered = True
+                    self._report |= checks.report_fields(report() if callable(report) else report)
+                self._has_new_report = True
                 strategy = self._wait(math.inf)
                 if strategy.action is Action.FINISH:
                     return
                 if strategy.action is Action.WAIT:
                     continue
                 assert self._last
-                # Training again for a round that a restart undid would advance train's own state.
-                task = self._last.round, self._last.model, _core.encode(strategy.config)
-                if not update or task != done:
-                    update = None  # frees its tensors before train makes more
-                    update, done = self._train(train, strategy), task
+                # If a restart repeats a round with the same inputs, resend the last update.
+                # Training again would advance train's own state, such as its random generator.
+                inputs = self._last.round, self._last.model, _core.encode(strategy.config)
+                if not update or inputs != trained_for:
+                    update = None  # Free the old tensors before train allocates new ones.
+                    update, trained_for = self._train(train, strategy), inputs
                 del strategy
-                self._facts |= {"examples": update.examples, "metrics": update.metrics}
+                self._report |= {"examples": update.examples, "metrics": update.metrics}
                 try:
                     self._submit(dataclasses.replace(update, last=self._last), math.inf)
                 except UpdateRefused as refusal:
@@ -162,19 +172,19 @@ class Client:
         return self._timeout if timeout is None else seconds("timeout", timeout)
 
     def _wait(self, timeout: float) -> Assignment:
-        orders: Orders | None = None
-        while not orders:
+        reply: StrategyReply | None = None
+        while not reply:
             if not self._waiting:
-                ask = Await(self._facts if self._is_unanswered else None, self._last)
-                self._waiting = Request(ask, outlives_timeout=True)
+                ask = Await(self._report if self._has_new_report else None, self._last)
+                self._waiting = RetriedRequest(ask, outlives_timeout=True)
             try:
-                orders = self._connection.answer(self._waiting, timeout)
-            except Dismissed:
+                reply = self._connection.call(self._waiting, timeout)
+            except CoordinatorFinished:
                 return Assignment(Action.FINISH, round=self.round + 1)
             self._waiting = None
-        self._last, self._is_unanswered = orders.stamp, False
+        self._last, self._has_new_report = reply.stamp, False
         return Assignment(
-            Action(orders.action), config=orders.config, round=self.round, weights=orders.weights
+            Action(reply.action), config=reply.config, round=self.round, weights=reply.weights
         )
 
     def _train(self, train: Train, strategy: Assignment) -> Submit:
@@ -194,8 +204,8 @@ class Client:
 
     def _submit(self, update: Submit, timeout: float) -> None:
         try:
-            refusal = self._connection.answer(Request(update), timeout)
-        except Dismissed:
+            refusal = self._connection.call(RetriedRequest(update), timeout)
+        except CoordinatorFinished:
             refusal = "late", f"the update of {self._id!r} is late: the coordinator has finished"
         if refusal:
             raise UpdateRefused(*refusal)

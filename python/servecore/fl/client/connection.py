@@ -1,4 +1,4 @@
-"""A client's requests, which are repeated across outages and restarts of the coordinator."""
+"""Sends a client's requests, and retries them across outages and restarts of the coordinator."""
 
 import contextlib
 import math
@@ -7,21 +7,25 @@ from concurrent.futures import Future
 from typing import Any
 
 from servecore import rpc
-from servecore.fl.messages import DISMISSAL
+from servecore.fl.messages import FINISH_NOTICE
 from servecore.rpc.checks import MAX_SECONDS
 from servecore.rpc.typed import Caller
 from servecore.rpc.typed import TypedRequest as Ask
 
-_GLANCE_SECONDS = 0.1  # between looks at whether the coordinator is there, or has dismissed us
+_POLL_SECONDS = 0.1  # between checks that the coordinator is alive and has not finished
 _RETRY_SECONDS = 0.05
 
 
-class Dismissed(Exception):
-    """The coordinator has finished, and may be gone."""
+class CoordinatorFinished(Exception):
+    """The coordinator has told this client to finish, and may have exited since."""
 
 
-class Request:
-    """One request, which may be waited for again after a Timeout."""
+class RetriedRequest:
+    """A request, with the future of its current attempt.
+
+    With `outlives_timeout`, the attempt stays in flight after a Timeout, and can be waited for
+    again.
+    """
 
     def __init__(self, ask: Ask[Any], *, outlives_timeout: bool = False) -> None:
         self.ask, self.outlives_timeout = ask, outlives_timeout
@@ -29,30 +33,34 @@ class Request:
 
 
 class Connection:
-    def __init__(self, client: rpc.Client, patience: float, peer_timeout: float) -> None:
+    """`timeout` is how long the coordinator may be unreachable before a call raises PeerLost."""
+
+    def __init__(self, client: rpc.Client, timeout: float, peer_timeout: float) -> None:
         self._client = client
-        self._caller, self._patience = Caller(client), patience
-        # Our id may be held by a dead process whose heartbeat has not yet run out.
+        self._caller, self._outage_timeout = Caller(client), timeout
+        # How long to retry while this client's id is in use. It may belong to a dead process that
+        # the coordinator has not yet timed out.
         self._busy_seconds = 1.5 * peer_timeout
-        self._is_dismissed = self._is_closed = False
+        self._is_finished = self._is_closed = False
 
-    def answer(self, request: Request, timeout: float) -> Any:
-        """Raises Dismissed, Refused, Timeout, or PeerLost if the coordinator stays out of reach.
+    def call(self, request: RetriedRequest, timeout: float) -> Any:
+        """Return the reply to a request, retrying it as needed.
 
-        A request that ends with a finite timeout is never left in flight, since its caller may
-        then change the tensors that it is sent from.
+        Raises CoordinatorFinished, Refused, Timeout, or PeerLost if the coordinator stays
+        unreachable. When a finite `timeout` expires, the request is no longer in flight (unless it
+        has `outlives_timeout`), so the caller may change the tensors that it was sending.
         """
-        is_bounded = not request.outlives_timeout and timeout < math.inf
-        heard = time.monotonic()
-        deadline, busy_until = heard + timeout, None
-        while not self._is_dismissed:
+        ends_at_deadline = not request.outlives_timeout and timeout < math.inf
+        last_contact = time.monotonic()
+        deadline, busy_until = last_contact + timeout, None
+        while not self._is_finished:
             if not request.future:
-                left = MAX_SECONDS if request.outlives_timeout else deadline - time.monotonic()
-                seconds = min(max(left, _RETRY_SECONDS), MAX_SECONDS)
+                remaining = MAX_SECONDS if request.outlives_timeout else deadline - time.monotonic()
+                seconds = min(max(remaining, _RETRY_SECONDS), MAX_SECONDS)
                 request.future = self._caller.submit(request.ask, timeout=seconds)
             with contextlib.suppress(TimeoutError):
-                left = _GLANCE_SECONDS if is_bounded else deadline - time.monotonic()
-                request.future.exception(min(_GLANCE_SECONDS, left))
+                remaining = _POLL_SECONDS if ends_at_deadline else deadline - time.monotonic()
+                request.future.exception(min(_POLL_SECONDS, remaining))
             if request.future.done():
                 future, request.future = request.future, None
                 try:
@@ -60,31 +68,33 @@ class Connection:
                 except rpc.Busy as error:
                     busy_until = busy_until or time.monotonic() + self._busy_seconds
                     time.sleep(_RETRY_SECONDS)
-                    if time.monotonic() + _GLANCE_SECONDS >= min(busy_until, deadline):
+                    if time.monotonic() + _POLL_SECONDS >= min(busy_until, deadline):
                         raise rpc.Refused(str(error)) from None
                 except rpc.PeerLost:
                     time.sleep(_RETRY_SECONDS)
-            if self._has_dismissal():
+            if self._has_finish_notice():
                 break
-            if is_bounded and request.future:
-                continue  # until RPC ends it, at its own deadline
+            if ends_at_deadline and request.future:
+                continue  # The RPC layer ends the attempt at the same deadline.
             try:
                 self._client.connect(timeout=0.001)
-                heard = time.monotonic()
+                last_contact = time.monotonic()
             except rpc.PeerLost:
-                if self._is_closed or time.monotonic() >= min(heard + self._patience, deadline):
+                if self._is_closed or time.monotonic() >= min(
+                    last_contact + self._outage_timeout, deadline
+                ):
                     raise
             else:
-                if heard >= deadline:
+                if last_contact >= deadline:
                     address = self._client.servers[0]
                     raise rpc.Timeout(f"the coordinator at {address} sent nothing in {timeout:g} s")
-        raise Dismissed
+        raise CoordinatorFinished
 
-    def _has_dismissal(self) -> bool:
-        for _ in range(2):  # the first may only say that the coordinator has gone
+    def _has_finish_notice(self) -> bool:
+        for _ in range(2):  # The first recv may only report that the coordinator is gone.
             with contextlib.suppress(rpc.PeerLost, rpc.Timeout):
-                self._is_dismissed |= self._client.recv(timeout=0).value == DISMISSAL
-        return self._is_dismissed
+                self._is_finished |= self._client.recv(timeout=0).value == FINISH_NOTICE
+        return self._is_finished
 
     def close(self) -> None:
         self._is_closed = True

@@ -1,4 +1,7 @@
-"""Who may take part, which process holds each id, and who is there. The board's lock guards it."""
+"""The coordinator's registry of clients: the ids allowed, who holds each, and who is connected.
+
+`RoundState.lock` guards everything here.
+"""
 
 import dataclasses
 import numbers
@@ -7,53 +10,57 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 from servecore.fl import checks, messages
-from servecore.fl.messages import Facts, Orders
+from servecore.fl.messages import ReportFields, StrategyReply
 from servecore.fl.records import Action
 from servecore.rpc import Busy, Member, Refused
-from servecore.rpc import checks as numeric
+from servecore.rpc import checks as rpc_checks
 from servecore.rpc.transport.keys import PublicKeys, StrPath, public_keys
 
-Expected: TypeAlias = int | Iterable[str] | Mapping[str, StrPath]
+ExpectedClients: TypeAlias = int | Iterable[str] | Mapping[str, StrPath]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Seat:
+class ClientState:
+    """What the coordinator knows about one id. It is replaced when a new process takes the id."""
+
     client_id: str
-    key: str | None = None
-    facts: Facts = dataclasses.field(default_factory=dict)
-    holder: str | None = None  # the RPC group of the process that last had it
-    is_due: bool = True  # it has not connected yet, and is still worth waiting for
-    has_reported: bool = False  # for the round whose strategies are next to be sent
-    orders: Orders | None = None
-    waiter: Future[Orders | None] | None = None
-    accepted: tuple[str, str] = ("", "")  # the ticket and serial of its last good update
+    key: str | None = None  # the public key that the id is bound to
+    report: ReportFields = dataclasses.field(default_factory=dict)
+    group: str | None = None  # the RPC group of the process that holds the id, or last held it
+    is_expected: bool = True  # It has not connected yet, and collect_reports waits for it.
+    has_reported: bool = False  # for the coming round
+    strategy_reply: StrategyReply | None = None  # its latest strategy
+    waiter: Future[StrategyReply | None] | None = None  # its unanswered Await
+    last_accepted: tuple[str, str] = ("", "")  # the ticket and serial of its last accepted update
 
     @property
     def is_finished(self) -> bool:
-        return self.orders is not None and self.orders.action == Action.FINISH.value
+        return self.strategy_reply is not None and self.strategy_reply.action == Action.FINISH.value
 
 
-class Seats:
-    def __init__(self, clients: Expected, has_keys: bool, allowed: PublicKeys | None) -> None:
-        self.by_id: dict[str, Seat] = {}
-        self.present: dict[str | None, Member] = {}  # by group
+class ClientRegistry:
+    def __init__(
+        self, clients: ExpectedClients, has_keys: bool, allowed: PublicKeys | None
+    ) -> None:
+        self.by_id: dict[str, ClientState] = {}
+        self.present: dict[str | None, Member] = {}  # connected processes, by RPC group
         self.allowed = None if allowed is None else public_keys(allowed)
         self._has_fixed_keys = isinstance(clients, Mapping)
         if isinstance(clients, numbers.Number | str) or not isinstance(clients, Iterable):
-            self.count = numeric.integer("clients, unless it lists their ids,", clients)
+            self.count = rpc_checks.integer("clients, unless it lists their ids,", clients)
         else:
             ids = [checks.client_id(each) for each in clients]
             if not ids or len(set(ids)) < len(ids):
                 raise ValueError("clients must list at least one id, and each only once")
-            self.count, self.by_id = len(ids), {each: Seat(each) for each in ids}
+            self.count, self.by_id = len(ids), {each: ClientState(each) for each in ids}
         self._is_listed = bool(self.by_id)
-        self.expects_strangers = not self._is_listed
+        self.expects_new_ids = not self._is_listed
         if isinstance(clients, Mapping):
             if not has_keys or allowed is not None:
                 raise ValueError("clients that map ids to public keys need keys=, and no allowed=")
-            self._bind(clients)
+            self._bind_keys(clients)
 
-    def _bind(self, keys: Mapping[str, StrPath]) -> None:
+    def _bind_keys(self, keys: Mapping[str, StrPath]) -> None:
         self.allowed = []
         for client_id, given in keys.items():
             found = public_keys(given)
@@ -62,64 +69,80 @@ class Seats:
             self.by_id[client_id].key = found[0]
             self.allowed += found
 
-    def is_present(self, seat: Seat) -> bool:
-        is_current = self.by_id[seat.client_id] is seat  # a round may still list one that is not
-        return is_current and seat.holder is not None and seat.holder in self.present
+    def is_present(self, client: ClientState) -> bool:
+        # A round may still refer to the state of a process whose id has been taken over.
+        is_current = self.by_id[client.client_id] is client
+        return is_current and client.group is not None and client.group in self.present
 
-    def active(self) -> list[Seat]:
-        """Return, by id, those that are connected and have not been told to finish."""
-        seats = (self.by_id[client_id] for client_id in sorted(self.by_id))
-        return [seat for seat in seats if self.is_present(seat) and not seat.is_finished]
+    def active(self) -> list[ClientState]:
+        """Return the clients that are connected and not told to finish, in order of id."""
+        clients = (self.by_id[client_id] for client_id in sorted(self.by_id))
+        return [client for client in clients if self.is_present(client) and not client.is_finished]
 
-    def is_anyone_due(self) -> bool:
-        has_room = self.expects_strangers and len(self.by_id) < self.count
-        return has_room or any(seat.is_due for seat in self.by_id.values())
+    def expects_anyone(self) -> bool:
+        """Tell whether a client that has not connected yet is still being waited for."""
+        has_room = self.expects_new_ids and len(self.by_id) < self.count
+        return has_room or any(client.is_expected for client in self.by_id.values())
 
-    def give_up_on_the_absent(self) -> None:
-        self.expects_strangers = False
-        for seat in self.by_id.values():
-            seat.is_due = False
+    def stop_expecting_absent(self) -> None:
+        self.expects_new_ids = False
+        for client in self.by_id.values():
+            client.is_expected = False
 
-    def admit(self, member: Member) -> Seat:
-        """Return a member's seat. Raises Refused, or Busy while another process holds it."""
+    def admit(self, member: Member) -> ClientState:
+        """Return the state of the id that `member` claims, giving it that id if it is free.
+
+        Raises Refused if the id or key is not allowed, and Busy while another live process holds
+        the id.
+        """
         try:
-            client_id = messages.id_in(member.group)
+            client_id = messages.client_id_of(member.group)
         except ValueError:
             raise Refused("this is a federated coordinator. Connect with fl.Client.") from None
-        seat = self.by_id.get(client_id)
-        if seat and seat.key not in (None, member.key):
+        client = self.by_id.get(client_id)
+        if client and client.key not in (None, member.key):
             raise Refused(f"the id {client_id!r} is bound to another key")
-        if seat and seat.holder == member.group:
-            return seat
-        if not seat and len(self.by_id) >= self.count:
+        if client and client.group == member.group:
+            return client
+        if not client and len(self.by_id) >= self.count:
             raise Refused(f"{client_id!r} is not one of the coordinator's {self.count} clients")
         for other in self.by_id.values() if member.key else ():
-            if other.key == member.key and other is not seat:
+            if other.key == member.key and other is not client:
                 raise Refused(f"this key is bound to the id {other.client_id!r}")
-        if (seat and self.is_present(seat)) or member.group not in self.present:
+        if (client and self.is_present(client)) or member.group not in self.present:
             raise Busy(f"the id {client_id!r} is in use by a live client")
-        if seat and seat.holder is None:  # its first holder, for whom orders may be waiting
-            seat.key, seat.holder, seat.is_due = member.key, member.group, False
-            return seat
-        if seat and seat.waiter:  # or a last holder that comes back would wait on it for ever
-            seat.waiter.set_result(None)
-        facts = seat.facts if seat else {}
-        self.by_id[client_id] = Seat(client_id, member.key, facts, member.group, is_due=False)
+        if client and client.group is None:
+            # The first process to use this id keeps the state, where a strategy may be waiting.
+            client.key, client.group, client.is_expected = member.key, member.group, False
+            return client
+        if client and client.waiter:
+            # Answer the previous process, which would otherwise wait for ever if it came back.
+            client.waiter.set_result(None)
+        report = client.report if client else {}
+        self.by_id[client_id] = ClientState(
+            client_id, member.key, report, member.group, is_expected=False
+        )
         return self.by_id[client_id]
 
     def save(self) -> dict[str, Any]:
+        """Return the "clients" field of a checkpoint. "due" means that a restart waits for it."""
         active = set(self.active())
         return {
-            client_id: {"key": seat.key, "report": seat.facts, "due": seat.is_due or seat in active}
-            for client_id, seat in self.by_id.items()
+            client_id: {
+                "key": client.key,
+                "report": client.report,
+                "due": client.is_expected or client in active,
+            }
+            for client_id, client in self.by_id.items()
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """The ids and keys that the coordinator is given now outrank those that were saved."""
+        """Load what `save` returned. The coordinator's current ids and keys take precedence."""
         for client_id, fields in saved.items():
             if client_id not in self.by_id and self._is_listed:
                 continue
-            seat = self.by_id.setdefault(client_id, Seat(client_id))
-            seat.facts, seat.is_due = checks.facts(fields["report"]), fields["due"]
+            client = self.by_id.setdefault(client_id, ClientState(client_id))
+            client.report = checks.report_fields(fields["report"])
+            client.is_expected = fields["due"]
             if not self._has_fixed_keys and fields["key"] in (self.allowed or ()):
-                seat.key = fields["key"]
+                client.key = fields["key"]

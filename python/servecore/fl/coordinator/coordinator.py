@@ -1,4 +1,4 @@
-"""The coordinator: the steps of a round, and `run`, which is built from them."""
+"""`Coordinator`, with a method for each step of a round, and `run`, which loops over them."""
 
 import contextlib
 import dataclasses
@@ -10,12 +10,12 @@ from typing import Any, Self, TypeAlias
 from servecore import rpc
 from servecore.errors import InvalidRequest
 from servecore.fl import averaging, checks, publishing, selection
-from servecore.fl.coordinator.checkpoints import Checkpoints, State
-from servecore.fl.coordinator.clients import Expected, Seats
+from servecore.fl.coordinator.checkpoints import Checkpoint, CheckpointFolder
+from servecore.fl.coordinator.clients import ClientRegistry, ExpectedClients
 from servecore.fl.coordinator.model import Model
 from servecore.fl.coordinator.progress import show
-from servecore.fl.coordinator.round import Turn
-from servecore.fl.coordinator.round_state import Board
+from servecore.fl.coordinator.round import ActiveRound
+from servecore.fl.coordinator.round_state import RoundState
 from servecore.fl.errors import RoundFailed
 from servecore.fl.publishing import Publish
 from servecore.fl.records import Action, Report, Round, Stats, Strategy, Update
@@ -26,16 +26,20 @@ from servecore.rpc.transport.keys import PublicKeys, StrPath
 
 Aggregator: TypeAlias = Callable[[Any, Sequence[Update]], Any]
 
-_CALLS_A_CLIENT = 16
-_REDIAL_SECONDS = 2.0  # ample for a live client to find a coordinator that has restarted
+_MAX_CALLS_PER_CLIENT = 16
+_RECONNECT_SECONDS = 2.0  # how long `finish` waits for clients to reconnect after a restart
 _log = logging.getLogger("servecore.fl")
 
 
 class Coordinator:
-    """Listens from the moment it is made, and resumes from `checkpoints` if there are any.
+    """Holds the global model and runs the rounds.
 
-    `clients` is how many to expect, their ids, or a dict from id to public key. `deadline` bounds
-    each of a round's two waits: for reports, and for updates. Call the steps from one thread.
+    It starts listening as soon as it is created. If the `checkpoints` folder has a checkpoint, it
+    resumes from there.
+
+    `clients` is the number of clients to expect, a list of their ids, or a dict from id to public
+    key. `deadline` limits each of a round's two waits: for reports, and for updates. Call the
+    methods that drive a round from one thread.
     """
 
     def __init__(
@@ -43,7 +47,7 @@ class Coordinator:
         address: str = "tcp://127.0.0.1:0",
         weights: Any = None,
         *,
-        clients: Expected,
+        clients: ExpectedClients,
         min_clients: int = 1,
         deadline: float = 600.0,
         config: Mapping[str, Any] | None = None,
@@ -57,10 +61,12 @@ class Coordinator:
         max_message: int = 8 << 30,
         peer_timeout: float = 10.0,
     ) -> None:
-        seats = Seats(clients, keys is not None, allowed)
+        registry = ClientRegistry(clients, keys is not None, allowed)
         self._min_clients = integer("min_clients", min_clients)
-        if self._min_clients > seats.count:
-            raise ValueError(f"min_clients is {min_clients}, but there are {seats.count} clients")
+        if self._min_clients > registry.count:
+            raise ValueError(
+                f"min_clients is {min_clients}, but there are {registry.count} clients"
+            )
         for name, function in (("selector", selector), ("aggregate", aggregate)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {type(function).__name__}")
@@ -71,30 +77,31 @@ class Coordinator:
         keep, model = integer("keep_checkpoints", keep_checkpoints), Model.of(weights)
         self._history: list[Round] = []
         self._strategies: dict[str, Strategy] = {}
-        self._turn: Turn | None = None
-        self._checkpoints: Checkpoints | None = None
-        self._saved: tuple[int, str, int] | None = None  # the last checkpoint's: see _save
+        self._active: ActiveRound | None = None
+        self._checkpoints: CheckpointFolder | None = None
+        self._saved: tuple[int, str, int] | None = None  # identifies the last checkpoint; see _save
         with contextlib.ExitStack() as stack:
             self._server = rpc.Server(
                 address,
                 keys=keys,
-                allowed=seats.allowed,
+                allowed=registry.allowed,
                 insecure=insecure,
-                queue_size=_CALLS_A_CLIENT,
+                queue_size=_MAX_CALLS_PER_CLIENT,
                 max_message=max_message,
-                max_clients=4096 + 2 * seats.count,
+                max_clients=4096 + 2 * registry.count,
                 peer_timeout=peer_timeout,
             )
             stack.callback(self._server.close)
             if (size := wire.size_of(wire.pack(model.to_send, "weights"))) > max_message:
                 raise ValueError(f"the weights have {size:,} bytes. Raise max_message above that.")
-            keep_freed_memory(size * (seats.count + 2))  # a round frees its updates together
-            self._board = Board(seats, model, self._server)
+            # A round frees all its updates at once. Keep that memory for the next round's.
+            keep_freed_memory(size * (registry.count + 2))
+            self._state = RoundState(registry, model, self._server)
             if checkpoints is not None:
-                self._checkpoints = Checkpoints(checkpoints, keep)
+                self._checkpoints = CheckpointFolder(checkpoints, keep)
                 stack.callback(self._checkpoints.close)
-                if state := self._checkpoints.load(model):
-                    self._resume(state)
+                if checkpoint := self._checkpoints.load(model):
+                    self._resume(checkpoint)
             self._server.start()
             self._resources = stack.pop_all()
 
@@ -106,13 +113,13 @@ class Coordinator:
 
     @property
     def address(self) -> str:
-        """Where it listens, with the port that it was given."""
+        """The address that it listens on. If port 0 was asked for, this has the actual port."""
         return self._server.address
 
     @property
     def round(self) -> int:
-        """The round, from 1, that reports count for. Sending the strategies advances it."""
-        return self._board.round
+        """The coming round, counted from 1. Reports count for it; `send_strategies` advances it."""
+        return self._state.round
 
     @property
     def history(self) -> tuple[Round, ...]:
@@ -120,37 +127,44 @@ class Coordinator:
 
     @property
     def weights(self) -> Any:
-        """A copy of the model. Assign to it to replace the values, and checkpoint them."""
-        return self._board.model.copy()
+        """A copy of the model's weights. Assigning to it replaces them, and saves a checkpoint."""
+        return self._state.model.copy()
 
     @weights.setter
     def weights(self, weights: Any) -> None:
         try:
-            model = self._board.model.successor(weights)
+            model = self._state.model.with_weights(weights)
         except ValueError as error:
             raise InvalidRequest(f"these weights do not fit the model: {error}") from None
         self._save(model, self._history)
-        self._board.model = model
+        self._state.model = model
 
     def stats(self) -> Stats:
-        with self._board.lock:
-            return Stats(**self._board.counts)
+        with self._state.lock:
+            return Stats(**self._state.counts)
 
     def client_ids(self) -> list[str]:
-        """Return, in order, the clients that are connected and have not been told to finish."""
-        with self._board.lock:
-            return [seat.client_id for seat in self._board.seats.active()]
+        """Return the sorted ids of the clients that are connected and not told to finish."""
+        with self._state.lock:
+            return [client.client_id for client in self._state.registry.active()]
 
     def collect_reports(self, *, timeout: float | None = None) -> dict[str, Report]:
-        """Wait for every expected client or the deadline, and return this round's reports by id."""
+        """Return the coming round's reports, by client id.
+
+        This waits until every expected client has reported, or until the deadline.
+        """
         wait = self._deadline if timeout is None else seconds("timeout", timeout, zero=True)
-        return self._board.collect_reports(self._min_clients, wait)
+        return self._state.collect_reports(self._min_clients, wait)
 
     def set_strategies(self, strategies: selection.Choice) -> None:
-        """Add to what will be sent: a dict from id to strategy or action, or the ids that join."""
+        """Set strategies for `send_strategies` to send, in addition to any already set.
+
+        Pass a dict from client id to a Strategy or an Action, or a list of the ids that are to
+        join.
+        """
         chosen = selection.as_strategies(strategies)
-        with self._board.lock:
-            if unknown := [each for each in chosen if each not in self._board.seats.by_id]:
+        with self._state.lock:
+            if unknown := [each for each in chosen if each not in self._state.registry.by_id]:
                 raise InvalidRequest(f"there is a strategy for {unknown[0]!r}, which is no client")
         self._strategies |= {
             client_id: Strategy(each.action, config=self._config | checks.config(each.config))
@@ -158,20 +172,27 @@ class Coordinator:
         }
 
     def send_strategies(self) -> int:
-        """Start the round, and return its number. Those who reported and have none get WAIT."""
-        self._save(self._board.model, self._history)
-        self._turn = self._board.send(self._strategies)
+        """Start the round, and return its number.
+
+        A client that has reported, and for which no strategy was set, is told to WAIT.
+        """
+        self._save(self._state.model, self._history)
+        self._active = self._state.send_strategies(self._strategies)
         self._strategies = {}
-        return self._turn.number
+        return self._active.number
 
     def collect_updates(self, *, timeout: float | None = None) -> dict[str, Update]:
-        """Wait for every live client that joined, or the deadline. Any later update is refused."""
-        return self._end_turn(timeout).updates()
+        """Return the round's updates, by client id.
+
+        This waits until every live client that joined has answered, or until the deadline. An
+        update that arrives later is refused.
+        """
+        return self._await_updates(timeout).updates()
 
     def complete_round(self, *, publish: Publish | None = None) -> Round:
         """Collect the updates, aggregate, publish and checkpoint. Raises RoundFailed."""
         if publish is not None:
-            publishing.check(publish, self._board.model.arrays)
+            publishing.check(publish, self._state.model.arrays)
         return self._complete(publish)
 
     def run(
@@ -183,15 +204,15 @@ class Coordinator:
         max_failures: int = 0,
         finish: bool = True,
     ) -> Any:
-        """Run until the history has `rounds` that succeeded, and return the weights.
+        """Run rounds until the history has `rounds` successful ones, and return the weights.
 
-        It stops early if the selector tells every client to finish. It raises RoundFailed once
-        more than `max_failures` rounds have failed in a row.
+        It stops early if the selector tells every client that reported to finish. It raises
+        RoundFailed once more than `max_failures` rounds have failed in a row.
         """
         rounds, failures = integer("rounds", rounds, lowest=0), 0
         max_failures = integer("max_failures", max_failures, lowest=0)
         if publish is not None:
-            publishing.check(publish, self._board.model.arrays)
+            publishing.check(publish, self._state.model.arrays)
         done = sum(entry.failure is None for entry in self._history)
         while done < rounds:
             reports = self.collect_reports()
@@ -218,68 +239,74 @@ class Coordinator:
 
     def finish(self) -> None:
         """Send FINISH to every client, whether it is waiting, busy or yet to connect."""
-        self._board.finish(_REDIAL_SECONDS if self._history else 0)
+        self._state.finish(_RECONNECT_SECONDS if self._history else 0)
 
     def close(self, *, finish: bool = True) -> None:
-        """Stop listening. With `finish=False`, the clients wait for a coordinator to come back."""
+        """Stop listening. With `finish=False`, the clients wait for the coordinator to restart."""
         with self._resources:
             if finish:
                 self.finish()
-            self._board.close()
+            self._state.close()
 
-    def _end_turn(self, timeout: float | None) -> Turn:
-        if not (turn := self._turn):
+    def _await_updates(self, timeout: float | None) -> ActiveRound:
+        if not (active := self._active):
             raise RuntimeError("no round is under way. Call send_strategies first.")
-        left = turn.opened + self._deadline - time.monotonic()
-        wait = left if timeout is None else seconds("timeout", timeout, zero=True)
-        self._board.collect_updates(turn, wait)
-        return turn
+        remaining = active.started + self._deadline - time.monotonic()
+        wait = remaining if timeout is None else seconds("timeout", timeout, zero=True)
+        self._state.collect_updates(active, wait)
+        return active
 
     def _complete(self, publish: Publish | None) -> Round:
-        turn, model = self._end_turn(None), self._board.model
-        if not (failure := turn.shortfall(self._min_clients)):
-            model, failure = self._combine(turn)
-        entry = turn.summary(failure)
+        active, model = self._await_updates(None), self._state.model
+        if not (failure := active.failure_reason(self._min_clients)):
+            model, failure = self._aggregate_updates(active)
+        entry = active.summary(failure)
         if publish is not None and not failure:
-            # Before the checkpoint, so that a kill may repeat a version but cannot skip one.
+            # Publish before saving the checkpoint. A crash in between then publishes the round
+            # twice, where the other order would never publish it.
             entry = dataclasses.replace(entry, version=publishing.publish(publish, model.arrays))
         if self._checkpoints:
             self._save(model, [*self._history, entry])
-        self._board.model, self._turn = model, None
+        self._state.model, self._active = model, None
         self._history.append(entry)
         if failure:
             raise RoundFailed(entry)
         return entry
 
-    def _combine(self, turn: Turn) -> tuple[Model, str | None]:
-        model = self._board.model
-        if self._aggregate is averaging.fedavg:  # without checking and copying it all again
-            terms = [(each.arrays, each.examples) for each in turn.in_order().values()]
+    def _aggregate_updates(self, active: ActiveRound) -> tuple[Model, str | None]:
+        """Return the next model and None, or the current model and the reason for a failure."""
+        model = self._state.model
+        if self._aggregate is averaging.fedavg:  # Skip fedavg's own checks and the copies.
+            terms = [(each.arrays, each.examples) for each in active.in_order().values()]
             return Model(averaging.weighted_mean(terms), model.build), None
-        weights = self._aggregate(model.copy(), list(turn.updates().values()))
+        weights = self._aggregate(model.copy(), list(active.updates().values()))
         try:
-            return model.successor(weights), None
+            return model.with_weights(weights), None
         except (TypeError, ValueError) as error:
             return model, f"in what aggregate returned, {error}"
 
     def _save(self, model: Model, history: list[Round]) -> None:
-        board = self._board
-        mark = board.round, model.token, len(history)
-        if self._checkpoints and self._saved != mark:
-            with board.lock:
-                clients, counts = board.seats.save(), dict(board.counts)
+        """Save a checkpoint, unless the last one has the same round, weights and history."""
+        state = self._state
+        identity = state.round, model.token, len(history)
+        if self._checkpoints and self._saved != identity:
+            with state.lock:
+                clients, counts = state.registry.save(), dict(state.counts)
             self._checkpoints.save(
-                State(
-                    round=board.round, model=model, clients=clients, counts=counts, history=history
+                Checkpoint(
+                    round=state.round, model=model, clients=clients, counts=counts, history=history
                 )
             )
-            self._saved = mark
+            self._saved = identity
 
-    def _resume(self, state: State) -> None:
-        board = self._board
-        board.round, board.model, self._history = state.round, state.model, state.history
-        board.counts.update(state.counts)
-        board.seats.restore(state.clients)
-        if state.round > 1 and state.clients:  # those that never came were awaited already
-            board.seats.expects_strangers = False
-        self._saved = state.round, state.model.token, len(state.history)
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        state = self._state
+        state.round = checkpoint.round
+        state.model = checkpoint.model
+        self._history = checkpoint.history
+        state.counts.update(checkpoint.counts)
+        state.registry.restore(checkpoint.clients)
+        if checkpoint.round > 1 and checkpoint.clients:
+            # The first round already waited for the clients that never connected.
+            state.registry.expects_new_ids = False
+        self._saved = checkpoint.round, checkpoint.model.token, len(checkpoint.history)

@@ -1,4 +1,4 @@
-"""The coordinator's weights."""
+"""The global model, as the coordinator holds it."""
 
 import dataclasses
 import functools
@@ -11,7 +11,11 @@ from servecore.fl.trees import Arrays, Build
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """Its arrays never change, so they can be sent from where they lie, and are never lent out."""
+    """An immutable set of weights.
+
+    The arrays can be sent without copying because they never change. To keep that true, user code
+    only ever gets copies. `token` identifies these weights, and is kept in checkpoints.
+    """
 
     arrays: Arrays
     build: Build
@@ -27,12 +31,14 @@ class Model:
 
     @functools.cached_property
     def to_send(self) -> Any:
+        """The tree of weights, sharing this model's arrays."""
         return self.build(self.arrays)
 
     def copy(self) -> Any:
+        """Return the tree of weights, with arrays of its own."""
         return self.build(trees.copies(self.arrays))
 
-    def successor(self, weights: Any) -> "Model":
-        """Return a model with a copy of these weights, or raise ValueError if they do not fit."""
+    def with_weights(self, weights: Any) -> "Model":
+        """Return a new model with a copy of `weights`. Raises ValueError if they do not fit."""
         arrays = trees.conform(trees.split(weights).arrays, self.arrays)
         return Model(trees.copies(arrays), self.build)

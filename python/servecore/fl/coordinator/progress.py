@@ -1,4 +1,4 @@
-"""The line that `run` prints for each round."""
+"""The progress line that `Coordinator.run` prints after each round."""
 
 import sys
 
@@ -6,8 +6,8 @@ from servecore.fl.records import Round
 
 
 def show(entry: Round, done: int, rounds: int) -> None:
-    joiners = len(entry.participants) + len(entry.missing)
-    parts = [f"{len(entry.participants)} of {joiners} clients", f"{entry.examples:,} examples"]
+    selected = len(entry.participants) + len(entry.missing)
+    parts = [f"{len(entry.participants)} of {selected} clients", f"{entry.examples:,} examples"]
     parts += [f"{name} {value:.4g}" for name, value in entry.metrics.items()]
     parts.append(f"{entry.seconds:.2f} s")
     if entry.version is not None:

@@ -1,7 +1,9 @@
-"""What the coordinator's thread and its handlers share: reports in, strategies out, updates in.
+"""The state that the coordinator's thread shares with its RPC handlers.
 
-One lock guards it all. It is never held while waiting, checking tensors or sending, and a client
-that waits for its strategy holds a future and no thread. So nothing delays a report.
+The handlers record reports and updates. The coordinator's thread waits for those, and sends the
+strategies. One lock guards everything, and is never held while waiting, or while tensors are
+checked or sent. A client that waits for its strategy occupies a future, not a thread. So neither
+large updates nor many waiting clients can delay a report.
 """
 
 import contextlib
@@ -14,25 +16,33 @@ from concurrent.futures import Future
 
 from servecore.errors import InvalidRequest
 from servecore.fl import checks, trees
-from servecore.fl.coordinator.clients import Seat, Seats
+from servecore.fl.coordinator.clients import ClientRegistry, ClientState
 from servecore.fl.coordinator.model import Model
-from servecore.fl.coordinator.round import Contribution, Turn
+from servecore.fl.coordinator.round import AcceptedUpdate, ActiveRound
 from servecore.fl.errors import UpdateRefused
-from servecore.fl.messages import DISMISSAL, Await, CheckIn, Facts, Orders, Stamp, Submit
+from servecore.fl.messages import (
+    FINISH_NOTICE,
+    Await,
+    CheckIn,
+    ReportFields,
+    StrategyInfo,
+    StrategyReply,
+    Submit,
+)
 from servecore.fl.records import Action, Report, Strategy
 from servecore.rpc import Busy, Member, PeerLost, Presence, Refused, Server, typed
 
 _log = logging.getLogger("servecore.fl")
 
 
-class Board:
-    def __init__(self, seats: Seats, model: Model, server: Server) -> None:
+class RoundState:
+    def __init__(self, registry: ClientRegistry, model: Model, server: Server) -> None:
         self.lock = threading.Condition()
-        self.seats, self.model = seats, model
-        self.round = 1  # the one that reports count for
-        self.counts: Counter[str] = Counter()
+        self.registry, self.model = registry, model
+        self.round = 1  # the coming round, which reports count for
+        self.counts: Counter[str] = Counter()  # the fields of Stats
         self._server = server
-        self._turn: Turn | None = None  # while updates are taken
+        self._active: ActiveRound | None = None  # the round that is accepting updates
         self._is_finished = self._is_closed = False
         server.watch(self._on_presence)
         typed.handle(server, CheckIn, self._on_check_in)
@@ -41,83 +51,94 @@ class Board:
 
     def collect_reports(self, min_clients: int, seconds: float) -> dict[str, Report]:
         def is_complete() -> bool:
-            active = self.seats.active()
-            has_all = all(seat.has_reported for seat in active) and not self.seats.is_anyone_due()
-            return has_all and len(active) >= min_clients
+            clients = self.registry.active()
+            has_all = all(client.has_reported for client in clients)
+            return has_all and len(clients) >= min_clients and not self.registry.expects_anyone()
 
         with self.lock:
             self._wait(is_complete, seconds)
             return {
-                seat.client_id: Report(
-                    client_id=seat.client_id, round=self.round, **checks.facts(seat.facts)
+                client.client_id: Report(
+                    client_id=client.client_id,
+                    round=self.round,
+                    **checks.report_fields(client.report),
                 )
-                for seat in self.seats.active()
-                if seat.has_reported
+                for client in self.registry.active()
+                if client.has_reported
             }
 
-    def send(self, strategies: Mapping[str, Strategy]) -> Turn:
-        """Open the next round. A client that has reported and has no strategy is told to wait."""
-        self.end_turn()
+    def send_strategies(self, strategies: Mapping[str, Strategy]) -> ActiveRound:
+        """Start the next round. A client that has reported but has no strategy is told to wait."""
+        self.close_round()
         ticket, weights, replies = os.urandom(16).hex(), self.model.to_send, []
         with self.lock:
             self._check_open()
-            self._turn = turn = Turn(self.round, ticket, self.model)
+            self._active = active = ActiveRound(self.round, ticket, self.model)
             self.round += 1
             if strategies:
-                self.seats.give_up_on_the_absent()
-            for client_id, seat in self.seats.by_id.items():
-                had_reported, seat.has_reported = seat.has_reported, False
-                if seat.is_finished or not (had_reported or client_id in strategies):
+                self.registry.stop_expecting_absent()
+            for client_id, client in self.registry.by_id.items():
+                had_reported, client.has_reported = client.has_reported, False
+                if client.is_finished or not (had_reported or client_id in strategies):
                     continue
                 strategy = strategies.get(client_id) or Strategy(Action.WAIT)
                 if joins := strategy.action is Action.JOIN:
-                    turn.joiners[client_id] = seat
-                seat.orders = Orders(
-                    Stamp(ticket, turn.number, turn.model.token, seat.facts),
+                    active.selected[client_id] = client
+                client.strategy_reply = StrategyReply(
+                    StrategyInfo(ticket, active.number, active.model.token, client.report),
                     strategy.action.value,
                     dict(strategy.config),
                     weights if joins else None,
                 )
-                replies.append((seat.waiter, seat.orders))
-                seat.waiter = None
-        for waiter, orders in replies:
+                replies.append((client.waiter, client.strategy_reply))
+                client.waiter = None
+        for waiter, reply in replies:
             if waiter:
-                waiter.set_result(orders)
-        return turn
+                waiter.set_result(reply)
+        return active
 
-    def collect_updates(self, turn: Turn, seconds: float) -> None:
+    def collect_updates(self, active: ActiveRound, seconds: float) -> None:
+        """Wait until no connected client owes an update, or for `seconds`. Then close the round."""
         with self.lock:
-            self._wait(lambda: not any(map(self.seats.is_present, turn.awaited())), seconds)
-        self.end_turn()
+            self._wait(lambda: not any(map(self.registry.is_present, active.awaited())), seconds)
+        self.close_round()
 
-    def end_turn(self) -> None:
+    def close_round(self) -> None:
+        """Stop accepting updates, and record why each missing one did not come."""
         with self.lock:
-            turn, self._turn = self._turn, None
-            if not turn:
+            active, self._active = self._active, None
+            if not active:
                 return
-            for seat in turn.awaited():
-                is_present = self.seats.is_present(seat)
-                turn.missing[seat.client_id] = "it missed the deadline" if is_present else "it left"
-            for seat in turn.joiners.values():
-                if seat.orders and not seat.is_finished:  # too late for one that has not fetched it
-                    seat.orders = Orders(seat.orders.stamp, Action.WAIT.value, {}, None)
+            for client in active.awaited():
+                why = "it missed the deadline" if self.registry.is_present(client) else "it left"
+                active.missing[client.client_id] = why
+            for client in active.selected.values():
+                if client.strategy_reply and not client.is_finished:
+                    # If the client has not fetched its JOIN yet, it is too late to train.
+                    client.strategy_reply = StrategyReply(
+                        client.strategy_reply.stamp, Action.WAIT.value, {}, None
+                    )
 
     def finish(self, seconds: float) -> None:
-        """Tell every client to exit. Those of a job that has just resumed get `seconds` to dial."""
-        self.end_turn()
+        """Tell every client to finish.
+
+        After a restart, some clients may not have reconnected yet. This waits up to `seconds` for
+        them, so that they are told too.
+        """
+        self.close_round()
         with self.lock:
             if self._is_finished or self._is_closed:
                 return
             self._is_finished = True
             self.lock.notify_all()
-            members, waiters = list(self.seats.present.values()), self._take_waiters()
+            members, waiters = list(self.registry.present.values()), self._take_waiters()
         for waiter in waiters:
-            waiter.set_result(self._farewell())
+            waiter.set_result(self._finish_reply())
         for member in members:
-            self._dismiss(member)
+            self._send_finish_notice(member)
         with self.lock:
-            seats = self.seats.by_id
-            self.lock.wait_for(lambda: not any(seat.is_due for seat in seats.values()), seconds)
+            clients = self.registry.by_id.values()
+            self.lock.wait_for(lambda: not any(client.is_expected for client in clients), seconds)
 
     def close(self) -> None:
         with self.lock:
@@ -127,10 +148,10 @@ class Board:
         for waiter in waiters:
             waiter.set_exception(PeerLost("the coordinator is closed"))
 
-    def _take_waiters(self) -> list[Future[Orders | None]]:
-        waiters = [seat.waiter for seat in self.seats.by_id.values() if seat.waiter]
-        for seat in self.seats.by_id.values():
-            seat.waiter = None
+    def _take_waiters(self) -> list[Future[StrategyReply | None]]:
+        waiters = [client.waiter for client in self.registry.by_id.values() if client.waiter]
+        for client in self.registry.by_id.values():
+            client.waiter = None
         return waiters
 
     def _check_open(self) -> None:
@@ -143,66 +164,71 @@ class Board:
         self.lock.wait_for(lambda: self._is_closed or self._is_finished or is_over(), seconds)
         self._check_open()
 
-    def _farewell(self) -> Orders:
-        return Orders(Stamp("", self.round, "", {}), Action.FINISH.value, {}, None)
+    def _finish_reply(self) -> StrategyReply:
+        return StrategyReply(StrategyInfo("", self.round, "", {}), Action.FINISH.value, {}, None)
 
-    def _dismiss(self, member: Member) -> None:
+    def _send_finish_notice(self, member: Member) -> None:
         with contextlib.suppress(PeerLost, Busy):
-            self._server.send(DISMISSAL, client=member.id)
+            self._server.send(FINISH_NOTICE, client=member.id)
 
     def _on_presence(self, member: Member, presence: Presence) -> None:
         with self.lock:
             if presence is Presence.JOINED:
-                self.seats.present[member.group] = member
-                with contextlib.suppress(Refused, Busy):  # its first request is told why
-                    self.seats.admit(member)
+                self.registry.present[member.group] = member
+                with contextlib.suppress(Refused, Busy):  # Its first request will raise the error.
+                    self.registry.admit(member)
                 if self._is_finished:
-                    self._dismiss(member)
+                    self._send_finish_notice(member)
             else:
-                self.seats.present.pop(member.group, None)
+                self.registry.present.pop(member.group, None)
             self.lock.notify_all()
 
-    def _note(self, seat: Seat, facts: Facts, last: Stamp | None) -> None:
+    def _record_report(
+        self, client: ClientState, report: ReportFields, last: StrategyInfo | None
+    ) -> None:
         if last and (last.round, last.model) == (self.round, self.model.token):
-            facts = last.facts  # a restart has undone this round, so the client's news is too new
-        seat.facts = seat.facts | checks.facts(facts)
-        seat.has_reported = True
+            # A restart is repeating this round. The client's new report already reflects its
+            # training in the round, so use the one that the selector saw the first time.
+            report = last.facts
+        client.report = client.report | checks.report_fields(report)
+        client.has_reported = True
         self.lock.notify_all()
 
     def _on_check_in(self, member: Member, ask: CheckIn) -> int:
         with self.lock:
-            seat = self.seats.admit(member)
+            client = self.registry.admit(member)
             if ask.round not in (None, self.round):
                 raise InvalidRequest(
                     f"the report is for round {ask.round}, and reports now count for {self.round}"
                 )
-            self._note(seat, ask.facts, ask.last)
+            self._record_report(client, ask.report, ask.last)
             return self.round
 
-    def _on_await(self, member: Member, ask: Await) -> Orders | Future[Orders | None]:
+    def _on_await(self, member: Member, ask: Await) -> StrategyReply | Future[StrategyReply | None]:
         with self.lock:
-            seat = self.seats.admit(member)
+            client = self.registry.admit(member)
             if self._is_finished:
-                return self._farewell()
+                return self._finish_reply()
             if self._is_closed:
                 raise PeerLost("the coordinator is closed")
             seen = ask.last.ticket if ask.last else None
-            if seat.orders and (seat.orders.stamp.ticket != seen or seat.is_finished):
-                return seat.orders
-            if ask.facts is not None:
-                self._note(seat, ask.facts, ask.last)
-            if self._turn and self._turn.awaits(seat):
-                self._turn.missing[seat.client_id] = "it sent no update"
+            reply = client.strategy_reply
+            if reply and (reply.stamp.ticket != seen or client.is_finished):
+                return reply
+            if ask.report is not None:
+                self._record_report(client, ask.report, ask.last)
+            if self._active and self._active.awaits(client):
+                self._active.missing[client.client_id] = "it sent no update"
                 self.lock.notify_all()
-            waiter: Future[Orders | None] = Future()
-            replaced, seat.waiter = seat.waiter, waiter
+            waiter: Future[StrategyReply | None] = Future()
+            replaced, client.waiter = client.waiter, waiter
         if replaced:
             replaced.set_result(None)
         return waiter
 
     def _on_submit(self, member: Member, ask: Submit) -> tuple[str, str] | None:
         try:
-            self._take(member, ask)
+            self._accept_update(member, ask)
         except UpdateRefused as refusal:
             with self.lock:
                 self.counts[refusal.reason] += 1
@@ -210,49 +236,52 @@ class Board:
             return refusal.reason, str(refusal)
         return None
 
-    def _take(self, member: Member, ask: Submit) -> None:
+    def _accept_update(self, member: Member, ask: Submit) -> None:
         with self.lock:
-            if not (place := self._place(member, ask)):
+            if not (target := self._check_sender(member, ask)):
                 return
-        seat, turn = place
+        client, active = target
         try:
-            contribution = Contribution(
-                trees.conform(ask.arrays, turn.model.arrays),
+            update = AcceptedUpdate(
+                trees.conform(ask.arrays, active.model.arrays),
                 checks.examples("examples", ask.examples),
                 checks.metrics("metrics", ask.metrics),
             )
         except (TypeError, ValueError) as error:
             with self.lock:
-                if self._turn is turn and seat.client_id not in turn.taken:
-                    turn.missing[seat.client_id] = f"its update was refused: {error}"
+                if self._active is active and client.client_id not in active.accepted:
+                    active.missing[client.client_id] = f"its update was refused: {error}"
                     self.lock.notify_all()
-            message = f"the update of {seat.client_id!r} for round {turn.number} is invalid"
+            message = f"the update of {client.client_id!r} for round {active.number} is invalid"
             raise UpdateRefused("invalid", f"{message}: {error}") from None
         with self.lock:
-            if self._place(member, ask):  # again, since the lock was let go
-                seat.accepted = turn.ticket, ask.serial
-                turn.taken[seat.client_id] = contribution
-                turn.missing.pop(seat.client_id, None)
+            if self._check_sender(member, ask):  # Check again, as the lock was released.
+                client.last_accepted = active.ticket, ask.serial
+                active.accepted[client.client_id] = update
+                active.missing.pop(client.client_id, None)
                 self.counts["accepted"] += 1
                 self.lock.notify_all()
 
-    def _place(self, member: Member, ask: Submit) -> tuple[Seat, Turn] | None:
-        """Return where an update belongs, or None for a retry of one that was accepted."""
+    def _check_sender(self, member: Member, ask: Submit) -> tuple[ClientState, ActiveRound] | None:
+        """Return an update's client and round, or raise UpdateRefused.
+
+        Returns None if the request is a retry of an update that was already accepted.
+        """
         try:
-            seat = self.seats.admit(member)
+            client = self.registry.admit(member)
         except (Refused, Busy) as error:
             raise UpdateRefused("unknown", f"the update's client is unknown: {error}") from None
-        who, turn, stamp = repr(seat.client_id), self._turn, ask.last
-        if not stamp:
+        who, active, last = repr(client.client_id), self._active, ask.last
+        if not last:
             raise UpdateRefused("unselected", f"{who} has not been told to join a round")
-        if seat.accepted == (stamp.ticket, ask.serial):
+        if client.last_accepted == (last.ticket, ask.serial):
             return None
-        if seat.accepted[0] == stamp.ticket:
-            raise UpdateRefused("duplicate", f"round {stamp.round} already has an update of {who}")
-        if not turn or turn.ticket != stamp.ticket:
-            is_undone = stamp.round >= (turn.number if turn else self.round)
-            fate = "is being repeated after a restart" if is_undone else "is over"
-            raise UpdateRefused("late", f"the update of {who} is late: round {stamp.round} {fate}")
-        if turn.joiners.get(seat.client_id) is not seat:
-            raise UpdateRefused("unselected", f"{who} was not told to join round {stamp.round}")
-        return seat, turn
+        if client.last_accepted[0] == last.ticket:
+            raise UpdateRefused("duplicate", f"round {last.round} already has an update of {who}")
+        if not active or active.ticket != last.ticket:
+            is_undone = last.round >= (active.number if active else self.round)
+            why = "is being repeated after a restart" if is_undone else "is over"
+            raise UpdateRefused("late", f"the update of {who} is late: round {last.round} {why}")
+        if active.selected.get(client.client_id) is not client:
+            raise UpdateRefused("unselected", f"{who} was not told to join round {last.round}")
+        return client, active

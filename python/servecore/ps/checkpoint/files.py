@@ -1,4 +1,4 @@
-"""What a checkpoint holds. docs/training.md describes the format."""
+"""Writes and reads the files of one checkpoint. docs/training.md describes the format."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ import numpy as np
 from servecore import artifacts
 from servecore.extras import require
 from servecore.ps import specs
-from servecore.ps.arrays import Routing
+from servecore.ps.arrays import Routing, pages
 from servecore.ps.errors import BadCheckpoint
 from servecore.ps.messages import Saved
 from servecore.ps.specs import Array, DenseSpec, Spec, TableSpec
@@ -20,13 +20,6 @@ from servecore.ps.variables import DensePiece, TableRows, Variable
 
 FORMAT = 1
 _INDEX_NAME = "checkpoint.json"
-_PAGE_FLOATS = 1 << 21
-
-
-def pages(count: int, dim: int) -> Iterator[slice]:
-    """Cut rows into runs that are small enough to copy."""
-    size = max(1, _PAGE_FLOATS // dim)
-    return (slice(start, min(count, start + size)) for start in range(0, count, size))
 
 
 def _shard_file(folder: Path, index: int) -> Path:
@@ -34,20 +27,22 @@ def _shard_file(folder: Path, index: int) -> Path:
 
 
 def save_shard(folder: Path, index: int, variables: Mapping[str, Variable]) -> list[Saved]:
+    """Write one shard's file, and return what the index needs to know about it."""
     streams = {}
     for name, variable in variables.items():
         if isinstance(variable, DensePiece):
             for part, values in enumerate(variable.values):
                 streams[f"{name}/{part}"] = artifacts.Stream(values.dtype, values.shape, [values])
             continue
-        ids = np.sort(variable.rows.ids())  # so that the file does not depend on who came first
+        ids = np.sort(variable.rows.ids())  # The file must not depend on the order of insertion.
         streams[f"{name}/ids"] = artifacts.Stream(ids.dtype, ids.shape, [ids])
         for part in range(variable.spec.parts):
             streams[f"{name}/{part}"] = artifacts.Stream(
                 np.dtype(np.float32), (len(ids), variable.spec.dim), _rows(variable, ids, part)
             )
     artifacts.save_streams(streams, _shard_file(folder, index))
-    artifacts.sync(_shard_file(folder, index))  # The leader's host cannot do that for this one.
+    # Each shard syncs its own file, because the leader may be on another host.
+    artifacts.sync(_shard_file(folder, index))
     return [
         Saved(each.spec, each.updates, each.start if isinstance(each, DensePiece) else 0)
         for each in variables.values()
@@ -59,6 +54,7 @@ def _rows(table: TableRows, ids: Array, part: int) -> Iterator[Array]:
 
 
 def save_index(folder: Path, step: int, shards: list[list[Saved]]) -> None:
+    """Write checkpoint.json from the results of `save_shard`, given in shard order."""
     by_name: dict[str, list[Saved]] = {}
     for saved in (saved for shard in shards for saved in shard):
         by_name.setdefault(saved.spec.name, []).append(saved)
@@ -69,7 +65,7 @@ def save_index(folder: Path, step: int, shards: list[list[Saved]]) -> None:
             "starts": [part.start for part in parts],
         }
         for _, parts in sorted(by_name.items())
-        if len(parts) == len(shards)  # or its declaration was cut short
+        if len(parts) == len(shards)  # Skip one whose declaration reached only some shards.
     ]
     index = {"format": FORMAT, "step": step, "shards": len(shards), "variables": variables}
     (folder / _INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n", encoding="ascii")
@@ -78,7 +74,11 @@ def save_index(folder: Path, step: int, shards: list[list[Saved]]) -> None:
 def load_shard(
     folder: Path, declared: Mapping[str, Variable], *, index: int, count: int, task: int
 ) -> tuple[int, dict[str, Variable]]:
-    """Return the step, and what shard `index` of `count` is to hold."""
+    """Return the checkpoint's step, and new variables for shard `index` of `count`.
+
+    The checkpoint may have been written by a different number of shards, so every file is read.
+    `declared` is the shard's current variables, which are not changed. Raises BadCheckpoint.
+    """
     safetensors = require("safetensors", extra="rpc")
     loaded: dict[str, Variable] = {}
     try:
@@ -92,13 +92,13 @@ def load_shard(
             ]
             for entry in contents["variables"]:
                 saved = specs.from_json(entry["spec"])
-                held = declared.get(saved.name)
-                spec = _reconciled(held.spec, saved) if held else saved
+                existing = declared.get(saved.name)
+                spec = _check_compatible(existing.spec, saved) if existing else saved
                 variable: Variable
                 if isinstance(spec, TableSpec):
                     variable = _load_table(files, TableRows(spec, task), index, count)
                 else:
-                    digest = held.digest if isinstance(held, DensePiece) else ""
+                    digest = existing.digest if isinstance(existing, DensePiece) else ""
                     variable = DensePiece(spec, spec.piece(index, count), digest)
                     _load_dense(files, entry["starts"], variable)
                 variable.updates, loaded[spec.name] = int(entry["updates"]), variable
@@ -110,8 +110,8 @@ def load_shard(
         raise BadCheckpoint(f"cannot restore the checkpoint {name!r}: {error}") from error
 
 
-def _reconciled(declared: Spec, saved: Spec) -> Spec:
-    if not specs.can_hold(declared, saved):
+def _check_compatible(declared: Spec, saved: Spec) -> Spec:
+    if not specs.is_compatible(declared, saved):
         raise ValueError(f"its {saved.name!r} does not fit: {specs.difference(saved, declared)}")
     return declared
 
@@ -122,11 +122,13 @@ def _load_table(files: list[Any], table: TableRows, index: int, count: int) -> T
         ids = file.get_slice(f"{name}/ids")
         for page in pages(ids.get_shape()[0], table.spec.dim):
             routing = Routing.of(ids[page], count)
-            run = routing.run(index)
-            ours = np.flatnonzero((run.start <= routing.places) & (routing.places < run.stop))
-            for part in range(table.spec.parts if len(ours) else 0):
-                rows = file.get_slice(f"{name}/{part}")[page][ours]
-                table.rows.assign(routing.ids[run], part, rows)
+            own = routing.slice_for(index)
+            positions = np.flatnonzero(
+                (own.start <= routing.inverse) & (routing.inverse < own.stop)
+            )
+            for part in range(table.spec.parts if len(positions) else 0):
+                rows = file.get_slice(f"{name}/{part}")[page][positions]
+                table.rows.assign(routing.ids[own], part, rows)
     return table
 
 

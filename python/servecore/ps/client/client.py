@@ -1,4 +1,4 @@
-"""The client: a trainer, or an evaluator that only reads."""
+"""`Client`, which is either a trainer or an evaluator that only reads."""
 
 import contextlib
 import hashlib
@@ -28,9 +28,11 @@ _Spec = TypeVar("_Spec", DenseSpec, TableSpec)
 
 
 class Client:
-    """Waits for the shards, which every client must list in one order, and joins the job.
+    """Connects to a job's shards, waiting for them if need be, and joins the job.
 
-    `rank` may come from torchrun or Slurm. With none, or with `evaluator=True`, it only reads.
+    Every client must list the shards in the same order. If `rank` is not given, it is taken from
+    torchrun's or Slurm's environment. A client with no rank, or with `evaluator=True`, only reads.
+    `timeout` is the default for every wait.
     """
 
     def __init__(
@@ -81,7 +83,7 @@ class Client:
 
     @property
     def global_step(self) -> int:
-        """How many steps the job has taken, as far as this trainer has heard."""
+        """The number of steps that the job has taken, as far as this client knows."""
         return self._trainer.global_step()
 
     def __enter__(self) -> Self:
@@ -92,11 +94,11 @@ class Client:
         self._trainer.close()
 
     def close(self) -> None:
-        """Leave the job, which goes on without this trainer."""
+        """Leave the job and disconnect. The other trainers go on without this one."""
         self.__exit__(None, None, None)
 
     def dense(self, name: str, *, init: Any = None, optimizer: Optimizer | None = None) -> Dense:
-        """Declare a dense tensor, or with its name alone, find one that is declared."""
+        """Declare a dense tensor. Given only a name, return one that is already declared."""
         if init is None and optimizer is None:
             return Dense(self._trainer, self._find(name, DenseSpec))
         if init is None or optimizer is None:
@@ -105,7 +107,7 @@ class Client:
         spec = DenseSpec(name, optimizer, values.shape, str(values.dtype))
         arrays.check_finite(flat := values.reshape(-1), f"the init of {name!r}")
         digest, count = hashlib.sha256(flat.data).hexdigest(), len(self._shards.all)
-        self._shards.ask_in_turn(lambda i: m.Declare(spec, digest, flat[spec.piece(i, count)]))
+        self._shards.ask_leader_first(lambda i: m.Declare(spec, digest, flat[spec.piece(i, count)]))
         return Dense(self._trainer, spec)
 
     def table(
@@ -117,10 +119,10 @@ class Client:
         seed: int | None = None,
         scale: float | None = None,
     ) -> Table:
-        """Declare an embedding table, or with its name alone, find one that is declared.
+        """Declare an embedding table. Given only a name, return one that is already declared.
 
-        A new row is uniform within `scale` of zero, by default 1 / sqrt(dim). It depends only on
-        its id and `seed`, which by default comes from the name.
+        A new row is drawn uniformly from `(-scale, scale)`. By default, `scale` is 1/sqrt(dim). The
+        draw depends only on the row's id and on `seed`, which defaults to a hash of the name.
         """
         if all(setting is None for setting in (dim, optimizer, seed, scale)):
             return Table(self._trainer, self._find(name, TableSpec))
@@ -130,27 +132,34 @@ class Client:
         seed = specs.name_hash(name) if seed is None else seed
         scale = 1 / math.sqrt(integer("dim", dim)) if scale is None else scale
         spec = TableSpec(name, optimizer, dim, seed, scale)
-        self._shards.ask_in_turn(lambda _: m.Declare(spec, "", None))
+        self._shards.ask_leader_first(lambda _: m.Declare(spec, "", None))
         return Table(self._trainer, spec)
 
     def step(self, *, timeout: float | None = None) -> int:
         """End this trainer's step, and return the global step.
 
-        In sync mode, wait for the others and apply the mean of the gradients. If this raises, the
-        gradients are not kept for the next step. In async mode, only count the step.
+        In sync mode, this waits for the other trainers, and the shards apply the mean of everyone's
+        gradients. If it raises, the pushed gradients are not kept for the next step. In async mode,
+        it only adds one to the global step.
         """
         return self._trainer.step(self._seconds(timeout))
 
     def barrier(self, *, timeout: float | None = None) -> None:
-        """Wait for every trainer that is left. Steps go on without this one meanwhile."""
+        """Wait until every trainer that is still in the job has called `barrier`.
+
+        Meanwhile, the other trainers can take steps without this one.
+        """
         self._trainer.meet(m.Barrier(), self._seconds(timeout))
 
     def complete(self) -> None:
-        """Leave the quorum, so that the others go on. This client can still read and publish."""
+        """Stop training, so that the others no longer wait for this trainer.
+
+        The client stays connected, and can still read and publish.
+        """
         self._trainer.complete()
 
     def shutdown(self) -> None:
-        """End every shard that is alive, waking all that wait on them, and close this client."""
+        """Stop every live shard, and close this client. Calls that wait on them raise PeerLost."""
         caller = self._shards.caller
         for future in [caller.submit(m.Shutdown(), shard) for shard in self._shards.all]:
             with contextlib.suppress(rpc.PeerLost):
@@ -158,28 +167,36 @@ class Client:
         self.close()
 
     def checkpoint(self, name: str, *, timeout: float | None = None) -> int:
-        """Save the variables and their optimizers, and return the step. Every trainer calls it."""
+        """Save the variables and their optimizer state, and return the step.
+
+        All trainers must call it.
+        """
         artifacts.check_name(name)
         shards, seconds = self._shards, self._seconds(timeout)
 
-        def save(verdict: m.Verdict) -> None:
-            stage = shards.ask_leader(m.BeginCheckpoint(verdict.task), seconds)
-            saved = shards.ask_each({i: m.Save(shards.news(i), stage) for i in shards.all}, seconds)
+        def save(result: m.MeetResult) -> None:
+            stage = shards.ask_leader(m.BeginCheckpoint(result.task), seconds)
+            saved = shards.ask_each(
+                {i: m.Save(shards.unseen_decision(i), stage) for i in shards.all}, seconds
+            )
             shards.ask_leader(
-                m.CommitCheckpoint(verdict.task, stage, name, verdict.decision.step, saved), seconds
+                m.CommitCheckpoint(result.task, stage, name, result.decision.step, saved), seconds
             )
 
         return self._trainer.meet(m.Checkpoint(name), seconds, save)
 
     def restore(self, name: str | None = None, *, timeout: float | None = None) -> int:
-        """Load a checkpoint, by default the latest, and return its step. Every trainer calls it."""
+        """Load a checkpoint, by default the latest, and return its step.
+
+        All trainers must call it.
+        """
         if name is not None:
             artifacts.check_name(name)
         shards, seconds = self._shards, self._seconds(timeout)
 
-        def load(verdict: m.Verdict) -> int:
+        def load(result: m.MeetResult) -> int:
             found = shards.ask_leader(m.VerifyCheckpoint(name), seconds)
-            asks = {i: m.Load(shards.news(i), verdict.task, *found) for i in shards.all}
+            asks = {i: m.Load(shards.unseen_decision(i), result.task, *found) for i in shards.all}
             return shards.ask_each(asks, seconds)[m.LEADER]
 
         return self._trainer.meet(m.Restore(name), seconds, load)
@@ -198,19 +215,22 @@ class Client:
         keep: int | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Write the weights as a model's next version on this host, and return its number.
+        """Write the weights as a model's next version, on this host, and return its number.
 
-        One client calls it. `files` and `keep` are as for `servecore.publish`, and `config` is the
-        text of a config.pbtxt or a Path to one.
+        Call it from one client only. `files` and `keep` are as for `servecore.publish`. `config` is
+        the text of a config.pbtxt, or a Path to one.
         """
         write = partial(snapshot.write_weights, self._shards, self._seconds(timeout))
         publisher = artifacts.Publisher(repository, name, files=files, config=config, keep=keep)
         return publisher.publish(write)
 
     def offer(self, name: str, value: Any, *, timeout: float | None = None) -> Future[None]:
-        """Offer a copy of any tree to the other trainers. The future ends when each has read it."""
+        """Make a copy of a tree available for the other trainers to `read`.
+
+        The returned future completes when all of them have read it.
+        """
         specs.check_name(name)
-        seconds, payload = self._seconds(timeout), self._packed(value)
+        seconds, payload = self._seconds(timeout), self._pack_value(value)
         self._offers = [future for future in self._offers if not future.done()]
         if len(self._offers) >= m.MAX_OFFERS:
             raise rpc.Busy(f"{m.MAX_OFFERS} offers of this trainer are waiting to be read")
@@ -220,34 +240,32 @@ class Client:
         return future
 
     def read(self, name: str, *, rank: int, timeout: float | None = None) -> Any:
-        """Return what another trainer offers, waiting for it if need be."""
+        """Return the value that trainer `rank` offers under `name`, waiting for it if need be."""
         specs.check_name(name)
         self._trainer.check_training()
-        rank, seconds = (
-            integer("rank", rank, lowest=0, highest=self.trainers - 1),
-            self._seconds(timeout),
-        )
+        rank = integer("rank", rank, lowest=0, highest=self.trainers - 1)
+        seconds = self._seconds(timeout)
         if rank == self._rank:
             raise InvalidRequest("a trainer reads the offers of its peers, and not its own")
         return wire.unpack(self._shards.wait_for(m.Read(name, rank, seconds), seconds))
 
     def all_gather(self, value: Any, *, timeout: float | None = None) -> list[Any]:
-        """Return every trainer's value by rank, with None for those that have left."""
+        """Return every trainer's value in rank order, with None for a trainer that has left."""
         seconds = self._seconds(timeout)
-        found = self._shards.wait_for(m.Gather(self._packed(value), seconds), seconds)
+        found = self._shards.wait_for(m.Gather(self._pack_value(value), seconds), seconds)
         values = {
             rank: wire.unpack(payload) for rank, payload in found.items() if rank != self._rank
         }
         return [value if rank == self._rank else values.get(rank) for rank in range(self.trainers)]
 
-    def _packed(self, value: Any) -> wire.Received:
-        """The leader passes this on unread, so it need not know the value's classes."""
+    def _pack_value(self, value: Any) -> wire.Received:
+        """Encode a value, which the leader forwards undecoded and so needs none of its classes."""
         self._trainer.check_training()
         return wire.hand_over(wire.pack(value, "value"))
 
     def _find(self, name: str, kind: type[_Spec]) -> _Spec:
         specs.check_name(name)
-        if not isinstance(spec := snapshot.declared(self._shards).get(name), kind):
+        if not isinstance(spec := snapshot.declared_specs(self._shards).get(name), kind):
             what = "table" if kind is TableSpec else "dense tensor"
             raise InvalidRequest(f"no {what} named {name!r} has been declared")
         return spec

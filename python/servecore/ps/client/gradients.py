@@ -1,4 +1,4 @@
-"""A trainer's own checked copy of a gradient, ready to be divided among the shards."""
+"""A pushed gradient: checked, copied from the caller's memory, and ready to split by shard."""
 
 from typing import Any, Self, TypeAlias
 
@@ -12,7 +12,7 @@ from servecore.ps.specs import Array, DenseSpec, TableSpec
 
 def _checked(value: Any, shape: tuple[int, ...], dtype: str, name: str) -> Array:
     array = arrays.as_array(value, f"the gradient of {name!r}")
-    arrays.check_form(array, shape, dtype, name)
+    arrays.check_shape_and_dtype(array, shape, dtype, name)
     return array
 
 
@@ -28,7 +28,9 @@ class DenseGradient:
 
     def by_shard(self) -> dict[int, Gradient]:
         flat = self._values.reshape(-1)
-        return {shard: (None, flat[run]) for shard, run in self.spec.pieces(self._shards).items()}
+        return {
+            shard: (None, flat[piece]) for shard, piece in self.spec.pieces(self._shards).items()
+        }
 
 
 class TableGradient:
@@ -41,19 +43,20 @@ class TableGradient:
         arrays.check_finite(self._parts[0][1], f"the gradient of {spec.name!r}")
 
     def plus(self, other: Any) -> Self:
-        """Adding is left to `by_shard`, so that many small pushes cost no more than one."""
+        """Absorb `other`. Summing is left to `by_shard`, so many pushes are merged only once."""
         self._parts += other._parts
         return self
 
     def by_shard(self) -> dict[int, Gradient]:
         routing, rows = self._parts[0]
         if len(self._parts) > 1:
-            ids = arrays.joined([routing.ids for routing, _ in self._parts])
+            ids = arrays.concatenate([routing.ids for routing, _ in self._parts])
             routing = arrays.Routing.of(ids, self._shards)
-            rows = routing.sum(arrays.joined([rows for _, rows in self._parts]))
-        # Adam's correction depends on the count of updates, which every shard must share.
-        shards = range(self._shards) if isinstance(self.spec.optimizer, Adam) else routing.holders()
-        return {i: (routing.ids[routing.run(i)], rows[routing.run(i)]) for i in shards}
+            rows = routing.sum(arrays.concatenate([rows for _, rows in self._parts]))
+        # Adam's bias correction depends on the number of updates, so every shard must count this
+        # one, even if none of its rows has a gradient.
+        shards = range(self._shards) if isinstance(self.spec.optimizer, Adam) else routing.shards()
+        return {i: (routing.ids[routing.slice_for(i)], rows[routing.slice_for(i)]) for i in shards}
 
 
 Gradients: TypeAlias = DenseGradient | TableGradient

@@ -1,4 +1,4 @@
-"""What a client holds of a variable."""
+"""`Dense` and `Table`, through which a client reads and updates a variable on the shards."""
 
 import dataclasses
 import threading
@@ -17,15 +17,19 @@ from servecore.ps.specs import Array, DenseSpec, TableSpec
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Changes:
-    """Rows that have been updated. With `reset`, every other row has its initial value."""
+    """The rows that were updated since the previous call of `Table.changes`.
+
+    If `reset` is set, discard any rows that you kept from earlier calls: every row that is not
+    listed here has its initial value.
+    """
 
     ids: Array  # in ascending order
     rows: Array
-    reset: bool  # on the first call, and after a restore
+    reset: bool  # True on the first call, and on the first call after a restore
 
 
 class Dense:
-    """A dense tensor on the shards, from `Client.dense`."""
+    """A dense tensor on the shards. `Client.dense` returns one."""
 
     def __init__(self, trainer: Trainer, spec: DenseSpec) -> None:
         self._trainer, self._shards, self._spec = trainer, trainer.shards, spec
@@ -43,19 +47,23 @@ class Dense:
         return np.dtype(self._spec.dtype)
 
     def pull(self, *, barrier: bool = True) -> Array:
-        """Return the weights. With `barrier=False`, do not wait for a step that has begun."""
+        """Return a copy of the weights.
+
+        If a step is in progress, this waits for it, unless `barrier` is False.
+        """
         if barrier:
             self._trainer.before_reading()
-        holders = list(self._spec.pieces(len(self._shards.all)))
-        readings = self._shards.read(holders, lambda _, news: m.Pull(news, self.name))
-        return arrays.joined([reading.value for reading in readings]).reshape(self.shape)
+        shards = list(self._spec.pieces(len(self._shards.all)))
+        results = self._shards.read(shards, lambda _, decision: m.Pull(decision, self.name))
+        return arrays.concatenate([result.value for result in results]).reshape(self.shape)
 
     def push(self, gradient: Any) -> None:
+        """Add a gradient. It is applied by the next `step()`, or at once in async mode."""
         self._trainer.push(DenseGradient(self._spec, len(self._shards.all), gradient))
 
 
 class Table:
-    """An embedding table on the shards, from `Client.table`."""
+    """An embedding table on the shards. `Client.table` returns one."""
 
     def __init__(self, trainer: Trainer, spec: TableSpec) -> None:
         self._trainer, self._shards, self._spec = trainer, trainer.shards, spec
@@ -71,30 +79,38 @@ class Table:
         return self._spec.dim
 
     def pull(self, ids: Any, *, barrier: bool = True) -> Array:
-        """Return a row for each id. With `barrier=False`, do not wait for a step that has begun."""
+        """Return a row for each id, in the shape `(*ids.shape, dim)`.
+
+        If a step is in progress, this waits for it, unless `barrier` is False.
+        """
         ids = arrays.as_ids(ids)
         if barrier:
             self._trainer.before_reading()
         return self._fetch(arrays.Routing.of(ids, len(self._shards.all)), ids.shape)
 
     def prefetch(self, ids: Any) -> Future[Array]:
-        """Start a pull. In sync mode its rows are those of the last step, even after another."""
+        """Start a pull in the background.
+
+        A trainer's next `step()` waits for the pull, so in sync mode the rows never include that
+        step.
+        """
         ids = arrays.as_ids(ids)
         routing = arrays.Routing.of(ids, len(self._shards.all))
         return self._trainer.prefetch(partial(self._fetch, routing, ids.shape))
 
     def push(self, ids: Any, gradients: Any) -> None:
-        """Give a gradient for each id. Those of a repeated id are summed."""
+        """Add a gradient row for each id. The rows of a repeated id are summed."""
         self._trainer.push(TableGradient(self._spec, len(self._shards.all), ids, gradients))
 
     def changes(self) -> Changes:
-        """Return the rows that were updated since this object last asked."""
+        """Return the rows that were updated since the last call on this `Table` object."""
         with self._cursors_lock:
             before = self._cursors
-            readings = self._shards.read(
-                self._shards.all, lambda shard, news: m.PullChanges(news, self.name, before[shard])
+            results = self._shards.read(
+                self._shards.all,
+                lambda shard, decision: m.PullChanges(decision, self.name, before[shard]),
             )
-            cursors, ids, rows = zip(*(reading.value for reading in readings), strict=True)
+            cursors, ids, rows = zip(*(result.value for result in results), strict=True)
             self._cursors = list(cursors)
         order = np.argsort(all_ids := np.concatenate(ids))
         reset = before[0] is None or before[0][0] != cursors[0][0]
@@ -102,14 +118,18 @@ class Table:
 
     def ids(self) -> Array:
         """Return the id of every row that a trainer has used, in ascending order."""
-        readings = self._shards.read(self._shards.all, lambda _, news: m.ListIds(news, self.name))
-        return np.sort(np.concatenate([reading.value for reading in readings]))
+        results = self._shards.read(
+            self._shards.all, lambda _, decision: m.ListIds(decision, self.name)
+        )
+        return np.sort(np.concatenate([result.value for result in results]))
 
     def _fetch(self, routing: arrays.Routing, shape: tuple[int, ...]) -> Array:
         name, create = self._spec.name, self._trainer.is_training
-        readings = self._shards.read(
-            routing.holders() or [m.LEADER],
-            lambda shard, news: m.Pull(news, name, routing.ids[routing.run(shard)], create),
+        results = self._shards.read(
+            routing.shards() or [m.LEADER],
+            lambda shard, decision: m.Pull(
+                decision, name, routing.ids[routing.slice_for(shard)], create
+            ),
         )
-        rows = arrays.joined([reading.value for reading in readings])
-        return rows.take(routing.places, axis=0).reshape(*shape, self._spec.dim)
+        rows = arrays.concatenate([result.value for result in results])
+        return rows.take(routing.inverse, axis=0).reshape(*shape, self._spec.dim)

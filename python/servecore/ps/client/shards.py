@@ -1,4 +1,4 @@
-"""A client's connection to all the shards, and reads that see one step on each."""
+"""A client's connection to all the shards, with reads that see the same step on each."""
 
 import contextlib
 import itertools
@@ -16,10 +16,13 @@ from servecore.rpc import checks, typed
 from servecore.rpc.context import MAX_WORLD_SIZE
 
 _Reply = TypeVar("_Reply")
-Question: TypeAlias = Callable[[int, m.Decision | None], typed.Ask[m.Answer]]
+# Builds the request for one shard, from its index and the decision that it has not seen.
+ReadRequest: TypeAlias = Callable[[int, m.Decision | None], typed.Ask[m.ReadReply]]
 
 _PING_SECONDS = 0.25
-_GRACE_SECONDS = 5.0  # for the leader to say whom a wait lacked
+# Added to the RPC's timeout, so that the leader times out first and names the missing ranks.
+_GRACE_SECONDS = 5.0
+# When a shard raises one of these, the client raises the same type instead of RemoteError.
 _ERRORS = (
     BadCheckpoint,
     OSError,
@@ -35,7 +38,7 @@ class Shards:
         self, addresses: Sequence[str] | str, rank: int | None, timeout: float, **options: Any
     ) -> None:
         self.timeout = timeout
-        self.decision = m.Decision()
+        self.decision = m.Decision()  # the latest that this client has heard of
         self.client = rpc.Client(
             addresses,
             group=f"evaluator {os.urandom(8).hex()}" if rank is None else m.TRAINERS,
@@ -46,7 +49,7 @@ class Shards:
         )
         self.caller = typed.Caller(self.client, *_ERRORS)
         self.all = range(len(self.client.servers))
-        self._ticks = [0 for _ in self.all]  # that each shard is known to have reached
+        self._ticks = [0 for _ in self.all]  # the last decision each is known to have applied
         self._tokens = itertools.count()
         try:
             self.trainers, self.mode = self._attach(rank)
@@ -55,9 +58,10 @@ class Shards:
             raise
 
     def _attach(self, rank: int | None) -> tuple[int, str]:
-        found = self.ask_each({shard: m.Describe() for shard in self.all})
-        leader, layout = found[m.LEADER], tuple(each.instance for each in found)
-        for address, each in zip(self.client.servers, found, strict=True):
+        """Check that the shards form one job, and return its number of trainers and its mode."""
+        descriptions = self.ask_each({shard: m.Describe() for shard in self.all})
+        leader, layout = descriptions[m.LEADER], tuple(each.instance for each in descriptions)
+        for address, each in zip(self.client.servers, descriptions, strict=True):
             if each.version != m.VERSION:
                 raise InvalidRequest(f"the shard at {address} runs another version of servecore")
             if (each.trainers, each.mode) != (leader.trainers, leader.mode):
@@ -72,22 +76,24 @@ class Shards:
                 )
         if rank is not None and rank >= leader.trainers:
             raise InvalidRequest(f"rank {rank} is too high for trainers={leader.trainers}")
-        self.ask_in_turn(lambda shard: m.Attach(layout))
+        self.ask_leader_first(lambda shard: m.Attach(layout))
         return leader.trainers, leader.mode
 
-    def learn(self, decision: m.Decision) -> None:
+    def note_decision(self, decision: m.Decision) -> None:
         if (decision.tick, decision.step) > (self.decision.tick, self.decision.step):
             self.decision = decision
 
-    def news(self, shard: int) -> m.Decision | None:
-        """Return the latest decision, unless that shard has had it."""
+    def unseen_decision(self, shard: int) -> m.Decision | None:
+        """Return the latest decision, or None if the shard is known to have applied it."""
         decision = self.decision
         return decision if self._ticks[shard] < decision.tick else None
 
-    def spread(self, decision: m.Decision, shards: Iterable[int]) -> None:
-        """Have the decision carried out. Requires: the shards that are left out have done so."""
-        self.learn(decision)
-        self.ask_each({shard: m.Advance(decision) for shard in shards if self.news(shard)})
+    def broadcast(self, decision: m.Decision, shards: Iterable[int]) -> None:
+        """Have `shards` apply a decision. Requires: all other shards have applied it already."""
+        self.note_decision(decision)
+        self.ask_each(
+            {shard: m.Advance(decision) for shard in shards if self.unseen_decision(shard)}
+        )
         self._ticks = [max(tick, decision.tick) for tick in self._ticks]
 
     def ask_leader(self, ask: typed.Ask[_Reply], timeout: float | None = None) -> _Reply:
@@ -96,21 +102,23 @@ class Shards:
     def ask_each(
         self, asks: Mapping[int, typed.Ask[_Reply]], timeout: float | None = None
     ) -> list[_Reply]:
+        """Send each shard its request, concurrently, and return the replies in the same order."""
         if len(asks) == 1:
             return [self.caller.call(ask, shard, timeout) for shard, ask in asks.items()]
         futures = [self.caller.submit(ask, shard, timeout) for shard, ask in asks.items()]
         return [self.caller.result(future) for future in futures]
 
-    def ask_in_turn(self, ask: Callable[[int], typed.Ask[None]]) -> None:
-        """Ask the leader first, so that what it refuses reaches no other shard."""
+    def ask_leader_first(self, ask: Callable[[int], typed.Ask[None]]) -> None:
+        """Ask the leader and then the others, so that a refused request changes no shard."""
         self.ask_leader(ask(m.LEADER))
         self.ask_each({shard: ask(shard) for shard in self.all[1:]})
 
     def start_waiting(self, ask: typed.Ask[_Reply], timeout: float) -> Future[_Reply]:
+        """Send the leader a request that blocks for up to `timeout`. See `finish_waiting`."""
         return self.caller.submit(ask, m.LEADER, min(timeout + _GRACE_SECONDS, checks.MAX_SECONDS))
 
     def finish_waiting(self, future: Future[_Reply]) -> _Reply:
-        """Return the leader's answer, or raise as soon as any shard is found dead."""
+        """Return the leader's reply. Meanwhile ping the other shards, and raise if one is dead."""
         pings: dict[int, Future[None]] = {}
         while not _is_done(future, _PING_SECONDS):
             for shard in self.all[1:]:
@@ -123,28 +131,33 @@ class Shards:
     def wait_for(self, ask: typed.Ask[_Reply], timeout: float) -> _Reply:
         return self.finish_waiting(self.start_waiting(ask, timeout))
 
-    def read(self, shards: Sequence[int], question: Question) -> list[m.Reading]:
-        """Return the shards' answers, all from one step."""
-        readings, deadline = self.read_once(shards, question), time.monotonic() + self.timeout
-        while len(readings) > 1 and any(reading.tick != readings[0].tick for reading in readings):
+    def read(self, shards: Sequence[int], make_request: ReadRequest) -> list[m.ReadResult]:
+        """Return the shards' replies, all from the same step.
+
+        If a step came between the replies, this delays the next step and reads again.
+        """
+        results, deadline = self.read_once(shards, make_request), time.monotonic() + self.timeout
+        while len(results) > 1 and any(result.tick != results[0].tick for result in results):
             if time.monotonic() > deadline:
                 raise rpc.Timeout(f"the shards were not at one step within {self.timeout:g} s")
-            with self.held(self.timeout):
-                readings = self.read_once(shards, question)
-        return readings
+            with self.hold_steps(self.timeout):
+                results = self.read_once(shards, make_request)
+        return results
 
-    def read_once(self, shards: Sequence[int], question: Question) -> list[m.Reading]:
-        answers = self.ask_each({shard: question(shard, self.news(shard)) for shard in shards})
-        for shard, (tick, _) in zip(shards, answers, strict=True):
+    def read_once(self, shards: Sequence[int], make_request: ReadRequest) -> list[m.ReadResult]:
+        replies = self.ask_each(
+            {shard: make_request(shard, self.unseen_decision(shard)) for shard in shards}
+        )
+        for shard, (tick, _) in zip(shards, replies, strict=True):
             self._ticks[shard] = tick
-        return list(map(m.Reading._make, answers))
+        return list(map(m.ReadResult._make, replies))
 
     @contextlib.contextmanager
-    def held(self, seconds: float) -> Iterator[m.Decision]:
-        """Put off the next step until the block ends, or for `seconds` at most."""
+    def hold_steps(self, seconds: float) -> Iterator[m.Decision]:
+        """Delay the next step until the block ends or `seconds` pass. Yields the last decision."""
         token = next(self._tokens)
         try:
-            self.learn(decision := self.wait_for(m.Hold(token, seconds), seconds))
+            self.note_decision(decision := self.wait_for(m.Hold(token, seconds), seconds))
             yield decision
         finally:
             with contextlib.suppress(rpc.PeerLost, rpc.Refused):

@@ -1,4 +1,7 @@
-"""Writes the weights of one step to a file, a page at a time, so a table need not fit in memory."""
+"""Writes one step's weights to a file for publishing.
+
+Tables are fetched a page at a time, so their rows need not fit in the client's memory.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,29 +12,31 @@ from servecore import artifacts, rpc
 from servecore.errors import InvalidRequest
 from servecore.ps import arrays
 from servecore.ps import messages as m
-from servecore.ps.checkpoint.files import pages
-from servecore.ps.client.shards import Question, Shards
+from servecore.ps.client.shards import ReadRequest, Shards
 from servecore.ps.specs import Array, DenseSpec, Spec, TableSpec
 
 
-def declared(shards: Shards) -> dict[str, Spec]:
-    """Return the variables that every shard has."""
-    readings = shards.read(shards.all, lambda _, news: m.ListVariables(news))
-    names = [{spec.name for spec in reading.value} for reading in readings]
-    return {spec.name: spec for spec in readings[0].value if all(spec.name in n for n in names)}
+def declared_specs(shards: Shards) -> dict[str, Spec]:
+    """Return the specs of the variables whose declaration has reached every shard."""
+    results = shards.read(shards.all, lambda _, decision: m.ListVariables(decision))
+    names = [{spec.name for spec in result.value} for result in results]
+    return {spec.name: spec for spec in results[0].value if all(spec.name in n for n in names)}
 
 
 def write_weights(shards: Shards, timeout: float, path: Path) -> None:
-    with shards.held(timeout) as decision:
+    """Write every variable to a safetensors file, delaying the next step for up to `timeout`."""
+    with shards.hold_steps(timeout) as decision:
         artifacts.save_streams(_Snapshot(shards, decision.tick).streams(), path)
 
 
 class _Snapshot:
+    """Reads the variables as of the decision `tick`. Raises Timeout if a shard has moved on."""
+
     def __init__(self, shards: Shards, tick: int) -> None:
         self._shards, self._tick = shards, tick
 
     def streams(self) -> dict[str, artifacts.Stream]:
-        streams, specs = {}, declared(self._shards)
+        streams, specs = {}, declared_specs(self._shards)
         if not specs:
             raise InvalidRequest("there is nothing to publish, since no variable has been declared")
         for name, spec in specs.items():
@@ -49,25 +54,26 @@ class _Snapshot:
         return streams
 
     def _ids(self, name: str) -> Array:
-        return np.sort(self._read(self._shards.all, lambda _, news: m.ListIds(news, name)))
+        return np.sort(self._read(self._shards.all, lambda _, decision: m.ListIds(decision, name)))
 
     def _dense(self, spec: DenseSpec) -> Iterator[Array]:
         for shard in spec.pieces(len(self._shards.all)):
-            yield self._read([shard], lambda _, news: m.Pull(news, spec.name))
+            yield self._read([shard], lambda _, decision: m.Pull(decision, spec.name))
 
     def _table(self, spec: TableSpec, ids: Array) -> Iterator[Array]:
-        for page in pages(len(ids), spec.dim):
+        for page in arrays.pages(len(ids), spec.dim):
             yield self._rows(spec.name, arrays.Routing.of(ids[page], len(self._shards.all)))
 
     def _rows(self, name: str, routing: arrays.Routing) -> Array:
         return self._read(
-            routing.holders(), lambda i, news: m.Pull(news, name, routing.ids[routing.run(i)])
-        )[routing.places]
+            routing.shards(),
+            lambda i, decision: m.Pull(decision, name, routing.ids[routing.slice_for(i)]),
+        )[routing.inverse]
 
-    def _read(self, holders: Sequence[int], question: Question) -> Array:
-        readings = self._shards.read_once(holders, question)
-        if any(reading.tick != self._tick for reading in readings):
+    def _read(self, shards: Sequence[int], make_request: ReadRequest) -> Array:
+        results = self._shards.read_once(shards, make_request)
+        if any(result.tick != self._tick for result in results):
             raise rpc.Timeout(
                 "training went on before publish() had read it all. Raise its timeout."
             )
-        return arrays.joined([reading.value for reading in readings])
+        return arrays.concatenate([result.value for result in results])

@@ -1,4 +1,4 @@
-"""A client's part in the job: its gradients, its steps and its meetings with the others."""
+"""A client's part in training: its pending gradients, its steps and its collective calls."""
 
 import atexit
 import contextlib
@@ -21,19 +21,21 @@ _MAX_PREFETCHES = 256
 
 
 class Trainer:
-    """Also stands for an evaluator, which has no rank and only reads."""
+    """The training state of one client. An evaluator has one too, with `is_training` False."""
 
     def __init__(self, shards: Shards, rank: int | None) -> None:
         self.shards = shards
         self.is_training = rank is not None
         self.pending: dict[str, Gradients] = {}
-        self._turn = threading.RLock()  # held for a step or a meeting
-        self._serial: int | None = None  # None while the leader may hold a request of ours
+        self._step_lock = threading.RLock()  # held throughout a step or a collective call
+        # From the last Join. It is None during a step or collective call, and stays None if that
+        # call fails, because the leader may then still count this trainer as waiting.
+        self._serial: int | None = None
         self._attempts = itertools.count()
         self._prefetches: set[futures.Future[Any]] = set()
         if self.is_training:
             self._join()
-            atexit.register(self._abandon)
+            atexit.register(self._close_as_failed)
 
     def check_training(self) -> None:
         if not self.is_training:
@@ -44,34 +46,36 @@ class Trainer:
         shards, name = self.shards, gradients.spec.name
         if shards.mode == "async":
             step, parts = shards.decision.step, gradients.by_shard().items()
-            shards.ask_each({i: m.Push(shards.news(i), name, step, part) for i, part in parts})
+            shards.ask_each(
+                {i: m.Push(shards.unseen_decision(i), name, step, part) for i, part in parts}
+            )
             return
-        with self._turn:
-            held = self.pending.get(name)
-            self.pending[name] = held.plus(gradients) if held else gradients
+        with self._step_lock:
+            earlier = self.pending.get(name)
+            self.pending[name] = earlier.plus(gradients) if earlier else gradients
 
     def before_reading(self) -> None:
-        """Wait for a step that has begun."""
+        """Wait for a step that is in progress, so that the read which follows sees its result."""
         shards = self.shards
         if self.is_training:
-            with self._turn:
-                self._settle()
+            with self._step_lock:
+                self._rejoin_if_needed()
         elif shards.mode == "sync":
-            shards.learn(shards.wait_for(m.AwaitStep(shards.timeout), shards.timeout))
+            shards.note_decision(shards.wait_for(m.AwaitStep(shards.timeout), shards.timeout))
 
     def global_step(self) -> int:
         if not self.is_training:
             return self.shards.ask_leader(m.Status()).step
-        if self._turn.acquire(blocking=False):  # Otherwise another thread is in a step.
+        if self._step_lock.acquire(blocking=False):  # Otherwise another thread is in a step.
             try:
-                self._settle()
+                self._rejoin_if_needed()
             finally:
-                self._turn.release()
+                self._step_lock.release()
         return self.shards.decision.step
 
     def prefetch(self, read: Callable[[], _Result]) -> futures.Future[_Result]:
-        """Read in the background. The next step waits for it."""
-        with self._turn:
+        """Run `read` in the background. The next step or collective call waits for it to end."""
+        with self._step_lock:
             self._prefetches = {future for future in self._prefetches if not future.done()}
             if len(self._prefetches) >= _MAX_PREFETCHES:
                 raise rpc.Busy(f"{_MAX_PREFETCHES} prefetches are under way already")
@@ -82,48 +86,55 @@ class Trainer:
         shards = self.shards
         if shards.mode == "async":
             self.check_training()
-            shards.learn(decision := shards.ask_leader(m.Progress(), timeout))
+            shards.note_decision(decision := shards.ask_leader(m.Progress(), timeout))
             return decision.step
-        with self._turn:
+        with self._step_lock:
             pending, self.pending = self.pending, {}
             return self._step_with(pending, timeout)
 
     def _step_with(self, pending: dict[str, Gradients], timeout: float) -> int:
         shards = self.shards
-        with self._in_turn() as serial:
+        with self._synchronized() as serial:
+            # The serial is in the high bits, so a rank's tickets also rise across processes.
             ticket, tick = serial << 40 | next(self._attempts), shards.decision.tick
             parts = {name: gradients.by_shard() for name, gradients in pending.items()}
             stages = {
-                i: m.Stage(shards.news(i), ticket, {k: v[i] for k, v in parts.items() if i in v})
+                i: m.Stage(
+                    shards.unseen_decision(i), ticket, {k: v[i] for k, v in parts.items() if i in v}
+                )
                 for i in shards.all
             }
             ask = m.Step(serial, tick, stages.pop(m.LEADER), timeout)
             shards.ask_each(stages, timeout)
-            shards.spread(decision := shards.wait_for(ask, timeout), shards.all[1:])
+            shards.broadcast(decision := shards.wait_for(ask, timeout), shards.all[1:])
         return decision.step
 
     def meet(
         self,
-        purpose: m.Purpose,
+        collective: m.Collective,
         timeout: float,
-        work: Callable[[m.Verdict], int | None] = lambda verdict: None,
+        work: Callable[[m.MeetResult], int | None] = lambda result: None,
     ) -> int:
-        """Return the global step. One trainer does `work`, which returns a step that it loaded."""
+        """Make a collective call, and return the global step.
+
+        For a checkpoint or restore, the leader picks one trainer to run `work`. For a restore,
+        `work` returns the step that it loaded.
+        """
         shards = self.shards
-        with self._in_turn() as serial:
-            verdict = shards.wait_for(m.Meet(serial, purpose, timeout), timeout)
-            if verdict.failure:
-                raise shards.caller.restored(rpc.RemoteError(*verdict.failure))
-            shards.learn(decision := verdict.decision)
-            if verdict.task:
-                decision = self._conduct(verdict, work)
-            if isinstance(purpose, m.Restore):
+        with self._synchronized() as serial:
+            result = shards.wait_for(m.Meet(serial, collective, timeout), timeout)
+            if result.failure:
+                raise shards.caller.restored(rpc.RemoteError(*result.failure))
+            shards.note_decision(decision := result.decision)
+            if result.task:
+                decision = self._execute(result, work)
+            if isinstance(collective, m.Restore):
                 self.pending = {}
-            shards.spread(decision, shards.all)
+            shards.broadcast(decision, shards.all)
         return decision.step
 
     def complete(self) -> None:
-        with self._turn:
+        with self._step_lock:
             if self.pending:
                 raise InvalidRequest(f"{min(self.pending)!r} has a gradient that needs a step()")
             if self.is_training:
@@ -132,44 +143,52 @@ class Trainer:
                 self.is_training = False
 
     def close(self) -> None:
-        atexit.unregister(self._abandon)
+        atexit.unregister(self._close_as_failed)
 
-    def _abandon(self) -> None:
-        """The exit code is unknown here, so a trainer that is still open counts as failed."""
+    def _close_as_failed(self) -> None:
+        """Run at exit. The exit code is unknown here, so a trainer left open counts as failed."""
         self.shards.client.__exit__(SystemExit, SystemExit(1), None)
 
-    def _conduct(self, verdict: m.Verdict, work: Callable[[m.Verdict], int | None]) -> m.Decision:
+    def _execute(
+        self, result: m.MeetResult, work: Callable[[m.MeetResult], int | None]
+    ) -> m.Decision:
+        """Do a task's work, and report its success or failure to the leader."""
         try:
-            step = work(verdict)
+            step = work(result)
         except BaseException as error:
             with contextlib.suppress(rpc.PeerLost, rpc.Refused):
-                self.shards.ask_leader(m.Conclude(verdict.task, (type(error).__name__, str(error))))
+                self.shards.ask_leader(m.Conclude(result.task, (type(error).__name__, str(error))))
             raise
-        return self.shards.ask_leader(m.Conclude(verdict.task, None, step))
+        return self.shards.ask_leader(m.Conclude(result.task, None, step))
 
     def _join(self) -> int:
         shards = self.shards
         joined = shards.wait_for(m.Join(shards.timeout), shards.timeout)
-        shards.learn(joined.decision)
+        shards.note_decision(joined.decision)
         self._serial = joined.serial
         return joined.serial
 
-    def _settle(self) -> int:
-        """Take back what a failure may have left with the leader, and learn how that ended."""
+    def _rejoin_if_needed(self) -> int:
+        """Return the serial of the current Join, joining again if the last call failed.
+
+        Joining cancels the failed request, and fetches the latest decision. That tells the trainer
+        whether the failed step was applied after all.
+        """
         return self._serial or self._join()
 
     @contextlib.contextmanager
-    def _in_turn(self) -> Iterator[int]:
-        with self._turn:
+    def _synchronized(self) -> Iterator[int]:
+        """Wrap a step or a collective call. Yields the serial to send with it."""
+        with self._step_lock:
             self.check_training()
             futures.wait(self._prefetches)
-            serial, self._serial = self._settle(), None
+            serial, self._serial = self._rejoin_if_needed(), None
             try:
                 yield serial
-            except (rpc.PeerLost, rpc.Refused):  # Settling now might mean waiting for a dead shard.
-                raise
+            except (rpc.PeerLost, rpc.Refused):
+                raise  # Rejoining now might wait for a dead shard, so the next call does it.
             except BaseException:
                 with contextlib.suppress(rpc.PeerLost, rpc.Refused):
-                    self._settle()
+                    self._rejoin_if_needed()
                 raise
             self._serial = serial

@@ -1,4 +1,7 @@
-"""Values that trainers offer to their peers, which the leader keeps until each has read them."""
+"""The leader's side of `offer`, `read` and `all_gather`.
+
+An offered value is kept while the request that offered it is waiting.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,7 +9,7 @@ from typing import Any
 
 from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
-from servecore.ps.server.registry import Roster
+from servecore.ps.server.registry import TrainerRegistry
 from servecore.rpc import Member, PeerLost
 from servecore.rpc.context import name_ranks
 
@@ -14,58 +17,65 @@ from servecore.rpc.context import name_ranks
 @dataclasses.dataclass(slots=True)
 class _Offered:
     payload: Any
-    readers: set[int]  # that have had it
-    gathered: dict[int, Any] | None = None
+    readers: set[int]  # the ranks that have read it
+    gathered: dict[int, Any] | None = None  # all_gather's result, once every rank has offered
 
 
 class Exchange:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._offers: dict[tuple[int, str | None], _Offered] = {}  # all_gather's have no name
+    def __init__(self, registry: TrainerRegistry) -> None:
+        self._registry = registry
+        # By rank and name. The name is None for a value given to all_gather.
+        self._offers: dict[tuple[int, str | None], _Offered] = {}
 
     def offer(self, trainer: Member, ask: m.Offer) -> None:
         def unread() -> list[int]:
-            return [rank for rank in self._roster.needed() if rank not in offered.readers]
+            return [rank for rank in self._registry.required() if rank not in offered.readers]
 
         offered = _Offered(ask.payload, {trainer.rank})
-        self._keep(trainer, ask.name, offered, unread, ask.timeout)
+        self._keep_offer(trainer, ask.name, offered, unread, ask.timeout)
 
     def read(self, trainer: Member, ask: m.Read) -> Any:
         what, key = f"read({ask.name!r})", (ask.rank, ask.name)
 
         def missing() -> list[int] | None:
-            if ask.rank not in self._roster.needed():
+            if ask.rank not in self._registry.required():
                 raise PeerLost(f"{what} failed: rank {ask.rank} has left the job")
-            self._roster.check(trainer)
+            self._registry.check(trainer)
             is_there = key in self._offers and trainer.rank not in self._offers[key].readers
-            return self._still([] if is_there else [ask.rank], what)
+            return self._unless_lost([] if is_there else [ask.rank], what)
 
-        with self._roster.changed:
-            self._roster.wait(missing, ask.timeout, what)
+        with self._registry.changed:
+            self._registry.wait(missing, ask.timeout, what)
             self._offers[key].readers.add(trainer.rank)
-            self._roster.changed.notify_all()
+            self._registry.changed.notify_all()
             return self._offers[key].payload
 
     def gather(self, trainer: Member, ask: m.Gather) -> dict[int, Any] | None:
-        """Offer, and read once all have offered. All read at one moment, so rounds cannot mix."""
+        """Wait until every trainer has given a value, and return the values by rank.
+
+        All trainers get their result in one critical section, so values from consecutive calls
+        never mix.
+        """
 
         def absent() -> list[int]:
-            ranks = self._roster.needed()
+            ranks = self._registry.required()
             if missing := [rank for rank in ranks if (rank, None) not in self._offers]:
                 return missing
-            if lost := self._roster.lost_among(ranks):
+            if lost := self._registry.lost_among(ranks):
                 return lost
             offers = {rank: self._offers.pop((rank, None)) for rank in ranks}
             payloads = {rank: each.payload for rank, each in offers.items()}
             for each in offers.values():
                 each.gathered = payloads
-            self._roster.changed.notify_all()
+            self._registry.changed.notify_all()
             return []
 
-        self._keep(trainer, None, offered := _Offered(ask.payload, set()), absent, ask.timeout)
+        self._keep_offer(
+            trainer, None, offered := _Offered(ask.payload, set()), absent, ask.timeout
+        )
         return offered.gathered
 
-    def _keep(
+    def _keep_offer(
         self,
         trainer: Member,
         name: str | None,
@@ -73,6 +83,7 @@ class Exchange:
         awaited: Callable[[], list[int]],
         timeout: float,
     ) -> None:
+        """Keep an offer available until `awaited()` returns no ranks."""
         key, what = (trainer.rank, name), "all_gather()" if name is None else f"offer({name!r})"
 
         def missing() -> list[int] | None:
@@ -80,19 +91,20 @@ class Exchange:
                 return None
             if self._offers.get(key) is not offered:
                 raise InvalidRequest(f"{what} was made again before every peer had read it")
-            self._roster.check(trainer)
-            return self._still(awaited(), what)
+            self._registry.check(trainer)
+            return self._unless_lost(awaited(), what)
 
-        with self._roster.changed:
+        with self._registry.changed:
             self._offers[key] = offered
-            self._roster.changed.notify_all()
+            self._registry.changed.notify_all()
             try:
-                self._roster.wait(missing, timeout, what)
+                self._registry.wait(missing, timeout, what)
             finally:
                 if self._offers.get(key) is offered:
                     del self._offers[key]
 
-    def _still(self, missing: list[int], what: str) -> list[int] | None:
-        if lost := self._roster.lost_among(missing):
+    def _unless_lost(self, missing: list[int], what: str) -> list[int] | None:
+        """Return the ranks still awaited, or None if there are none. Raises if any is lost."""
+        if lost := self._registry.lost_among(missing):
             raise PeerLost(f"{what} failed: the job has lost {name_ranks(lost)}")
         return missing or None

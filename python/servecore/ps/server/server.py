@@ -1,4 +1,4 @@
-"""One shard as a server: joins each kind of request to its handler."""
+"""`Server`, which runs one shard and routes each type of request to its handler."""
 
 import os
 import threading
@@ -8,11 +8,11 @@ from typing import Any, Literal, Self, TypeVar
 from servecore import rpc
 from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
-from servecore.ps.checkpoint.folder import Checkpoints
+from servecore.ps.checkpoint.folder import CheckpointFolder
 from servecore.ps.server.exchange import Exchange
-from servecore.ps.server.registry import Roster
+from servecore.ps.server.registry import TrainerRegistry
 from servecore.ps.server.shard import Shard
-from servecore.ps.server.synchronizer import Quorum
+from servecore.ps.server.synchronizer import Synchronizer
 from servecore.ps.settings import integer
 from servecore.rpc import typed
 from servecore.rpc.transport.keys import PublicKeys, StrPath
@@ -23,9 +23,10 @@ MAX_TRAINERS = 2048
 
 
 class Server:
-    """One shard. It learns its place from the order in which clients list the shards.
+    """One shard of a parameter server. Its index is its position in the clients' list of shards.
 
-    `on_lost` says what the death of a trainer does to the others' step. Shard 0's setting counts.
+    When a trainer dies, `on_lost="fail"` fails the other trainers' step, and `on_lost="drop"` lets
+    them go on without it. Only shard 0's `on_lost` has any effect.
     """
 
     def __init__(
@@ -50,10 +51,10 @@ class Server:
         self._layout: tuple[str, ...] = ()
         self._attached: dict[int, int] = {}  # each client's incarnation, by id
         self._lock = threading.Lock()
-        self._checkpoints = Checkpoints(checkpoints)
+        self._checkpoints = CheckpointFolder(checkpoints)
         self._shard = Shard(self._checkpoints)
-        self._roster = Roster(self._trainers, drops=on_lost == "drop")
-        self._quorum = Quorum(self._roster)
+        self._registry = TrainerRegistry(self._trainers, drops_lost=on_lost == "drop")
+        self._synchronizer = Synchronizer(self._registry)
         self._rpc = rpc.Server(
             address,
             rank=0,
@@ -61,7 +62,8 @@ class Server:
             allowed=allowed,
             insecure=insecure,
             peer_timeout=peer_timeout,
-            threads=(2 * m.MAX_OFFERS + 8) * self._trainers,  # Each wait for the others holds one.
+            # Every request that waits for other trainers, such as an offer, occupies a thread.
+            threads=(2 * m.MAX_OFFERS + 8) * self._trainers,
         )
         self._add_handlers()
 
@@ -79,54 +81,56 @@ class Server:
         self.close()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Block until it is closed or shut down. Returns False if the timeout came first."""
+        """Block until the shard is closed or shut down. Returns False if `timeout` passes first."""
         return self._rpc.wait(timeout)
 
     def close(self) -> None:
-        """Wake all that wait on this shard, and stop."""
-        self._roster.close()
+        """Stop the shard. Calls that are waiting on it raise PeerLost."""
+        self._registry.close()
         self._rpc.close()
         self._checkpoints.abandon()
 
     def _add_handlers(self) -> None:
-        shard, quorum, folder = self._shard, self._quorum, self._checkpoints
-        exchange = Exchange(self._roster)
-        self._rpc.watch(self._notice)
+        shard, synchronizer, folder = self._shard, self._synchronizer, self._checkpoints
+        exchange = Exchange(self._registry)
+        self._rpc.watch(self._on_presence)
         typed.handle(self._rpc, m.Describe, self._describe)
         typed.handle(self._rpc, m.Attach, self._attach)
 
-        self._for_anyone(m.Ping, lambda member, ask: None)
-        self._for_anyone(m.Shutdown, self._shut_down)
-        self._for_anyone(m.Declare, shard.declare)
-        self._for_anyone(m.Advance, shard.advance)
-        self._for_anyone(m.ListVariables, shard.list_variables)
-        self._for_anyone(m.Pull, shard.pull)
-        self._for_anyone(m.ListIds, shard.list_ids)
-        self._for_anyone(m.PullChanges, shard.pull_changes)
-        self._for_anyone(m.Status, quorum.status)
-        self._for_anyone(m.AwaitStep, quorum.await_step)
-        self._for_anyone(m.Hold, quorum.hold)
-        self._for_anyone(m.Release, quorum.release)
-        self._for_anyone(m.ListCheckpoints, folder.list_names)
+        self._handle(m.Ping, lambda member, ask: None)
+        self._handle(m.Shutdown, self._shut_down)
+        self._handle(m.Declare, shard.declare)
+        self._handle(m.Advance, shard.advance)
+        self._handle(m.ListVariables, shard.list_variables)
+        self._handle(m.Pull, shard.pull)
+        self._handle(m.ListIds, shard.list_ids)
+        self._handle(m.PullChanges, shard.pull_changes)
+        self._handle(m.Status, synchronizer.status)
+        self._handle(m.AwaitStep, synchronizer.await_step)
+        self._handle(m.Hold, synchronizer.hold)
+        self._handle(m.Release, synchronizer.release)
+        self._handle(m.ListCheckpoints, folder.list_names)
 
-        self._for_trainers(m.Join, quorum.join)
-        self._for_trainers(m.Complete, quorum.complete)
-        self._for_trainers(m.Push, shard.push)
-        self._for_trainers(m.Progress, quorum.progress)
-        self._for_trainers(m.Stage, shard.stage)
-        self._for_trainers(m.Step, self._step)
-        self._for_trainers(m.Meet, quorum.meet)
-        self._for_trainers(m.Conclude, self._conclude)
-        self._for_trainers(m.BeginCheckpoint, self._begin_checkpoint)
-        self._for_trainers(m.Save, shard.save)
-        self._for_trainers(m.CommitCheckpoint, self._commit_checkpoint)
-        self._for_trainers(m.VerifyCheckpoint, folder.verify)
-        self._for_trainers(m.Load, shard.load)
-        self._for_trainers(m.Offer, exchange.offer)
-        self._for_trainers(m.Read, exchange.read)
-        self._for_trainers(m.Gather, exchange.gather)
+        self._handle_for_trainers(m.Join, synchronizer.join)
+        self._handle_for_trainers(m.Complete, synchronizer.complete)
+        self._handle_for_trainers(m.Push, shard.push)
+        self._handle_for_trainers(m.Progress, synchronizer.progress)
+        self._handle_for_trainers(m.Stage, shard.stage)
+        self._handle_for_trainers(m.Step, self._step)
+        self._handle_for_trainers(m.Meet, synchronizer.meet)
+        self._handle_for_trainers(m.Conclude, self._conclude)
+        self._handle_for_trainers(m.BeginCheckpoint, self._begin_checkpoint)
+        self._handle_for_trainers(m.Save, shard.save)
+        self._handle_for_trainers(m.CommitCheckpoint, self._commit_checkpoint)
+        self._handle_for_trainers(m.VerifyCheckpoint, folder.verify)
+        self._handle_for_trainers(m.Load, shard.load)
+        self._handle_for_trainers(m.Offer, exchange.offer)
+        self._handle_for_trainers(m.Read, exchange.read)
+        self._handle_for_trainers(m.Gather, exchange.gather)
 
-    def _for_anyone(self, kind: type[_Ask], handler: Callable[[rpc.Member, _Ask], object]) -> None:
+    def _handle(self, kind: type[_Ask], handler: Callable[[rpc.Member, _Ask], object]) -> None:
+        """Register a handler that any attached client may call."""
+
         def run(member: rpc.Member, ask: _Ask) -> object:
             if self._attached.get(member.id) != member.incarnation:
                 raise rpc.PeerLost(
@@ -136,7 +140,7 @@ class Server:
 
         typed.handle(self._rpc, kind, run)
 
-    def _for_trainers(
+    def _handle_for_trainers(
         self, kind: type[_Ask], handler: Callable[[rpc.Member, _Ask], object]
     ) -> None:
         def run(member: rpc.Member, ask: _Ask) -> object:
@@ -144,7 +148,7 @@ class Server:
                 raise InvalidRequest(f"{member} is not a trainer")
             return handler(member, ask)
 
-        self._for_anyone(kind, run)
+        self._handle(kind, run)
 
     def _describe(self, _: rpc.Member, ask: m.Describe) -> m.Description:
         return m.Description(m.VERSION, self._instance, self._layout, self._trainers, self._mode)
@@ -156,31 +160,31 @@ class Server:
             self._shard.index, self._shard.count = ask.layout.index(self._instance), len(ask.layout)
             self._layout, self._attached[member.id] = ask.layout, member.incarnation
 
-    def _notice(self, member: rpc.Member, presence: rpc.Presence) -> None:
+    def _on_presence(self, member: rpc.Member, presence: rpc.Presence) -> None:
         if presence is rpc.Presence.LEFT:
             self._attached.pop(member.id, None)
-        self._quorum.notice(member, presence)
+        self._synchronizer.on_presence(member, presence)
 
     def _step(self, trainer: rpc.Member, ask: m.Step) -> m.Decision:
         self._shard.stage(trainer, ask.stage)
-        decision = self._quorum.step(trainer, ask)
+        decision = self._synchronizer.step(trainer, ask)
         self._shard.advance(trainer, m.Advance(decision))
         return decision
 
     def _begin_checkpoint(self, _: rpc.Member, ask: m.BeginCheckpoint) -> str:
-        self._quorum.check_task(ask.task)
+        self._synchronizer.check_task(ask.task)
         return self._checkpoints.begin()
 
     def _commit_checkpoint(self, _: rpc.Member, ask: m.CommitCheckpoint) -> None:
-        # If the task has lasted, no step came between the shards' files.
-        self._quorum.check_task(ask.task)
+        # No step is taken while a task is current, so the shards' files are all from one step.
+        self._synchronizer.check_task(ask.task)
         self._checkpoints.commit(ask)
 
     def _conclude(self, trainer: rpc.Member, ask: m.Conclude) -> m.Decision:
-        self._quorum.check_task(ask.task)
+        self._synchronizer.check_task(ask.task)
         self._checkpoints.abandon()
-        return self._quorum.conclude(trainer, ask)
+        return self._synchronizer.conclude(trainer, ask)
 
     def _shut_down(self, _: rpc.Member, ask: m.Shutdown) -> None:
-        self._roster.close()
+        self._registry.close()
         threading.Thread(target=self.close, name="servecore-ps-shutdown", daemon=True).start()

@@ -1,4 +1,4 @@
-"""One shard's variables, which change only by a whole step, push or restore."""
+"""One shard's variables. Each step, push or restore changes them atomically, under one lock."""
 
 import contextlib
 import threading
@@ -8,29 +8,35 @@ from servecore.errors import InvalidRequest
 from servecore.ps import messages as m
 from servecore.ps import specs
 from servecore.ps.checkpoint import files
-from servecore.ps.checkpoint.folder import Checkpoints
+from servecore.ps.checkpoint.folder import CheckpointFolder
 from servecore.ps.specs import TableSpec
 from servecore.ps.variables import DensePiece, TableRows, Variable
 from servecore.rpc import Member, PeerLost
 
 
 class Shard:
-    def __init__(self, checkpoints: Checkpoints) -> None:
+    """Handles the requests of the same names. `messages` says what each one means."""
+
+    def __init__(self, checkpoints: CheckpointFolder) -> None:
         self.index, self.count = 0, 1
         self._checkpoints = checkpoints
         self._lock = threading.Lock()
         self._variables: dict[str, Variable] = {}
         self._tick = self._step = 0
         self._staged: dict[int, m.Stage] = {}  # by rank
-        self._loaded: tuple[int, dict[str, Variable]] = 0, {}
-        self._failure = ""
+        self._loaded: tuple[int, dict[str, Variable]] = 0, {}  # a restore's task and variables
+        self._failure = ""  # set if a decision failed, after which every request fails
 
     def declare(self, client: Member, ask: m.Declare) -> None:
         spec = ask.spec
-        with self._after(None):
-            if held := self._variables.get(spec.name):
-                why = specs.difference(held.spec, spec)
-                if not why and isinstance(held, DensePiece) and held.digest not in ("", ask.digest):
+        with self._locked(None):
+            if existing := self._variables.get(spec.name):
+                why = specs.difference(existing.spec, spec)
+                if (
+                    not why
+                    and isinstance(existing, DensePiece)
+                    and existing.digest not in ("", ask.digest)
+                ):
                     why = "its init has other values. Seed every trainer alike, or leave init out"
                 if why:
                     raise InvalidRequest(f"{spec.name!r} is already declared differently: {why}")
@@ -46,52 +52,56 @@ class Shard:
                 self._variables[spec.name] = piece
 
     def advance(self, _: Member, ask: m.Advance) -> None:
-        with self._after(ask.decision):
+        with self._locked(ask.decision):
             pass
 
-    def list_variables(self, _: Member, ask: m.ListVariables) -> m.Answer:
-        with self._after(ask.decision):
-            return self._answer([variable.spec for variable in self._variables.values()])
+    def list_variables(self, _: Member, ask: m.ListVariables) -> m.ReadReply:
+        with self._locked(ask.decision):
+            return self._reply([variable.spec for variable in self._variables.values()])
 
-    def pull(self, _: Member, ask: m.Pull) -> m.Answer:
-        with self._after(ask.decision):
-            return self._answer(self._find(ask.name).pull(ask.ids, ask.create))
+    def pull(self, _: Member, ask: m.Pull) -> m.ReadReply:
+        with self._locked(ask.decision):
+            return self._reply(self._find(ask.name).pull(ask.ids, ask.create))
 
-    def list_ids(self, _: Member, ask: m.ListIds) -> m.Answer:
-        with self._after(ask.decision):
-            return self._answer(self._table(ask.name).rows.ids())
+    def list_ids(self, _: Member, ask: m.ListIds) -> m.ReadReply:
+        with self._locked(ask.decision):
+            return self._reply(self._table(ask.name).rows.ids())
 
-    def pull_changes(self, _: Member, ask: m.PullChanges) -> m.Answer:
-        with self._after(ask.decision):
-            return self._answer(self._table(ask.name).changes(ask.cursor))
+    def pull_changes(self, _: Member, ask: m.PullChanges) -> m.ReadReply:
+        with self._locked(ask.decision):
+            return self._reply(self._table(ask.name).changes(ask.cursor))
 
     def push(self, _: Member, ask: m.Push) -> None:
-        with self._after(ask.decision):
+        with self._locked(ask.decision):
             variable = self._find(ask.name)
             variable.check(ask.gradient)
             self._step = max(self._step, ask.step)
             variable.apply([ask.gradient], 1, self._step)
 
     def stage(self, trainer: Member, ask: m.Stage) -> None:
-        with self._after(ask.decision):
+        with self._locked(ask.decision):
             for name, gradient in ask.gradients.items():
                 self._find(name).check(gradient)
-            held = self._staged.get(trainer.rank)
-            if not held or held.ticket < ask.ticket:  # An attempt that was given up may come late.
+            existing = self._staged.get(trainer.rank)
+            # An abandoned attempt may arrive late, and must not replace a newer one.
+            if not existing or existing.ticket < ask.ticket:
                 self._staged[trainer.rank] = ask
 
     def save(self, _: Member, ask: m.Save) -> list[m.Saved]:
-        with self._after(ask.decision):
-            folder = self._checkpoints.staged(ask.stage)
+        with self._locked(ask.decision):
+            folder = self._checkpoints.staged_path(ask.stage)
             return files.save_shard(folder, self.index, self._variables)
 
     def load(self, _: Member, ask: m.Load) -> int:
-        """Read a checkpoint into new variables, which a decision then puts in place."""
-        with self._after(ask.decision):
+        """Read a checkpoint into new variables. A later decision swaps them in.
+
+        The files are read without the lock. If two loads overlap, the later task's is kept.
+        """
+        with self._locked(ask.decision):
             declared = dict(self._variables)
             self._loaded = max(self._loaded, (ask.task, {}), key=_task)
         step, loaded = files.load_shard(
-            self._checkpoints.numbered(ask.name, ask.number),
+            self._checkpoints.path_of(ask.name, ask.number),
             declared,
             index=self.index,
             count=self.count,
@@ -102,19 +112,19 @@ class Shard:
         return step
 
     @contextlib.contextmanager
-    def _after(self, decision: m.Decision | None) -> Iterator[None]:
-        """Hold the lock, having carried out the decision."""
+    def _locked(self, decision: m.Decision | None) -> Iterator[None]:
+        """Take the lock, and apply `decision` first if this shard has not yet done so."""
         with self._lock:
             if decision and decision.tick > self._tick and not self._failure:
                 try:
-                    self._carry_out(decision)
-                except Exception as error:  # such as MemoryError, which may leave half a step
+                    self._apply(decision)
+                except Exception as error:  # A MemoryError, say, may leave a step half applied.
                     self._failure = f"shard {self.index} failed at step {decision.step}: {error!r}"
             if self._failure:
                 raise PeerLost(f"{self._failure}. Restart the shards, and restore a checkpoint.")
             yield
 
-    def _carry_out(self, decision: m.Decision) -> None:
+    def _apply(self, decision: m.Decision) -> None:
         if decision.tick != self._tick + 1:
             raise LookupError("it has missed a decision")
         task, loaded = self._loaded
@@ -130,7 +140,7 @@ class Shard:
             self._variables[name].apply(gradients, len(stages), decision.step - 1)
         self._tick, self._step = decision.tick, decision.step
 
-    def _answer(self, value: object) -> m.Answer:
+    def _reply(self, value: object) -> m.ReadReply:
         return self._tick, value
 
     def _find(self, name: str) -> Variable:
