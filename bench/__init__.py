@@ -1,7 +1,7 @@
-"""Benchmarks: one module a question, each with a `measure()` that yields rows of the table."""
+"""Benchmarks. Each is a module whose `measure()` yields rows of the results table."""
 
 import sys
 from pathlib import Path
 
-# The examples are plain scripts, not a package. The benchmarks share their model and traffic.
+# The benchmarks use the examples' model and traffic, and examples/ is not a package.
 sys.path.append(str(Path(__file__).parents[1] / "examples"))

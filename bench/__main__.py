@@ -1,6 +1,6 @@
-"""Measures servecore beside its peers and prints one table.
+"""Measures servecore and comparable libraries, and prints one table.
 
-A missed target is marked in the table. A contender that answers wrongly stops the run.
+A missed target is marked in the table. A wrong answer from any library stops the run.
 """
 
 import argparse
@@ -8,53 +8,55 @@ import importlib
 import sys
 from pathlib import Path
 
-from bench.table import Row, render
+from bench.harness.table import Row, render
 
-# Imported only when asked for, so that one question does not need another's dependencies.
-QUESTIONS = (
-    "hits",
-    "torch_hits",
-    "threads",
-    "shared",
-    "remote",
-    "scale",
-    "large_put",
-    "hit_rate",
-    "memory",
-    "row_hits",
-    "real_model",
-    "repository",
-    "http",
-    "rpc",
-    "federated",
-    "ps",
-)
-ON_REQUEST = ("gpu",)  # needs hardware that most machines lack
+# Each benchmark's name and module. A module is imported only when its benchmark runs, so one
+# benchmark does not need another's dependencies.
+BENCHMARKS = {
+    "hits": "cache.hits",
+    "torch_hits": "cache.torch_hits",
+    "threads": "cache.threads",
+    "shared": "cache.shared",
+    "remote": "cache.remote",
+    "scale": "cache.scale",
+    "large_put": "cache.large_put",
+    "hit_rate": "cache.hit_rate",
+    "memory": "cache.memory",
+    "row_hits": "cache.row_hits",
+    "real_model": "cache.real_model",
+    "repository": "serving.repository",
+    "http": "serving.http",
+    "rpc": "training.rpc",
+    "federated": "training.federated",
+    "ps": "training.ps",
+    "gpu": "gpu",
+}
+DEFAULT = [name for name in BENCHMARKS if name != "gpu"]  # most machines have no GPU
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    known = (*QUESTIONS, *ON_REQUEST)
-    choices = f"any of {', '.join(known)} (default: all but {', '.join(ON_REQUEST)})"
+    known = ", ".join(BENCHMARKS)
+    choices = f"any of {known} (default: all but gpu)"
     parser.add_argument("names", nargs="*", metavar="NAME", help=choices)
     parser.add_argument("--plot", type=Path, metavar="PNG", help="also draw hit latency by size")
     args = parser.parse_args()
-    if unknown := [name for name in args.names if name not in known]:
-        parser.error(f"no question named {unknown[0]}; choose from {', '.join(known)}")
+    if unknown := [name for name in args.names if name not in BENCHMARKS]:
+        parser.error(f"no benchmark named {unknown[0]}; choose from {known}")
     if args.plot and not args.plot.parent.is_dir():
         parser.error(f"cannot write {args.plot}: {args.plot.parent} is not a directory")
 
     rows: list[Row] = []
     try:
-        for name in args.names or QUESTIONS:
+        for name in args.names or DEFAULT:
             print(f"measuring {name}", file=sys.stderr)
-            rows.extend(importlib.import_module(f"bench.{name}").measure())
-    finally:  # A question that fails does not cost the answers before it.
+            rows.extend(importlib.import_module(f"bench.{BENCHMARKS[name]}").measure())
+    finally:  # If a benchmark fails, the earlier results are still printed.
         if rows:
             print(render(rows))
     if args.plot:
         print(f"drawing {args.plot}", file=sys.stderr)
-        importlib.import_module("bench.plot").draw(args.plot)
+        importlib.import_module("bench.cache.plot").draw(args.plot)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""What do CUDA tensors cost, beside the usual way to cache them and the floors of the same card?"""
+"""The cost of caching CUDA tensors, compared with the usual method and with the GPU's limits."""
 
 import dataclasses
 import importlib
 import importlib.util
 from collections.abc import Iterator
 
-from bench.table import Row
+from bench.harness.table import Row
 
 PARTS = ("digest", "hits", "batches")
 

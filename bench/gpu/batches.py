@@ -1,7 +1,7 @@
-"""How close is a half-cached batch of ResNet-50 to running only the rows that missed?
+"""How close a half-cached ResNet-50 batch comes to the time of running only the rows that missed.
 
-Every batch has 32 images that the cache holds and 32 that it has never seen, shuffled together.
-Making a batch is not timed. The floor is given the new images alone, already gathered.
+Every batch has 32 cached images and 32 new ones, shuffled together. Making a batch is not timed.
+The floor runs the model on the new images alone, already gathered into one tensor.
 """
 
 import time
@@ -13,8 +13,8 @@ import torch
 import servecore as sc
 from bench.gpu.resnet import resnet50
 from bench.gpu.timing import DEVICE, OURS, ROUNDS
-from bench.harness import interleave, require
-from bench.table import Row, Timing, overhead, speed_up
+from bench.harness.table import Row, Timing, overhead, speed_up
+from bench.harness.timing import interleave, require
 
 HALF = 32
 IMAGE = (3, 224, 224)
@@ -68,6 +68,9 @@ def seconds(model: Model, make_batch: Callable[[], torch.Tensor]) -> float:
 
 
 def same_rows(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Whether each row is nearest to its own. Rounding in fp16 varies with the batch's size."""
+    """Returns whether each actual row is nearest to the expected row with the same index.
+
+    The rows are not compared exactly, because fp16 rounding varies with the batch size.
+    """
     nearest = torch.cdist(actual.double(), expected.double()).argmin(dim=1)
     return nearest.tolist() == list(range(len(expected)))

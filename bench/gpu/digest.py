@@ -1,7 +1,8 @@
-"""How near to the card's memory bandwidth is the key of a large tensor made?
+"""The speed of making a large tensor's key, as a share of the GPU's memory bandwidth.
 
-The bandwidth is the better of two: a sum, and a copy with its reads and writes both counted. Our
-figure is the whole of `Cache.key`, so it includes the host's pass over the leaves' digests.
+The bandwidth is the higher of two measurements: a sum, and a copy whose reads and writes both
+count. servecore's figure is the whole of `Cache.key`, so it includes hashing the leaf digests on
+the host.
 """
 
 from collections.abc import Iterator
@@ -9,9 +10,9 @@ from collections.abc import Iterator
 import torch
 
 import servecore as sc
-from bench.gpu.timing import OURS, race, random_tensor
-from bench.harness import Snippet, require
-from bench.table import MIB, Row, byte_size
+from bench.gpu.timing import OURS, compare, random_tensor
+from bench.harness.table import MIB, Row, byte_size
+from bench.harness.timing import Snippet, require
 
 SIZE = 1024 * MIB
 TARGET = 0.7
@@ -32,7 +33,7 @@ def measure() -> Iterator[Row]:
             before = key(tensor)
             tensor[index] += 1
             require(key(tensor) != before, "the key covers the whole tensor")
-        medians = race(snippets, [tensor])
+        medians = compare(snippets, [tensor])
 
     rates = {"sum": SIZE / medians["sum"], "copy": 2 * SIZE / medians["copy"]}
     best = max(rates, key=rates.__getitem__)

@@ -1,8 +1,9 @@
-"""What does a hit cost when the request and the response are CUDA tensors?
+"""The latency of a hit when the request and the response are CUDA tensors.
 
-The peer hashes `request.cpu()`, keeps its responses on the GPU in a dict, and clones one. The
-target is set against that; a peer that copies through a pinned buffer is shown too. The floor does
-what any such cache must: it reads the request once, waits for a result, and copies the response.
+The peer hashes `request.cpu()`, keeps its responses on the GPU in a dict, and clones the one that
+it finds. The target is set against that peer. The table also shows a peer that copies through a
+pinned buffer. The floor does the least that any such cache must: it reads the request once, waits
+for a result, and copies the response.
 """
 
 from collections.abc import Iterator
@@ -11,9 +12,9 @@ import torch
 import xxhash
 
 import servecore as sc
-from bench.gpu.timing import DEVICE, OURS, race, random_tensor
-from bench.harness import Snippet, fastest, require
-from bench.table import KIB, MIB, Row, Timing, byte_size, overhead, speed_up
+from bench.gpu.timing import DEVICE, OURS, compare, random_tensor
+from bench.harness.table import KIB, MIB, Row, Timing, byte_size, overhead, speed_up
+from bench.harness.timing import Snippet, fastest, require
 
 REQUESTS = 4
 CACHE_SIZE = "512MiB"
@@ -58,7 +59,7 @@ def hit(size: int, target: float) -> Iterator[Row]:
             require(cache.put(cache.key(request, model="m"), response), "the response is stored")
             for name, snippet in snippets.items():
                 require(torch.equal(snippet.answer(request), response), f"{name} is correct")
-        medians = race(snippets, [request for request, _ in pairs])
+        medians = compare(snippets, [request for request, _ in pairs])
         require(cache.stats().misses == 0, "every lookup hit")
 
     label, ours = f"hit, {byte_size(size)} in and out", medians[OURS]
@@ -81,7 +82,7 @@ def restore(kind: str, device: str | None, response: torch.Tensor, floor: str, c
         }
         for name, snippet in snippets.items():
             require(torch.equal(snippet.answer(key), response), f"{name} is correct")
-        medians = race(snippets, [key])
+        medians = compare(snippets, [key])
         require(cache.stats().misses == 0, "every lookup hit")
     label = f"get, {byte_size(response.nbytes)} from the {kind} cache"
     return overhead(label, medians[OURS], Timing(f"floor: {floor}", medians[floor]), at_most=1.15)

@@ -40,7 +40,7 @@ def resnet50(sample: torch.Tensor) -> nn.Module:
             channels = 4 * width
     layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
     model = nn.Sequential(*layers).to(sample.device).requires_grad_(False)
-    # This sets the batch norms' statistics. Without them, every image gets the same answer.
+    # This call sets the batch norm statistics. Without them, every image gets the same answer.
     model(sample.float())
     for parameter in model.parameters():
         if parameter.ndim == 4:  # the layout that tensor cores run fastest

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from bench.harness import Snippet, interleave
+from bench.harness.timing import Snippet, interleave
 
 DEVICE = "cuda:0"
 OURS = "ours"
-ROUNDS = 51  # Fewer than on the host: a peer's round at 64 MiB is far longer than ROUND_SECONDS.
+ROUNDS = 51  # Fewer than on the host: a peer's round at 64 MiB is slow.
 
 
-def race(snippets: Mapping[str, Snippet], requests: list[Any]) -> dict[str, float]:
+def compare(snippets: Mapping[str, Snippet], requests: list[Any]) -> dict[str, float]:
     """Returns each snippet's median seconds from a request until its answer is in GPU memory."""
     wait = {"wait": torch.cuda.current_stream().synchronize}
     rounds = {

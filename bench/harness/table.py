@@ -1,4 +1,4 @@
-"""The one table that every question adds rows to."""
+"""The results table: its rows, and how they are printed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Timing:
 
 
 def speed_up(measure: str, ours: float, peer: Timing, *, at_least: float | None = None) -> Row:
-    """How many times faster than `peer` we are."""
+    """Returns a row that says how many times faster servecore is than `peer`."""
     ratio = peer.seconds / ours
     cells = (measure, duration(ours), str(peer), f"{ratio:.2f}x as fast")
     if at_least is None:
@@ -36,7 +36,7 @@ def speed_up(measure: str, ours: float, peer: Timing, *, at_least: float | None 
 
 
 def overhead(measure: str, ours: float, floor: Timing, *, at_most: float) -> Row:
-    """How many times longer than `floor` we take."""
+    """Returns a row that says how many times longer servecore takes than `floor`."""
     ratio = ours / floor.seconds
     cells = (measure, duration(ours), str(floor), f"{ratio:.2f}x as long")
     return Row(*cells, f"<= {at_most:g}x", ratio <= at_most)

@@ -1,7 +1,7 @@
-"""Ways for a server's cache to go wrong. Each probe says what one server did.
+"""Probes for faults in a server's response cache. Each returns a phrase that says what happened.
 
-A probe also makes a request that no cache can have seen, so that a fault is the cache's and not
-the model's.
+A probe for a wrong answer also sends a request that no cache has seen, and checks the answer. That
+shows that the model is right, so any fault is in the cache.
 """
 
 import itertools
@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tritonclient.http import InferInput
 
-from bench.harness import require
+from bench.harness.timing import require
 
-CROWD = 8
+CONCURRENT_REQUESTS = 8
 RIGHT = "right answer"
 
 CONFIG = """
@@ -94,7 +94,7 @@ def another_shape(client: Any, repository: Path) -> str:
     first = _sums(client, "steady", array)
     _check_model(client, "steady", _unseen().reshape(3, 2), 1)
     second = _sums(client, "steady", array.reshape(3, 2))
-    return _verdict(second, array.reshape(3, 2).sum(axis=1), first, "the first shape's answer")
+    return _describe(second, array.reshape(3, 2).sum(axis=1), first, "the first shape's answer")
 
 
 def new_weights(client: Any, repository: Path, asked: str = "retrained") -> str:
@@ -104,7 +104,7 @@ def new_weights(client: Any, repository: Path, asked: str = "retrained") -> str:
         client.load_model("retrained")
         _check_model(client, asked, _unseen(), weight)
         answers.append(_sums(client, asked, array))
-    return _verdict(answers[1], array.sum(axis=1) * 3, answers[0], "the old weights' answer")
+    return _describe(answers[1], array.sum(axis=1) * 3, answers[0], "the old weights' answer")
 
 
 def another_parameter(client: Any, repository: Path) -> str:
@@ -112,27 +112,30 @@ def another_parameter(client: Any, repository: Path) -> str:
     first = _sums(client, "steady", array, k=2)
     _check_model(client, "steady", _unseen(), 5, k=5)
     second = _sums(client, "steady", array, k=5)
-    return _verdict(second, array.sum(axis=1) * 5, first, "the answer for k=2")
+    return _describe(second, array.sum(axis=1) * 5, first, "the answer for k=2")
 
 
-def crowd(client: Any, repository: Path) -> str:
+def concurrent_requests(client: Any, repository: Path) -> str:
     """The model is slow enough that all the requests arrive during its first execution."""
     array, slow = _unseen(), {"milliseconds": 500}
-    calls = [client.async_infer("steady", inputs_of(array), parameters=slow) for _ in range(CROWD)]
+    calls = [
+        client.async_infer("steady", inputs_of(array), parameters=slow)
+        for _ in range(CONCURRENT_REQUESTS)
+    ]
     results = [call.get_result() for call in calls]
     right = (np.array_equal(result.as_numpy("sums"), array.sum(axis=1)) for result in results)
-    require(all(right), "requests that come together get the model's answer")
+    require(all(right), "concurrent requests get the model's answer")
     count = len({result.as_numpy("execution").item() for result in results})
     return f"{count} execution{'s' * (count > 1)}"
 
 
-# title: the probe, and what it should say
+# title: the probe, and its result on a correct server
 PROBES: dict[str, tuple[Callable[[Any, Path], str], str]] = {
     "same bytes as (2, 3), then (3, 2)": (another_shape, RIGHT),
     "new weights, same version, reloaded": (new_weights, RIGHT),
     "the same, through an ensemble": (partial(new_weights, asked="ensemble"), RIGHT),
     "parameter k=2, then k=5": (another_parameter, RIGHT),
-    f"{CROWD} identical requests at once": (crowd, "1 execution"),
+    f"{CONCURRENT_REQUESTS} identical requests at once": (concurrent_requests, "1 execution"),
 }
 
 
@@ -150,7 +153,7 @@ def _check_model(client: Any, model: str, array: Array, factor: int, **parameter
     require(np.array_equal(answer, array.sum(axis=1) * factor), f"{model} is right on a miss")
 
 
-def _verdict(answer: Array, right: Array, earlier: Array, if_earlier: str) -> str:
+def _describe(answer: Array, right: Array, earlier: Array, if_stale: str) -> str:
     if np.array_equal(answer, right):
         return RIGHT
-    return if_earlier if np.array_equal(answer, earlier) else "a wrong answer"
+    return if_stale if np.array_equal(answer, earlier) else "a wrong answer"

@@ -1,6 +1,6 @@
-"""A real Triton on loopback, without a GPU, with its Python backend and its local cache.
+"""Runs a real Triton server on loopback, without a GPU, with its Python backend and local cache.
 
-The server comes from the nvidia-pytriton wheel, installed on first use into a venv of its own.
+The server comes from the nvidia-pytriton wheel, which is installed in a separate venv on first use.
 """
 
 import contextlib
@@ -20,24 +20,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.harness import require
-from bench.processes import HOST, free_port, make_venv
+from bench.harness.processes import HOST, free_port
+from bench.harness.timing import require
+from bench.harness.venvs import BUILD, PYTHON_VERSION, PeerUnavailableError, install
 
 REQUIREMENT = "nvidia-pytriton==0.7.0"
-HOME = Path(__file__).resolve().parents[1] / "build" / "triton"
+HOME = BUILD / "triton"
 CACHE_BYTES = 256 << 20
 WAIT_SECONDS = 60
 
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-_PACKAGES = HOME / "lib" / f"python{_PYTHON}" / "site-packages"
+_PACKAGES = HOME / "lib" / f"python{PYTHON_VERSION}" / "site-packages"
 _SERVER = _PACKAGES / "pytriton" / "tritonserver"
 _JSON_LENGTH = "Inference-Header-Content-Length"
 
 Arrays = dict[str, NDArray[np.float32]]
-
-
-class TritonUnavailableError(Exception):
-    """Triton cannot be installed or started here."""
 
 
 class Triton:
@@ -62,7 +58,7 @@ class Triton:
         return json.loads(body)
 
     def statistics(self, model: str) -> dict[str, dict[str, int]]:
-        """Returns the `count` and `ns` so far of `success`, `cache_hit` and the rest."""
+        """Returns the total `count` and `ns` of each statistic, such as `success`."""
         return dict(self.get(f"/v2/models/{model}/stats")["model_stats"][0]["inference_stats"])
 
     def infer(self, model: str, inputs: Arrays) -> Arrays:
@@ -88,26 +84,17 @@ class Triton:
         return outputs
 
 
-def install() -> None:
-    done = HOME / "installed"
-    if done.is_file() and done.read_text() == f"{REQUIREMENT} {_PYTHON}":
-        return
+def set_up_python_backend() -> None:
     backend = HOME / "backends" / "python"
-    stub = _SERVER / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
-    try:
-        make_venv(HOME, REQUIREMENT)
-        shutil.copytree(_SERVER / "backends" / "python", backend, dirs_exist_ok=True)
-        Path(shutil.copy(stub, backend)).chmod(0o755)
-    except (OSError, subprocess.SubprocessError) as error:
-        print(error, file=sys.stderr)
-        raise TritonUnavailableError(f"{REQUIREMENT} could not be installed") from error
-    done.write_text(f"{REQUIREMENT} {_PYTHON}")
+    stub = _SERVER / "python_backend_stubs" / PYTHON_VERSION / "triton_python_backend_stub"
+    shutil.copytree(_SERVER / "backends" / "python", backend, dirs_exist_ok=True)
+    Path(shutil.copy(stub, backend)).chmod(0o755)
 
 
 @contextlib.contextmanager
 def serve(repository: Path, *flags: str) -> Iterator[Triton]:
-    """Serves every model in a repository over HTTP. Raises TritonUnavailableError."""
-    install()
+    """Serves every model in a repository over HTTP. Raises PeerUnavailableError."""
+    install(HOME, REQUIREMENT, set_up_python_backend)
     port = free_port()
     command = [
         str(_SERVER / "bin" / "tritonserver"),
@@ -121,7 +108,7 @@ def serve(repository: Path, *flags: str) -> Iterator[Triton]:
         *flags,
     ]
     environment = os.environ | {
-        # Unless its venv is first, the backend finds another NumPy and returns empty tensors.
+        # Triton's venv must be first, or the backend finds another NumPy and returns empty tensors.
         "PATH": f"{HOME / 'bin'}:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{_PACKAGES / 'nvidia_pytriton.libs'}",
     }
@@ -131,14 +118,14 @@ def serve(repository: Path, *flags: str) -> Iterator[Triton]:
                 command, env=environment, stdout=log, stderr=log, start_new_session=True
             )
         except OSError as error:
-            raise TritonUnavailableError(f"Triton could not be run: {error.strerror}") from error
+            raise PeerUnavailableError(f"Triton could not be run: {error.strerror}") from error
         try:
             triton, deadline = Triton(port), time.monotonic() + WAIT_SECONDS
             while not triton.connect():  # It listens once its models have loaded.
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     print(log.read()[-2000:], file=sys.stderr)
-                    raise TritonUnavailableError("Triton did not start")
+                    raise PeerUnavailableError("Triton did not start")
                 time.sleep(0.05)
             with contextlib.closing(triton.connection):
                 yield triton
@@ -147,7 +134,7 @@ def serve(repository: Path, *flags: str) -> Iterator[Triton]:
 
 
 def stop(server: subprocess.Popen[bytes]) -> None:
-    server.terminate()  # Gently first, so that the backend removes its shared memory.
+    server.terminate()  # SIGTERM first, so that the backend removes its shared memory.
     try:
         server.wait(WAIT_SECONDS)
     except subprocess.TimeoutExpired:

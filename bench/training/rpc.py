@@ -1,6 +1,6 @@
-"""A call between two processes, beside torch.distributed.rpc, grpcio and a bare socket.
+"""An RPC between two processes, compared with torch.distributed.rpc, grpcio and a bare socket.
 
-The small call echoes 64 bytes. The large one carries 64 MiB one way, and returns its last 64 bytes.
+The small call echoes 64 bytes. The large call sends 64 MiB, and gets back the last 64 bytes.
 """
 
 import contextlib
@@ -14,9 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from bench.harness import fastest, interleave, require
-from bench.processes import HOST, PATIENCE, Program, Team, join_torch_rpc, seconds_each
-from bench.table import MIB, Row, speed_up
+from bench.harness.processes import (
+    HOST,
+    PEER_TIMEOUT,
+    ProcessGroup,
+    Program,
+    join_torch_rpc,
+    seconds_per_call,
+)
+from bench.harness.table import MIB, Row, speed_up
+from bench.harness.timing import fastest, interleave, require
 from servecore import rpc
 
 SMALL, LARGE = 64, 64 * MIB
@@ -30,10 +37,14 @@ def tail(data: Any) -> Any:
 
 
 def torch_tail(tensor: Any) -> Any:
-    return tensor if len(tensor) == SMALL else tail(tensor).clone()  # or all of it would go back
+    # A slice would send the whole tensor's storage back.
+    return tensor if len(tensor) == SMALL else tail(tensor).clone()
 
 
-def _drive(call: Callable[[Any], Any], convert: Callable[[Any], Any] = lambda x: x) -> Program:
+def _time_rounds(
+    call: Callable[[Any], Any], convert: Callable[[Any], Any] = lambda x: x
+) -> Program:
+    """Checks `call`, and then times one round for each payload size that it is sent."""
     rng, payloads = np.random.default_rng(0), {}
     for size in CALLS:
         array = rng.integers(256, size=size, dtype=np.uint8)
@@ -41,34 +52,36 @@ def _drive(call: Callable[[Any], Any], convert: Callable[[Any], Any] = lambda x:
         require(list(call(payloads[size])) == list(tail(array)), "the payload arrives")
     size = yield
     while True:
-        size = yield seconds_each(partial(call, payloads[size]), CALLS[size])
+        size = yield seconds_per_call(partial(call, payloads[size]), CALLS[size])
 
 
-def serve_ours(keys: dict[str, Any]) -> Program:
-    with rpc.Server(peer_timeout=PATIENCE, **keys) as server:
+def our_server(keys: dict[str, Any]) -> Program:
+    with rpc.Server(peer_timeout=PEER_TIMEOUT, **keys) as server:
         server.register("tail", tail)
         yield server.address
 
 
-def drive_ours(address: str, options: dict[str, Any]) -> Program:
-    with rpc.Client(address, peer_timeout=PATIENCE, **options) as client:
-        yield from _drive(partial(client.call, "tail"))
+def our_client(address: str, options: dict[str, Any]) -> Program:
+    with rpc.Client(address, peer_timeout=PEER_TIMEOUT, **options) as client:
+        yield from _time_rounds(partial(client.call, "tail"))
 
 
-def serve_torch(store: str, tcp_only: bool) -> Program:
+def torch_server(store: str, tcp_only: bool) -> Program:
     join_torch_rpc(0, 2, store, tcp_only=tcp_only)
     yield
 
 
-def drive_torch(store: str, tcp_only: bool) -> Program:
+def torch_client(store: str, tcp_only: bool) -> Program:
     import torch
 
     torch_rpc = join_torch_rpc(1, 2, store, tcp_only=tcp_only)
     server = torch_rpc.get_worker_info("0")
-    yield from _drive(lambda x: torch_rpc.rpc_sync(server, torch_tail, (x,)), torch.from_numpy)
+    yield from _time_rounds(
+        lambda x: torch_rpc.rpc_sync(server, torch_tail, (x,)), torch.from_numpy
+    )
 
 
-def serve_grpc() -> Program:
+def grpc_server() -> Program:
     import grpc
 
     server = grpc.server(ThreadPoolExecutor(4), options=_GRPC_OPTIONS)
@@ -79,68 +92,68 @@ def serve_grpc() -> Program:
     yield port
 
 
-def drive_grpc(port: int) -> Program:
-    """It is given bytes that are ready, with no protobuf and no conversion to pay for."""
+def grpc_client(port: int) -> Program:
+    """grpcio is given plain bytes, so its time includes no protobuf and no conversion."""
     import grpc
 
     with grpc.insecure_channel(f"{HOST}:{port}", options=_GRPC_OPTIONS) as channel:
-        yield from _drive(channel.unary_unary("/bench/tail"), bytes)
+        yield from _time_rounds(channel.unary_unary("/bench/tail"), bytes)
 
 
-def serve_socket() -> Program:
+def socket_server() -> Program:
     def answer(listener: socket.socket) -> None:
-        connection, room = listener.accept()[0], memoryview(bytearray(LARGE))
+        connection, buffer = listener.accept()[0], memoryview(bytearray(LARGE))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         while size := int.from_bytes(connection.recv(8, socket.MSG_WAITALL)):
-            connection.recv_into(room, size, socket.MSG_WAITALL)
-            connection.sendall(tail(room[:size]))
+            connection.recv_into(buffer, size, socket.MSG_WAITALL)
+            connection.sendall(tail(buffer[:size]))
 
     with socket.create_server((HOST, 0)) as listener, ThreadPoolExecutor(1) as pool:
         pool.submit(answer, listener)
         yield listener.getsockname()[1]
 
 
-def drive_socket(port: int) -> Program:
+def socket_client(port: int) -> Program:
     def call(array: Any) -> bytes:
         connection.sendmsg([len(array).to_bytes(8), array])
         return connection.recv(SMALL, socket.MSG_WAITALL)
 
     with socket.create_connection((HOST, port)) as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        yield from _drive(call)
+        yield from _time_rounds(call)
 
 
 @contextlib.contextmanager
-def _teams() -> Iterator[dict[str, Team]]:
-    ours, theirs = rpc.Keys.generate(), rpc.Keys.generate()
-    guarded = {"keys": theirs, "allowed": [ours.public]}
-    encrypted = {"transport": "tcp", "keys": ours, "server_key": theirs.public}
+def _process_groups() -> Iterator[dict[str, ProcessGroup]]:
+    client_keys, server_keys = rpc.Keys.generate(), rpc.Keys.generate()
+    server_options = {"keys": server_keys, "allowed": [client_keys.public]}
+    client_options = {"transport": "tcp", "keys": client_keys, "server_key": server_keys.public}
     pairs: dict[str, tuple[Callable[[], Program], Callable[[Any], Program]]] = {
-        "tcp": (partial(serve_ours, {}), partial(drive_ours, options={"transport": "tcp"})),
-        "ipc": (partial(serve_ours, {}), partial(drive_ours, options={})),
-        "curve": (partial(serve_ours, guarded), partial(drive_ours, options=encrypted)),
-        "grpcio": (serve_grpc, drive_grpc),
-        "a bare socket": (serve_socket, drive_socket),
+        "tcp": (partial(our_server, {}), partial(our_client, options={"transport": "tcp"})),
+        "ipc": (partial(our_server, {}), partial(our_client, options={})),
+        "curve": (partial(our_server, server_options), partial(our_client, options=client_options)),
+        "grpcio": (grpc_server, grpc_client),
+        "a bare socket": (socket_server, socket_client),
     }
     with contextlib.ExitStack() as stack:
-        teams = {}
-        for name, (serve, drive) in pairs.items():
-            team = teams[name] = stack.enter_context(Team())
-            team.start(drive, team.start(serve).answer()).answer()
-            team.signal(signal.SIGSTOP)
+        groups = {}
+        for name, (server, client) in pairs.items():
+            group = groups[name] = stack.enter_context(ProcessGroup())
+            group.start(client, group.start(server).receive()).receive()
+            group.signal(signal.SIGSTOP)
         for name, tcp_only in (("torch, TCP", True), ("torch, default channels", False)):
-            team = teams[name] = stack.enter_context(Team())
+            group = groups[name] = stack.enter_context(ProcessGroup())
             store = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
-            team.start(serve_torch, store, tcp_only)
-            team.start(drive_torch, store, tcp_only).answer()
-            team.signal(signal.SIGSTOP)
-        yield teams
+            group.start(torch_server, store, tcp_only)
+            group.start(torch_client, store, tcp_only).receive()
+            group.signal(signal.SIGSTOP)
+        yield groups
 
 
 def measure() -> Iterator[Row]:
-    with _teams() as teams:
+    with _process_groups() as groups:
         for size, what in ((SMALL, "RPC, 64 B round trip"), (LARGE, "RPC, 64 MiB one way")):
-            rounds = {name: team.round(size) for name, team in teams.items()}
+            rounds = {name: group.round(size) for name, group in groups.items()}
             medians = interleave(rounds, ROUNDS[size])
             for how, ours, peer, target in (
                 ("TCP", "tcp", "torch, TCP", 2 if size == SMALL else 1.3),

@@ -1,9 +1,11 @@
-"""A whole hit, from request to answer, in servecore and in the caches to beat.
+"""The code of a whole hit, from request to answer, for servecore and for each peer cache.
 
-A peer's key is one flat tuple: model, version and, for each input in name order, its name, dtype,
-shape and one-shot XXH3-128. Each choice is the fastest spelling found: plain loops beat
-comprehensions, the dtype object beats its string, and a subscript beats `get`. Peers pay for no
-check for a miss, a strided array or a nested value. Every contender is checked before it is timed.
+A peer's key is one flat tuple: the model, the version and, for each input in name order, its name,
+dtype, shape and one-shot XXH3-128. The peers' code is the fastest form found: plain loops are
+faster than comprehensions, the dtype object is faster than its string, and a subscript is faster
+than `get`. Peers do not check for a miss, a strided array or a nested value.
+
+Every contender's answers are checked before it is timed.
 """
 
 import copy
@@ -18,8 +20,8 @@ import numpy as np
 import xxhash
 
 import servecore as sc
-from bench.harness import Snippet, require
-from bench.workloads import Tensors, Workload
+from bench.harness.timing import Snippet, require
+from bench.harness.workloads import Tensors, Workload
 from servecore import _core
 
 OURS = "servecore"
@@ -42,7 +44,7 @@ for name in stored:
 
 @dataclass(frozen=True)
 class Library:
-    """How a peer gets from a tensor library's type to NumPy and back."""
+    """The code with which a peer converts a library's tensors to NumPy arrays and back."""
 
     input_as_array: str = "request[name]"
     copied_output: str = "stored[name].copy()"
@@ -109,7 +111,10 @@ def _peer_tables(entries: dict[Any, Tensors]) -> dict[str, tuple[object, str]]:
 
 
 def floors(workload: Workload) -> dict[str, Snippet]:
-    """One XXH3 pass over the request and one copy of its response, with either XXH3 at hand."""
+    """Returns the least work of a copying hit: hash the request once, and copy the response once.
+
+    There is one snippet for the xxhash package, and one for servecore's own XXH3.
+    """
     path = _core.digest_paths()[0]
     names = {
         "outputs": {id(request): response["output"] for request, response in workload.pairs()},
@@ -128,7 +133,7 @@ def floors(workload: Workload) -> dict[str, Snippet]:
 
 
 def checked(name: str, snippet: Snippet, workload: Workload, *, copying: bool = True) -> Snippet:
-    """Returns `snippet` if it finds the right answers by content, and copies as it claims to."""
+    """Returns `snippet`, after checking its answers and that it copies only if `copying`."""
     for request, response in workload.pairs():
         first, second = snippet.answer(request), snippet.answer(copy.deepcopy(request))
         require(same(first, response) and same(second, response), f"{name} answers correctly")

@@ -1,30 +1,30 @@
-"""What does sharing a cache between processes cost, and do two of them get twice the hits?
+"""The cost of sharing a cache between processes, and whether two processes get twice the hits.
 
-A small hit races a private cache, and diskcache with the other peers' key. Its files are in
-/dev/shm too, so that no disk counts against it. Then each of two processes repeats a hit on a
-request of its own. A round is the wall time until the last finishes, over the hits of both. Two
-processes with a private cache each show whether two cores were really free.
+A small hit in a shared cache is compared with one in a private cache, and with diskcache. diskcache
+builds its key as the other peers do, and keeps its files in /dev/shm so that it waits for no disk.
+
+Then two processes each repeat a hit on a different request. A round's time is the wall time until
+both finish, divided by their total hits. The control gives each process a private cache, and shows
+whether two cores were really free.
 """
 
-import contextlib
-import multiprocessing
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 
 import diskcache  # type: ignore[import-untyped]
 import xxhash
 
 import servecore as sc
-from bench import contenders
-from bench.harness import Round, Snippet, interleave, race
-from bench.table import KIB, Row, Timing, overhead, speed_up
-from bench.workloads import Workload, random_workload
+from bench.cache import contenders
+from bench.harness.processes import Process, ProcessGroup, Program
+from bench.harness.table import KIB, Row, Timing, overhead, speed_up
+from bench.harness.timing import Round, Snippet, compare, interleave
+from bench.harness.workloads import Workload, random_workload
 
 CACHE_SIZE = "16MiB"  # Fits the /dev/shm of a default container.
-HITS = 10_000  # A round's, for each process: enough to hide the waking of one.
+HITS = 10_000  # For each process in a round: enough to hide the time that it takes to wake up.
 ROUNDS = 15
 
 
@@ -46,7 +46,7 @@ def small_hit(name: str) -> Iterator[Row]:
             "private": ours(workload, None),
             "diskcache": on_disk(workload, table),
         }
-        medians = race(snippets, workload.requests)
+        medians = compare(snippets, workload.requests)
     label, shared = "hit, 1 KiB, shared", medians["shared"]
     yield overhead(label, shared, Timing("private", medians["private"]), at_most=1.3)
     yield speed_up(label, shared, Timing("diskcache", medians["diskcache"]), at_least=15)
@@ -61,7 +61,7 @@ def ours(workload: Workload, name: str | None) -> Snippet:
 
 
 def on_disk(workload: Workload, table: diskcache.Cache) -> Snippet:
-    """The key is made a string, which spares diskcache pickling it. Unpickling is the copy."""
+    """The key is a string, so diskcache does not pickle it. Unpickling copies the response."""
     key_code = contenders.PEER_KEY.format(input_as_array="request[name]").replace(
         "array.dtype", "array.dtype.str"
     )
@@ -74,10 +74,12 @@ def on_disk(workload: Workload, table: diskcache.Cache) -> Snippet:
 
 
 def two_processes(name: str) -> Iterator[Row]:
-    with contextlib.ExitStack() as stack:
+    with ProcessGroup() as group:
         rounds = {}
         for shared in (name, None):
-            pair = [stack.enter_context(worker(shared, index)) for index in range(2)]
+            pair = [group.start(repeat_hits, shared, index) for index in range(2)]
+            for process in pair:
+                process.receive()
             rounds[shared, 1], rounds[shared, 2] = round_of(pair[:1]), round_of(pair)
         medians = interleave(rounds, ROUNDS)
     alone, control = (Timing("one process", medians[shared, 1]) for shared in (name, None))
@@ -85,39 +87,22 @@ def two_processes(name: str) -> Iterator[Row]:
     yield speed_up("control: private, two processes", medians[None, 2], control)
 
 
-@contextlib.contextmanager
-def worker(name: str | None, index: int) -> Iterator[Connection]:
-    """Yields the pipe to a process that is ready. Spawned, since other questions start threads."""
-    pipe, far_end = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(
-        target=serve, args=(far_end, name, index)
-    )
-    process.start()
-    far_end.close()
-    try:
-        pipe.recv()
-        yield pipe
-    finally:
-        process.kill()
-        process.join()
-        pipe.close()
-
-
-def serve(pipe: Connection, name: str | None, index: int) -> None:
+def repeat_hits(name: str | None, index: int) -> Program:
+    """For each number that it is sent, makes that many hits."""
     workload = random_workload(64 * KIB, 64 * KIB)
     timer = ours(workload, name).timer([workload.requests[index]])
     while True:
-        pipe.send(None)
-        timer.timeit(pipe.recv())
+        count = yield
+        timer.timeit(count)
 
 
-def round_of(pipes: list[Connection]) -> Round:
+def round_of(processes: list[Process]) -> Round:
     def run() -> float:
         start = time.perf_counter()
-        for pipe in pipes:
-            pipe.send(HITS)
-        for pipe in pipes:
-            pipe.recv()
-        return (time.perf_counter() - start) / (HITS * len(pipes))
+        for process in processes:
+            process.send(HITS)
+        for process in processes:
+            process.receive()
+        return (time.perf_counter() - start) / (HITS * len(processes))
 
     return run

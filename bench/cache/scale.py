@@ -1,18 +1,18 @@
-"""Does an operation cost more when the cache holds a thousand times as much?
+"""Whether hits and inserts slow down when the cache holds a thousand times as many entries.
 
-Two caches are sized by trial to be full at 1,000 and at 1,000,000 entries of 16 bytes in and out,
-small so that the bookkeeping is what shows. Hits cycle through 1,000 keys picked at random from
-those held. A key that is held cannot be inserted again, so each round of inserts brings 1,000 new
-keys, and each must evict. Both operations include making the key.
+Two caches are sized by trial to be full at 1,000 and at 1,000,000 entries. Requests and responses
+are 16 bytes, so that bookkeeping dominates. Hits cycle through 1,000 of the stored keys, picked at
+random. A stored key cannot be inserted again, so each round of inserts uses 1,000 new keys, and
+each insert evicts. Both operations include making the key.
 """
 
 import random
 from collections.abc import Iterator
 
 import servecore as sc
-from bench.harness import Round, Snippet, interleave, require
-from bench.table import Row, Timing, overhead
-from bench.workloads import blank_response, fill, numbered_request
+from bench.harness.table import Row, Timing, overhead
+from bench.harness.timing import Round, Snippet, interleave, require
+from bench.harness.workloads import blank_response, fill, numbered_request
 
 FEW, MANY = 1_000, 1_000_000
 WORKING_SET = 1_000

@@ -1,6 +1,6 @@
-"""Draws the latency of a copying hit against its size, measured as in `hits`.
+"""Plots the latency of a copying hit against its size, measured as in the `hits` benchmark.
 
-The lines lie close together on a log scale, so a second panel shows each as a multiple of ours.
+The lines lie close together on a log scale, so a second panel shows each relative to servecore.
 """
 
 from pathlib import Path
@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from bench import contenders
-from bench.contenders import OURS
-from bench.harness import Round, interleave
-from bench.table import MIB, byte_size
-from bench.workloads import random_workload
+from bench.cache import contenders
+from bench.cache.contenders import OURS
+from bench.harness.table import MIB, byte_size
+from bench.harness.timing import Round, interleave
+from bench.harness.workloads import random_workload
 
 SIZES = [4 * MIB // 4**step for step in reversed(range(8))]
 FLOOR = "XXH3 + ndarray.copy alone"
@@ -39,7 +39,7 @@ def draw(path: Path) -> None:
 
 
 def latencies() -> dict[str, list[float]]:
-    """Returns each line's seconds at each size. Sizes take turns too, or drift would bend lines."""
+    """Returns each line's seconds at each size. Sizes are interleaved too, to cancel drift."""
     rounds: dict[tuple[str, int], Round] = {}
     for size in SIZES:
         workload = random_workload(size, size)

@@ -1,4 +1,7 @@
-"""Timing that survives a noisy machine: short rounds, interleaved in one run, and medians."""
+"""Timing for a noisy machine: contenders take turns in short rounds, and each reports its median.
+
+A contender is one implementation under measurement: servecore, or another library (a "peer").
+"""
 
 import random
 import statistics
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 from textwrap import indent
 from typing import Any, TypeVar
 
-from bench.table import Timing
+from bench.harness.table import Timing
 
 ROUNDS = 301
 ROUND_SECONDS = 0.0005  # Well under a scheduler's time slice, so most rounds are uninterrupted.
@@ -18,7 +21,7 @@ Round = Callable[[], float]  # Runs one round and returns its seconds per operat
 
 
 class InvalidMeasurementError(Exception):
-    """A contender did not do the work that its figure would claim."""
+    """A contender answered wrongly or skipped work, so its timing would mislead."""
 
 
 def require(condition: object, expectation: str) -> None:
@@ -27,7 +30,7 @@ def require(condition: object, expectation: str) -> None:
 
 
 def interleave(contenders: Mapping[Name, Round], rounds: int = ROUNDS) -> dict[Name, float]:
-    """Returns each contender's median. They take turns, in a new order every round."""
+    """Returns each contender's median time. The contenders run in a new order every round."""
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
     rng = random.Random(0)
     for _ in range(rounds):
@@ -42,7 +45,7 @@ def fastest(medians: Mapping[str, float], names: Iterable[str]) -> Timing:
 
 
 def passes_in(seconds: float, timer: timeit.Timer) -> int:
-    """Returns how often `timer` must run its statement to take about `seconds`."""
+    """Returns how many times `timer` must run its statement to take about `seconds`."""
     passes = 1
     while min(timer.repeat(2, passes)) < seconds * 0.7:
         passes *= 2
@@ -51,10 +54,10 @@ def passes_in(seconds: float, timer: timeit.Timer) -> int:
 
 @dataclass(frozen=True)
 class Snippet:
-    """Code that turns `request` into `answer`, and the names that it uses.
+    """Source code that computes `answer` from `request`, and the global names that it uses.
 
-    It is source text so that `timeit` compiles it into the timing loop. A function call around
-    each contender would be a tenth of a small hit, and would blur the ratios.
+    The code is text so that `timeit` compiles it into the timing loop. Wrapping each contender in
+    a function would add a tenth to the time of a small hit, and would distort the ratios.
     """
 
     code: str
@@ -67,7 +70,7 @@ class Snippet:
 
     def timer(self, requests: Iterable[object]) -> timeit.Timer:
         """Returns a timer whose statement answers each of `requests` once."""
-        # Whoever kept its last answer while copying the next would use twice the CPU cache.
+        # Keeping the last answer while the next is copied would use twice as much CPU cache.
         loop = "for request in requests:\n" + indent(self.code + "\ndel answer", "    ")
         return timeit.Timer(loop, globals=self.names | {"requests": requests})
 
@@ -77,12 +80,12 @@ class Snippet:
         passes = passes_in(ROUND_SECONDS, timer)
 
         def run() -> float:
-            timer.timeit(1)  # The contender before this one has displaced its data.
+            timer.timeit(1)  # Warms the CPU caches after the previous contender.
             return timer.timeit(passes) / (passes * len(requests))
 
         return run
 
 
-def race(snippets: Mapping[str, Snippet], requests: list[Any]) -> dict[str, float]:
+def compare(snippets: Mapping[str, Snippet], requests: list[Any]) -> dict[str, float]:
     """Returns each snippet's median seconds per request."""
     return interleave({name: snippet.round(requests) for name, snippet in snippets.items()})

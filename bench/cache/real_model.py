@@ -1,16 +1,17 @@
-"""What does row caching save on a real model, and how close is that to the most it could?
+"""The time that row caching saves on a real model, and how close that is to the possible saving.
 
-MiniLM embeds batches of 32 lines from a seeded Zipf stream, as in the demo: with no cache, a
-whole-request cache, a row cache, and bare on just the rows not seen before. The four take turns on
-each batch, starting empty. Each figure is the median, over a few replays, of the mean per batch.
+MiniLM embeds batches of 32 lines from a seeded Zipf stream, as in the demo. It runs in four ways:
+with no cache, with a whole-request cache, with a row cache, and on only the rows not seen before.
+The four take turns on each batch, and the caches start empty. Each figure is the mean time per
+batch, in the median of a few replays.
 """
 
 import statistics
 from collections.abc import Iterable, Iterator
 
 import batches
-from bench.harness import require
-from bench.table import Row, Timing, overhead, speed_up
+from bench.harness.table import Row, Timing, overhead, speed_up
+from bench.harness.timing import require
 from corpus import python_reference_lines
 from minilm import MiniLM
 from replay import Run

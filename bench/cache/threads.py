@@ -1,8 +1,9 @@
-"""Do two threads get twice the hits from one cache?
+"""Whether two threads get twice the hits from one cache.
 
-Each thread repeats a copying hit on an image-sized request of its own, in one shared cache. A round
-is the wall time until the last thread finishes, over the hits of all. The peers do the same.
-SHA-256, which releases the GIL and shares nothing, shows whether two cores were really free.
+Each thread repeats a copying hit on a different image-sized request. A round's time is the wall
+time until the last thread finishes, divided by the total hits. The peers are measured the same way.
+The control is SHA-256, which releases the GIL and shares nothing between threads. It shows whether
+two cores were really free.
 """
 
 import hashlib
@@ -10,13 +11,13 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from bench import contenders
-from bench.contenders import OURS
-from bench.harness import Round, Snippet, fastest, interleave, passes_in
-from bench.table import Row, Timing, speed_up
-from bench.workloads import IMAGE_BYTES, LOGITS_BYTES, Tensors, random_workload
+from bench.cache import contenders
+from bench.cache.contenders import OURS
+from bench.harness.table import Row, Timing, speed_up
+from bench.harness.timing import Round, Snippet, fastest, interleave, passes_in
+from bench.harness.workloads import IMAGE_BYTES, LOGITS_BYTES, Tensors, random_workload
 
-THREAD_SECONDS = 0.05  # Long enough to hide the waking of a thread.
+THREAD_SECONDS = 0.05  # Long enough to hide the time that a thread takes to wake up.
 ROUNDS = 15
 SHA256 = Snippet('answer = sha256(request["input"])', {"sha256": hashlib.sha256})
 

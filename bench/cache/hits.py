@@ -1,18 +1,24 @@
-"""What does a hit cost, making its key included?
+"""The latency of a hit, including making its key.
 
-Two requests take turns, so the data is as warm for every contender. Ours races cachebox, lru-dict
-and moka-py, and the fastest of them is named. Large hits also race the least that a copying cache
-can do: one XXH3 pass and one `ndarray.copy`. `memoize` is set against the same inline peers, which
-pay for no function call.
+Two requests alternate, so the data is equally warm for every contender. servecore is compared with
+cachebox, lru-dict and moka-py, and the table names the fastest of those. Large hits are also
+compared with the floor for any copying cache: one XXH3 pass and one `ndarray.copy`. `memoize` is
+compared with the same peers, although their code is inline and makes no function call.
 """
 
 from collections.abc import Iterator
 
-from bench import contenders
-from bench.contenders import OURS
-from bench.harness import fastest, race
-from bench.table import KIB, MIB, Row, overhead, speed_up
-from bench.workloads import IMAGE_BYTES, IMAGE_LABEL, LOGITS_BYTES, Workload, random_workload
+from bench.cache import contenders
+from bench.cache.contenders import OURS
+from bench.harness.table import KIB, MIB, Row, overhead, speed_up
+from bench.harness.timing import compare, fastest
+from bench.harness.workloads import (
+    IMAGE_BYTES,
+    IMAGE_LABEL,
+    LOGITS_BYTES,
+    Workload,
+    random_workload,
+)
 
 
 def measure() -> Iterator[Row]:
@@ -27,19 +33,19 @@ def measure() -> Iterator[Row]:
 def small_copying_hit(workload: Workload) -> Iterator[Row]:
     peers = contenders.peers(workload)
     ours = {OURS: contenders.ours(workload), "memoize": contenders.memoized(workload)}
-    medians = race(ours | peers, workload.requests)
+    medians = compare(ours | peers, workload.requests)
     yield speed_up("hit, 1 KiB", medians[OURS], fastest(medians, peers), at_least=2.5)
     yield speed_up("hit, 1 KiB, memoize", medians["memoize"], fastest(medians, peers))
 
 
 def small_borrowing_hit(workload: Workload) -> Row:
     peers = contenders.peers(workload, copying=False)
-    medians = race({OURS: contenders.ours(workload, copying=False)} | peers, workload.requests)
+    medians = compare({OURS: contenders.ours(workload, copying=False)} | peers, workload.requests)
     return speed_up("hit, 1 KiB, copy=False", medians[OURS], fastest(medians, peers), at_least=1.4)
 
 
 def large_hit(label: str, workload: Workload) -> Iterator[Row]:
     peers, floors = contenders.peers(workload), contenders.floors(workload)
-    medians = race({OURS: contenders.ours(workload)} | peers | floors, workload.requests)
+    medians = compare({OURS: contenders.ours(workload)} | peers | floors, workload.requests)
     yield speed_up(f"hit, {label}", medians[OURS], fastest(medians, peers), at_least=1)
     yield overhead(f"hit, {label}", medians[OURS], fastest(medians, floors), at_most=1.15)

@@ -1,8 +1,9 @@
-"""What does a remote hit cost beyond the round trip, and how much does shared memory save of it?
+"""The cost of a remote hit beyond its round trip, and how much faster a shared-memory hit is.
 
-A remote hit is a local miss that the server answers, with its key already made. It includes asking
-for the TTL, checking the MAC, decoding and storing here. The floor is a bare redis-py GET of the
-same bytes from the same server, on loopback. That GET also races a whole hit in a shared cache.
+A remote hit is a local miss that the Redis server answers. Its key is already made. Its time
+includes asking for the TTL, checking the MAC, decoding the entry and storing it locally. The floor
+is a bare redis-py GET of the same bytes from the same server, on loopback. A whole hit in a shared
+cache is compared with that GET too.
 """
 
 import contextlib
@@ -22,13 +23,13 @@ import numpy as np
 import redis
 
 import servecore as sc
-from bench import shared
-from bench.harness import Round, Snippet, interleave, require
-from bench.table import KIB, Row, Timing, overhead, speed_up
-from bench.workloads import random_workload
+from bench.cache import shared
+from bench.harness.processes import HOST
+from bench.harness.table import KIB, Row, Timing, overhead, speed_up
+from bench.harness.timing import Round, Snippet, interleave, require
+from bench.harness.workloads import random_workload
 
-HOST = "127.0.0.1"
-KEYS = 8  # A round fetches each once.
+KEYS = 8  # A round fetches each key once.
 BARE = "redis-py GET"
 
 
@@ -84,7 +85,7 @@ def round_of(timer: timeit.Timer, cache: sc.Cache) -> Round:
         return timer.timeit(1) / KEYS
 
     def run() -> float:
-        once()  # The contender before this one has displaced its data.
+        once()  # Warms the CPU caches after the previous contender.
         return once()
 
     return run
@@ -92,7 +93,7 @@ def round_of(timer: timeit.Timer, cache: sc.Cache) -> Round:
 
 @contextlib.contextmanager
 def server(program: str) -> Iterator[int]:
-    """Yields the port of a server of our own."""
+    """Starts a Redis server, and yields its port."""
     with tempfile.TemporaryDirectory() as folder, socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((HOST, 0))

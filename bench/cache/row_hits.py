@@ -1,9 +1,10 @@
-"""What does a batch cost when every row hits?
+"""The latency of a batch in which every row hits.
 
 256 lines of prose, each with an embedding of 384 floats, go through `memoize_rows` and through
-hand-written loops over cachebox. The loops get every advantage: a table for this model alone, keyed
-by the string itself, whose hash Python has already cached, and no check for a miss. The target is
-set against `np.stack`. The faster ways to gather, which need rows of a known shape, are shown too.
+plain Python loops over cachebox. The loops have every advantage: a table for this model alone, the
+string itself as the key (Python has already cached its hash), and no check for a miss. The target
+is set against a loop that gathers with `np.stack`. The table also shows faster ways to gather,
+which need rows of a known shape.
 """
 
 from collections.abc import Iterator
@@ -14,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import servecore as sc
-from bench.contenders import CACHE_SIZE, OURS, PEER_ENTRIES
-from bench.harness import Snippet, fastest, race, require
-from bench.table import Row, speed_up
+from bench.cache.contenders import CACHE_SIZE, OURS, PEER_ENTRIES
+from bench.harness.table import Row, speed_up
+from bench.harness.timing import Snippet, compare, fastest, require
 from corpus import python_reference_lines
 
 ROWS, WIDTH = 256, 384
@@ -42,13 +43,13 @@ def measure() -> Iterator[Row]:
     known = {text: row.copy() for text, row in zip(texts, embeddings, strict=True)}
     snippets = {OURS: ours(known)} | loops(known)
 
-    # Equal strings, not the stored objects, and in another order than they were stored in.
+    # The batch has copies of the stored strings, in a different order.
     order = np.random.default_rng(0).permutation(ROWS)
     batch = [texts[index].encode().decode() for index in order]
     for name, snippet in snippets.items():
         require(np.array_equal(snippet.answer(batch), embeddings[order]), f"{name} is correct")
 
-    medians = race(snippets, [batch])
+    medians = compare(snippets, [batch])
     label = f"{ROWS} rows, all hits"
     yield speed_up(label, medians[OURS], fastest(medians, STACKING), at_least=4)
     yield speed_up(label, medians[OURS], fastest(medians, OTHER_GATHERS))

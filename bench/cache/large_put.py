@@ -1,18 +1,18 @@
-"""How much does one large entry push out of a cache of small ones?
+"""How much one large entry evicts from a cache of small entries.
 
-A 256 MiB cache is filled with 4 KiB responses, which are then read in a shuffled order so that
-neighbours in memory are strangers in recency. One 8 MiB put follows. The figure is the space that
-the evicted entries took, bookkeeping included, in the worst of a few shuffles.
+A 256 MiB cache is filled with 4 KiB responses. They are then read in a shuffled order, so entries
+that are adjacent in memory are far apart in LRU order. One 8 MiB put follows. The figure is the
+space that the evicted entries took, including bookkeeping, in the worst of a few shuffles.
 """
 
 import random
 from collections.abc import Iterator
 
 import servecore as sc
-from bench.contenders import same
-from bench.harness import require
-from bench.table import KIB, MIB, Row, byte_size
-from bench.workloads import blank_response, fill, numbered_request
+from bench.cache.contenders import same
+from bench.harness.table import KIB, MIB, Row, byte_size
+from bench.harness.timing import require
+from bench.harness.workloads import blank_response, fill, numbered_request
 
 SIZE = 256 * MIB
 LARGE = 8 * MIB

@@ -1,8 +1,8 @@
-"""How many hits do bookkeeping and fragmentation cost?
+"""The hit rate that bookkeeping and fragmentation cost.
 
-One seeded Zipf trace, over responses whose sizes are log-uniform from 1 KiB to 1 MiB, goes through
-the cache and through a simulated LRU of the same `size`. The simulation is ideal: it counts only
-response bytes and never fragments. Both start empty and store every miss.
+One seeded Zipf trace is replayed through the cache and through a simulated LRU of the same `size`.
+Response sizes are log-uniform from 1 KiB to 1 MiB. The simulation is ideal: it counts only response
+bytes and never fragments. Both start empty and store every miss.
 """
 
 from collections import OrderedDict
@@ -11,15 +11,15 @@ from collections.abc import Iterator
 import numpy as np
 
 import servecore as sc
-from bench.harness import require
-from bench.table import KIB, MIB, Row, byte_size
-from bench.workloads import numbered_request
+from bench.harness.table import KIB, MIB, Row, byte_size
+from bench.harness.timing import require
+from bench.harness.workloads import numbered_request
 from zipf import zipf_stream
 
 DISTINCT = 10_000
 REQUESTS = 100_000
 CACHE_SIZES = (16 * MIB, 64 * MIB, 256 * MIB)
-MOST_POINTS_LOST = 2
+MAX_POINTS_LOST = 2
 
 Trace = list[tuple[int, int]]  # Each request's number, and the bytes in its response.
 
@@ -35,8 +35,8 @@ def measure() -> Iterator[Row]:
             f"{ours:.1%}",
             f"{ideal:.1%} (ideal LRU)",
             f"{points:+.2f} points",
-            f">= -{MOST_POINTS_LOST} points",
-            points >= -MOST_POINTS_LOST,
+            f">= -{MAX_POINTS_LOST} points",
+            points >= -MAX_POINTS_LOST,
         )
 
 

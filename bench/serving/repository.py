@@ -1,11 +1,12 @@
-"""What does a cached `repo.infer` cost beside Triton's hit, and what does a swap cost a request?
+"""The latency of a `repo.infer` hit compared with Triton's, and of requests during a version swap.
 
-Both servers read one repository. Triton's figure is its own `success` statistic, which covers
-hashing, lookup and copy but leaves out HTTP. Ours is the whole call, from Python.
+Both servers read the same repository. Triton's figure is its own `success` statistic, which covers
+hashing, lookup and copying but not HTTP. servecore's figure is the whole call from Python.
 
-For swaps, one caller sends uncached requests back to back to an ONNX model. A request is during a
-swap if it starts between `load` and the end of that future. Steady rounds come in between. Such a
-caller meets a stall only once, so the slowest request of a typical round is reported too.
+For swaps, one caller sends uncached requests back to back to an ONNX model. A request counts as
+during a swap if it starts after `load` is called and before the returned future is done. Rounds
+with no swap run in between. A single caller has only one request in any stall, which percentiles
+can hide, so the slowest request of the median round is reported too.
 """
 
 import statistics
@@ -19,10 +20,11 @@ import onnx
 from numpy.typing import NDArray
 
 import servecore as sc
-from bench import triton
-from bench.harness import Round, Snippet, interleave, require
-from bench.table import KIB, Row, Timing, duration, speed_up
-from bench.workloads import Tensors, random_workload
+from bench.harness.table import KIB, Row, Timing, duration, speed_up
+from bench.harness.timing import Round, Snippet, interleave, require
+from bench.harness.venvs import PeerUnavailableError
+from bench.harness.workloads import Tensors, random_workload
+from bench.serving import triton
 
 HIT_LABEL = "repo.infer hit, 1 KiB"
 HIT_ROUNDS = 101
@@ -49,9 +51,9 @@ class TritonPythonModel:
 
 
 def measure() -> Iterator[Row]:
-    for question in (measure_hits, measure_swaps):
+    for benchmark in (measure_hits, measure_swaps):
         with tempfile.TemporaryDirectory() as folder:
-            yield from question(Path(folder))
+            yield from benchmark(Path(folder))
 
 
 def measure_hits(folder: Path) -> Iterator[Row]:
@@ -68,7 +70,7 @@ def measure_hits(folder: Path) -> Iterator[Row]:
                 peer = f"inside Triton {server.get('/v2')['version']}"
                 medians = interleave(rounds | {peer: triton_round(server, requests)}, HIT_ROUNDS)
             row = speed_up(HIT_LABEL, medians["ours"], Timing(peer, medians[peer]), at_least=3)
-        except triton.TritonUnavailableError as error:
+        except PeerUnavailableError as error:
             alone = duration(interleave(rounds, HIT_ROUNDS)["ours"])
             row = Row(HIT_LABEL, alone, f"not measured: {error}", "-", ">= 3x")
         require(ours.answer(requests[0]).cached, "repo.infer answers from the cache")
@@ -97,7 +99,7 @@ def triton_round(server: triton.Triton, requests: list[Tensors]) -> Round:
         return totals["success"]["ns"]
 
     def run() -> float:
-        before = send(requests)  # The contender before this one has displaced its data.
+        before = send(requests)  # Warms the CPU caches after the previous contender.
         return (send(requests * TRITON_PASSES) - before) / 1e9 / (len(requests) * TRITON_PASSES)
 
     return run
@@ -134,7 +136,7 @@ def measure_swaps(folder: Path) -> Iterator[Row]:
         repo.load("mlp").result()
         for version in range(2, SWAPS + 2):
             publish(version)
-            time_until(after(STEADY_SECONDS / 10), {version - 1})  # Publishing displaced its data.
+            time_until(after(STEADY_SECONDS / 10), {version - 1})  # Warms the CPU caches.
             steady.append(time_until(after(STEADY_SECONDS), {version - 1}))
             swap = repo.load("mlp")
             swapping.append(time_until(swap.done, {version - 1, version}))
@@ -157,7 +159,7 @@ def summarize(rounds: list[list[float]]) -> dict[str, float]:
 
 
 def mlp(weights: NDArray[np.float32], version: int) -> bytes:
-    """Returns a perceptron that adds its version to its answer."""
+    """Returns an ONNX multilayer perceptron that adds its version number to its output."""
     helper, constant = onnx.helper, onnx.numpy_helper.from_array
     nodes, constants, last = [], [constant(np.array(version, np.float32), "version")], "x"
     for index, layer in enumerate(weights):

@@ -1,7 +1,8 @@
-"""Flower's server or one of its clients. `bench.flower` runs this in Flower's own venv.
+"""Flower's server or one of its clients. flower.py runs this script in Flower's venv.
 
-This is Flower at its fastest: one gRPC stream a client, where a SuperLink would be polled; FedAvg
-in place; no evaluation, logging or TLS; and `fit_round` called directly.
+Flower is set up to be as fast as possible. Each client has one gRPC stream, instead of polling a
+SuperLink. FedAvg works in place, `fit_round` is called directly, and there is no evaluation,
+logging or TLS.
 """
 
 import json
@@ -16,7 +17,7 @@ os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1", FLW
 
 
 def serve(address: str, clients: int, tensors: int, elements: int) -> None:
-    """For each number that it reads, times that many rounds after one more."""
+    """For each number read from stdin, runs one warm-up round and times that many more."""
     from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
     from flwr.server import Server, SimpleClientManager
     from flwr.server.strategy import FedAvg
@@ -40,12 +41,12 @@ def serve(address: str, clients: int, tensors: int, elements: int) -> None:
         for number in range(1 + int(line)):
             server.parameters = server.fit_round(number + 1, timeout=None)[0]
             times.append(time.perf_counter())
-        marks = [float(tensor[0]) for tensor in parameters_to_ndarrays(server.parameters)]
-        print(json.dumps([(times[-1] - times[0]) / int(line), marks]), flush=True)
+        first_elements = [float(tensor[0]) for tensor in parameters_to_ndarrays(server.parameters)]
+        print(json.dumps([(times[-1] - times[0]) / int(line), first_elements]), flush=True)
     listener.stop(grace=0)
 
 
-def take_part(address: str, index: int) -> None:
+def run_client(address: str, index: int) -> None:
     from flwr.client import NumPyClient, start_client
 
     class Client(NumPyClient):  # type: ignore[misc]
@@ -62,4 +63,4 @@ if __name__ == "__main__":
     if role == "server":
         serve(address, *map(int, numbers))
     else:
-        take_part(address, *map(int, numbers))
+        run_client(address, *map(int, numbers))

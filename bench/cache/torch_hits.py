@@ -1,18 +1,18 @@
-"""What does a copying hit cost when requests and responses are PyTorch tensors?
+"""The latency of a copying hit when requests and responses are PyTorch tensors.
 
-The method is that of `hits`. Peers hash `tensor.numpy()`, store NumPy arrays and answer with
-`torch.from_numpy(array.copy())`, which at these sizes is faster than `tensor.clone()`.
+The method is that of the `hits` benchmark. Peers hash `tensor.numpy()`, store NumPy arrays and
+return `torch.from_numpy(array.copy())`, which at these sizes is faster than `tensor.clone()`.
 """
 
 from collections.abc import Iterator
 
 import torch
 
-from bench import contenders
-from bench.contenders import OURS
-from bench.harness import fastest, race
-from bench.table import KIB, Row, speed_up
-from bench.workloads import (
+from bench.cache import contenders
+from bench.cache.contenders import OURS
+from bench.harness.table import KIB, Row, speed_up
+from bench.harness.timing import compare, fastest
+from bench.harness.workloads import (
     IMAGE_BYTES,
     IMAGE_LABEL,
     LOGITS_BYTES,
@@ -36,7 +36,7 @@ def measure() -> Iterator[Row]:
 def hit(label: str, arrays: Workload) -> Row:
     workload = Workload(as_torch(arrays.requests), as_torch(arrays.responses))
     peers = contenders.peers(workload, library=TORCH)
-    medians = race({OURS: contenders.ours(workload)} | peers, workload.requests)
+    medians = compare({OURS: contenders.ours(workload)} | peers, workload.requests)
     return speed_up(f"hit, {label}, PyTorch", medians[OURS], fastest(medians, peers))
 
 

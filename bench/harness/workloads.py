@@ -1,4 +1,4 @@
-"""The requests and responses that the questions share: dicts of one array each."""
+"""The requests and responses that the benchmarks use. Each is a dict of one array."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Workload:
 
 
 def random_workload(request_bytes: int, response_bytes: int, *, count: int = 2) -> Workload:
-    """With two requests or more in turn, no hit finds its entry already the most recent."""
+    """Returns `count` random pairs. Cycling through two or more makes each hit reorder the LRU."""
     rng = np.random.default_rng(0)
     return Workload(
         [{"input": rng.random(request_bytes // 4, dtype=np.float32)} for _ in range(count)],
@@ -34,9 +34,10 @@ def random_workload(request_bytes: int, response_bytes: int, *, count: int = 2) 
 
 
 def _response(rng: np.random.Generator, size: int) -> Any:
-    """On AMD's Zen 3, a copy to 16 bytes past its source, modulo a page, is ten times slower.
+    """Returns `size` random bytes, at the start of a larger allocation.
 
-    malloc would give the peers' copies just such a place, if the response were not padded.
+    On AMD's Zen 3, a copy is ten times slower if its destination is 16 bytes past its source,
+    modulo the page size. Without the padding, malloc would put the peers' copies exactly there.
     """
     return rng.random((size + 1024) // 4, dtype=np.float32)[: size // 4]
 
@@ -46,7 +47,7 @@ def blank_response(size: int) -> Tensors:
 
 
 def numbered_request(number: int) -> Tensors:
-    """Returns a request of 16 bytes that no other number gives."""
+    """Returns a request of 16 bytes that is different for each number."""
     return {"input": np.array([number, 0], dtype=np.int64)}
 
 

@@ -1,8 +1,8 @@
-"""Does `size` hold mostly responses, and does it bound the memory?
+"""How much of `size` holds responses, and whether `size` bounds the resident memory.
 
-A fresh process reads its resident set, makes a cache, passes responses that add up to ten times
-`size` through it under distinct 16-byte requests, and reads its resident set again. The share
-filled counts only the bytes of the arrays that are then held.
+A fresh process reads its resident set size and makes a cache. It puts responses that add up to ten
+times `size`, under distinct 16-byte requests, and reads its resident set size again. The share that
+is "filled" counts only the array bytes of the entries left at the end.
 """
 
 import multiprocessing
@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import servecore as sc
-from bench.harness import require
-from bench.table import KIB, MIB, Row, byte_size
-from bench.workloads import blank_response, put_numbered
+from bench.harness.table import KIB, MIB, Row, byte_size
+from bench.harness.timing import require
+from bench.harness.workloads import blank_response, put_numbered
 
 SIZE = 32 * MIB  # Ten times this in 16-byte responses is already 21 million puts.
 TURNOVERS = 10
-LEAST_FILLED = 0.9
-MOST_GROWTH = 1.05
+MIN_FILLED = 0.9
+MAX_GROWTH = 1.05
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Footprint:
 def measure() -> Iterator[Row]:
     pages, tiny = in_fresh_process(4 * KIB), in_fresh_process(16)
     filled = pages.response_bytes
-    met = filled >= SIZE * LEAST_FILLED
-    yield share_of_size("filled by 4 KiB responses", filled, f">= {LEAST_FILLED:.0%}", met)
+    met = filled >= SIZE * MIN_FILLED
+    yield share_of_size("filled by 4 KiB responses", filled, f">= {MIN_FILLED:.0%}", met)
     for label, growth in ("4 KiB", pages.rss_growth), ("16 B", tiny.rss_growth):
-        met = growth <= SIZE * MOST_GROWTH
-        yield share_of_size(f"RSS growth, {label} responses", growth, f"<= {MOST_GROWTH:.0%}", met)
+        met = growth <= SIZE * MAX_GROWTH
+        yield share_of_size(f"RSS growth, {label} responses", growth, f"<= {MAX_GROWTH:.0%}", met)
 
 
 def share_of_size(label: str, count: int, target: str, met: bool) -> Row:
@@ -60,6 +60,6 @@ def churn(response_size: int) -> Footprint:
 
 
 def resident_bytes() -> int:
-    # This file is counted page by page; `statm` and `status` give the kernel's running estimate.
+    # smaps_rollup is an exact count of pages. `statm` and `status` give only an estimate.
     (kib,) = re.findall(r"^Rss:\s+(\d+) kB", Path("/proc/self/smaps_rollup").read_text(), re.M)
     return int(kib) * KIB

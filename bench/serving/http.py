@@ -1,8 +1,8 @@
-"""How long does a request take over HTTP, beside a real Triton, and is its answer right?
+"""The latency and correctness of HTTP requests, compared with a real Triton server.
 
-Both servers read one repository of Python models, with caches of one size. An unchanged
-`tritonclient.http` sends binary tensors to each in turn, one request at a time on a connection
-that stays open. A figure is the client's whole `infer` call, and every answer is checked.
+Both servers read the same repository of Python models, and have caches of the same size. An
+unmodified `tritonclient.http` sends binary tensors to each server in turn, one request at a time,
+on a persistent connection. A figure is the client's whole `infer` call. Every answer is checked.
 """
 
 import contextlib
@@ -20,11 +20,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tritonclient.http import InferenceServerClient
 
-from bench import probes, triton
-from bench.harness import Round, interleave, require
-from bench.processes import HOST, free_port
-from bench.table import KIB, MIB, Row, Timing, duration, speed_up
-from bench.workloads import IMAGE_BYTES, IMAGE_LABEL, LOGITS_BYTES, random_workload
+from bench.harness.processes import HOST, free_port
+from bench.harness.table import KIB, MIB, Row, Timing, duration, speed_up
+from bench.harness.timing import Round, interleave, require
+from bench.harness.venvs import PeerUnavailableError
+from bench.harness.workloads import IMAGE_BYTES, IMAGE_LABEL, LOGITS_BYTES, random_workload
+from bench.serving import probes, triton
 from servecore.malloc import keep_freed_memory
 
 # label: request bytes, response bytes, requests in a round, and the target for hits
@@ -56,7 +57,7 @@ class TritonPythonModel:
 
 
 def measure() -> Iterator[Row]:
-    keep_freed_memory()  # Or the client's own page faults would be most of either figure.
+    keep_freed_memory()  # Otherwise the client's page faults would dominate both figures.
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for _, response_bytes, _, _ in SIZES.values():
@@ -68,13 +69,13 @@ def measure() -> Iterator[Row]:
         try:
             server = stack.enter_context(triton.serve(folder, *FLAGS))
             ports[f"Triton {server.get('/v2')['version']}"] = server.port
-        except triton.TritonUnavailableError as error:
+        except PeerUnavailableError as error:
             absent = f"not measured: {error}"
         clients = {name: stack.enter_context(connect(port)) for name, port in ports.items()}
         peer = next((name for name in clients if name != OURS), None)
 
         for kind, label in itertools.product(("hit", "miss"), SIZES):
-            medians, title = race(clients, label, hits=kind == "hit"), f"HTTP {kind}, {label}"
+            medians, title = compare(clients, label, hits=kind == "hit"), f"HTTP {kind}, {label}"
             if peer is None:
                 yield Row(title, duration(medians[OURS]), absent, "-")
                 continue
@@ -91,7 +92,7 @@ def model_name(response_bytes: int) -> str:
     return f"double_{response_bytes}"
 
 
-def race(clients: dict[str, Any], label: str, *, hits: bool) -> dict[str, float]:
+def compare(clients: dict[str, Any], label: str, *, hits: bool) -> dict[str, float]:
     request_bytes, response_bytes, passes, _ = SIZES[label]
     model = model_name(response_bytes)
     arrays = [request["input"] for request in random_workload(request_bytes, 0).requests]
@@ -110,7 +111,7 @@ def race(clients: dict[str, Any], label: str, *, hits: bool) -> dict[str, float]
             send(client, next(requests))
 
         def run() -> float:
-            send(client, next(requests))  # The other server has displaced this one's data.
+            send(client, next(requests))  # Warms the CPU caches after the other server.
             return sum(send(client, next(requests)) for _ in range(passes)) / passes
 
         return run
@@ -136,7 +137,7 @@ def never_repeating(array: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]
 
 
 def connect(port: int) -> Any:
-    return InferenceServerClient(f"{HOST}:{port}", concurrency=probes.CROWD)
+    return InferenceServerClient(f"{HOST}:{port}", concurrency=probes.CONCURRENT_REQUESTS)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
-"""A parameter server's lookups and memory, beside servers on torch.distributed.rpc and on Ray.
+"""The parameter server's speed and memory, compared with servers on torch.distributed.rpc and Ray.
 
-A turn pulls 4,096 Zipf ids from a million rows of 64 floats, and pushes an Adagrad update for them.
-The peers index a ready array, with no hashing and no checks. Their clients drop repeated ids once
-a turn, and Ray's does not wait for its push, since an actor keeps its calls in order.
+An iteration pulls 4,096 Zipf ids from a million rows of 64 floats, and pushes an Adagrad update for
+them. The peers index a preallocated array, with no hashing and no checks. Their clients remove
+repeated ids once per iteration. Ray's client does not wait for its push, since an actor runs its
+calls in order.
 """
 
 import contextlib
@@ -15,35 +16,43 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bench.harness import fastest, interleave, require
-from bench.processes import PATIENCE, Program, Team, join_torch_rpc, seconds_each
-from bench.table import Row, speed_up
+from bench.harness.processes import (
+    PEER_TIMEOUT,
+    ProcessGroup,
+    Program,
+    join_torch_rpc,
+    seconds_per_call,
+)
+from bench.harness.table import Row, speed_up
+from bench.harness.timing import fastest, interleave, require
 from servecore import ps
 
 ROWS, DIM, BATCH, RATE, EPS = 1_000_000, 64, 4096, 0.05, 1e-10
-TURNS, ROUNDS = 20, 41
-Turn = Callable[[Any, Any], Any]  # takes ids and gradients, and returns the rows before the update
+ITERATIONS, ROUNDS = 20, 41
+# Takes ids and gradients, and returns the rows as they were before the update.
+Iteration = Callable[[Any, Any], Any]
 
 
-def _drive(turn: Turn, convert: Callable[[Any], Any] = lambda x: x) -> Program:
+def _time_rounds(iterate: Iteration, convert: Callable[[Any], Any] = lambda x: x) -> Program:
+    """Checks that `iterate` applies Adagrad, and then yields the time of each round."""
     rng = np.random.default_rng(0)
-    odds, order = 1 / np.arange(1, ROWS + 1), rng.permutation(ROWS)
-    batches = order[rng.choice(ROWS, (256, BATCH), p=odds / odds.sum())]
+    popularity, order = 1 / np.arange(1, ROWS + 1), rng.permutation(ROWS)
+    batches = order[rng.choice(ROWS, (256, BATCH), p=popularity / popularity.sum())]
     gradients = rng.normal(size=(BATCH, DIM)).astype(np.float32)
 
     sums = np.zeros((ROWS, DIM), np.float32)
     np.add.at(sums, batches[0], gradients)
-    before, after = (np.asarray(turn(convert(batches[0]), convert(gradients))) for _ in range(2))
+    before, after = (np.asarray(iterate(convert(batches[0]), convert(gradients))) for _ in range(2))
     moved = -RATE * np.sign(sums[batches[0]])
     require(np.isclose(after - before, moved, atol=1e-4).mean() > 0.9999, "Adagrad was applied")
 
     ids, given = itertools.cycle(list(map(convert, batches))), convert(gradients)
     while True:
-        yield seconds_each(lambda: turn(next(ids), given), TURNS)
+        yield seconds_per_call(lambda: iterate(next(ids), given), ITERATIONS)
 
 
-def serve_ours(mode: Literal["sync", "async"]) -> Program:
-    with ps.Server(mode=mode, peer_timeout=PATIENCE) as shard:
+def our_server(mode: Literal["sync", "async"]) -> Program:
+    with ps.Server(mode=mode, peer_timeout=PEER_TIMEOUT) as shard:
         yield shard.address
 
 
@@ -54,22 +63,22 @@ def _fill(trainer: ps.Client, table: ps.Table, start: int, stop: int) -> None:
         trainer.step()
 
 
-def drive_ours(address: str, mode: str, transport: Literal["auto", "tcp"]) -> Program:
-    def turn(ids: Any, gradients: Any) -> Any:
+def our_client(address: str, mode: str, transport: Literal["auto", "tcp"]) -> Program:
+    def iterate(ids: Any, gradients: Any) -> Any:
         rows = table.pull(ids)
         table.push(ids, gradients)
         if mode == "sync":
             trainer.step()
         return rows
 
-    with ps.Client(address, rank=0, transport=transport, peer_timeout=PATIENCE) as trainer:
+    with ps.Client(address, rank=0, transport=transport, peer_timeout=PEER_TIMEOUT) as trainer:
         table = trainer.table("items", dim=DIM, optimizer=ps.Adagrad(RATE, eps=EPS))
         _fill(trainer, table, 0, ROWS)
-        yield from _drive(turn)
+        yield from _time_rounds(iterate)
 
 
 class TorchTable:
-    """PyTorch's row kernels beat NumPy's, so both peers use this."""
+    """The table behind both peers. It uses PyTorch, whose row kernels are faster than NumPy's."""
 
     def __init__(self) -> None:
         import torch
@@ -87,16 +96,16 @@ class TorchTable:
         self.weights.index_copy_(0, ids, self.pull(ids).addcdiv_(gradients, scale, value=-RATE))
 
 
-def _peer_turn(pull: Callable[[Any], Any], push: Callable[[Any, Any], object]) -> Turn:
+def _peer_iteration(pull: Callable[[Any], Any], push: Callable[[Any, Any], object]) -> Iteration:
     import torch
 
-    def turn(ids: Any, gradients: Any) -> Any:
-        distinct, places = map(torch.from_numpy, np.unique(ids.numpy(), return_inverse=True))
-        rows = pull(distinct).index_select(0, places)
-        push(distinct, torch.zeros(len(distinct), DIM).index_add_(0, places, gradients))
+    def iterate(ids: Any, gradients: Any) -> Any:
+        distinct, inverse = map(torch.from_numpy, np.unique(ids.numpy(), return_inverse=True))
+        rows = pull(distinct).index_select(0, inverse)
+        push(distinct, torch.zeros(len(distinct), DIM).index_add_(0, inverse, gradients))
         return rows
 
-    return turn
+    return iterate
 
 
 _served: list[TorchTable] = []
@@ -110,25 +119,25 @@ def torch_push(ids: Any, gradients: Any) -> None:
     _served[0].push(ids, gradients)
 
 
-def serve_torch(store: str, tcp_only: bool) -> Program:
+def torch_server(store: str, tcp_only: bool) -> Program:
     _served.append(TorchTable())
     join_torch_rpc(0, 2, store, tcp_only=tcp_only)
     yield
 
 
-def drive_torch(store: str, tcp_only: bool) -> Program:
+def torch_client(store: str, tcp_only: bool) -> Program:
     import torch
 
     rpc = join_torch_rpc(1, 2, store, tcp_only=tcp_only)
     server = rpc.get_worker_info("0")
-    turn = _peer_turn(
+    iterate = _peer_iteration(
         lambda ids: rpc.rpc_sync(server, torch_pull, (ids,)),
         lambda *args: rpc.rpc_sync(server, torch_push, args),
     )
-    yield from _drive(turn, torch.from_numpy)
+    yield from _time_rounds(iterate, torch.from_numpy)
 
 
-def drive_ray() -> Program:
+def ray_client() -> Program:
     import ray
     import torch
     from torch.utils.dlpack import from_dlpack
@@ -148,37 +157,37 @@ def drive_ray() -> Program:
     torch.set_num_threads(1)
     with local_ray(cpus=1):
         actor: Any = ray.remote(Actor).remote()
-        turn = _peer_turn(
+        iterate = _peer_iteration(
             lambda ids: from_dlpack(ray.get(actor.pull.remote(ids.numpy()))),
             lambda ids, gradients: actor.push.remote(ids.numpy(), gradients.numpy()),
         )
-        rounds = _drive(turn, torch.from_numpy)
+        rounds = _time_rounds(iterate, torch.from_numpy)
         while True:
             seconds = next(rounds)
-            ray.get(actor.pull.remote(np.arange(1)))  # so that no push runs in another's turn
+            ray.get(actor.pull.remote(np.arange(1)))  # waits for the last push to finish
             yield seconds
 
 
 def _speed() -> Iterator[Row]:
     ours = {"async": ("async", "auto"), "async, TCP": ("async", "tcp"), "sync": ("sync", "auto")}
-    torches = {"torch, TCP": True, "torch, default channels": False}
+    torch_variants = {"torch, TCP": True, "torch, default channels": False}
     with contextlib.ExitStack() as stack:
-        teams = {name: stack.enter_context(Team()) for name in (*ours, *torches)}
-        for name, team in teams.items():
+        groups = {name: stack.enter_context(ProcessGroup()) for name in (*ours, *torch_variants)}
+        for name, group in groups.items():
             if name in ours:
-                address = team.start(serve_ours, ours[name][0]).answer()
-                team.start(drive_ours, address, *ours[name]).answer()
+                address = group.start(our_server, ours[name][0]).receive()
+                group.start(our_client, address, *ours[name]).receive()
             else:
                 store = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
-                team.start(serve_torch, store, torches[name])
-                team.start(drive_torch, store, torches[name]).answer()
-            team.signal(signal.SIGSTOP)
-        ray_rounds = stack.enter_context(contextlib.closing(drive_ray()))
-        rounds = {name: team.round(None) for name, team in teams.items()}
+                group.start(torch_server, store, torch_variants[name])
+                group.start(torch_client, store, torch_variants[name]).receive()
+            group.signal(signal.SIGSTOP)
+        ray_rounds = stack.enter_context(contextlib.closing(ray_client()))
+        rounds = {name: group.round(None) for name, group in groups.items()}
         medians = interleave(rounds | {"Ray actor": lambda: next(ray_rounds)}, ROUNDS)
     for name in ours:
         what = f"pull and push 4,096 ids, {name} ({BATCH / medians[name] / 1e6:.1f}M rows/s)"
-        yield speed_up(what, medians[name], fastest(medians, torches), at_least=3)
+        yield speed_up(what, medians[name], fastest(medians, torch_variants), at_least=3)
         yield speed_up(what, medians[name], fastest(medians, ["Ray actor"]), at_least=2)
 
 
@@ -187,9 +196,9 @@ def _memory(optimizer: ps.SGD | ps.Adagrad, parts: int) -> Iterator[Row]:
         status = Path(f"/proc/{shard.process.pid}/status").read_text()
         return 1024 * int(status.partition(f"{field}:")[2].split()[0])
 
-    with Team() as team:
-        shard, filled = team.start(serve_ours, "async"), 0
-        with ps.Client(shard.answer(), rank=0) as trainer:
+    with ProcessGroup() as group:
+        shard, filled = group.start(our_server, "async"), 0
+        with ps.Client(shard.receive(), rank=0) as trainer:
             table = trainer.table("items", dim=DIM, optimizer=optimizer)
             empty, needed = resident("VmRSS"), 4 * DIM * parts
             for rows in (ROWS, 10 * ROWS):

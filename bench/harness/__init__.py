@@ -1,0 +1,1 @@
+"""What the benchmarks share: timing, the results table, workloads and child processes."""

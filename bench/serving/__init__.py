@@ -1,0 +1,1 @@
+"""Benchmarks of the model repository and the HTTP server, compared with Triton."""

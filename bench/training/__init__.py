@@ -1,0 +1,1 @@
+"""Benchmarks of RPC, the parameter server and federated learning."""
