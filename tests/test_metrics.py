@@ -7,6 +7,7 @@ import numpy as np
 import prometheus_client
 import pytest
 from serving import samples_in
+from waiting import DEADLINE
 
 import servecore as sc
 from servecore.metrics import Collector
@@ -159,7 +160,7 @@ def test_each_ready_version_has_its_own_series_and_no_other_name_gets_one(open_r
         successes = {key[1:]: n for key, n in found.items() if key[0].endswith("_success")}
         assert successes == {("m", "1"): 0, ("m", "2"): 1}
         assert not OF_CACHE & {key[0] for key in found}
-        repo.unload("m").result(30)
+        repo.unload("m").result(DEADLINE)
         assert scrape(None, repo) == {}
 
 

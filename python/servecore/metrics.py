@@ -9,42 +9,47 @@ from servecore.models import Repository, RequestStats
 
 __all__ = ["Collector"]
 
-# A counter's samples would have to end in _total, which Triton's do not. So they have no type.
-_RISING = "unknown"
+# prometheus-client appends _total to a counter's name, and Triton's names lack it. So our
+# counters are exported untyped.
+_COUNTER = "unknown"
 
-_OF_CACHE: dict[str, tuple[str, str, Callable[[Stats], float]]] = {
+_CACHE_METRICS: dict[str, tuple[str, str, Callable[[Stats], float]]] = {
     "nv_cache_num_entries": ("gauge", "Responses in the cache", lambda s: s.entries),
-    "nv_cache_num_lookups": (_RISING, "Lookups in the cache", lambda s: s.lookups),
-    "nv_cache_num_hits": (_RISING, "Lookups that hit", lambda s: s.hits),
-    "nv_cache_num_misses": (_RISING, "Lookups that missed", lambda s: s.misses),
-    "nv_cache_num_evictions": (_RISING, "Responses evicted", lambda s: s.evictions),
+    "nv_cache_num_lookups": (_COUNTER, "Lookups in the cache", lambda s: s.lookups),
+    "nv_cache_num_hits": (_COUNTER, "Lookups that hit", lambda s: s.hits),
+    "nv_cache_num_misses": (_COUNTER, "Lookups that missed", lambda s: s.misses),
+    "nv_cache_num_evictions": (_COUNTER, "Responses evicted", lambda s: s.evictions),
     "nv_cache_util": ("gauge", "The share of the cache in use, 0 to 1", lambda s: s.utilization),
-    "nv_cache_lookup_duration": (_RISING, "Microseconds in lookups", lambda s: s.lookup_ns / 1e3),
-    "nv_cache_insertion_duration": (_RISING, "Microseconds in puts", lambda s: s.insert_ns / 1e3),
+    "nv_cache_lookup_duration": (_COUNTER, "Microseconds in lookups", lambda s: s.lookup_ns / 1e3),
+    "nv_cache_insertion_duration": (_COUNTER, "Microseconds in puts", lambda s: s.insert_ns / 1e3),
 }
-_OF_MODEL: dict[str, tuple[str, str, Callable[[RequestStats], float]]] = {
-    "nv_cache_num_hits_per_model": (_RISING, "Requests that hit", lambda s: s.hits),
-    "nv_cache_num_misses_per_model": (_RISING, "Requests that missed", lambda s: s.misses),
-    "nv_cache_hit_duration_per_model": (_RISING, "Microseconds in hits", lambda s: s.hit_ns / 1e3),
+_MODEL_METRICS: dict[str, tuple[str, str, Callable[[RequestStats], float]]] = {
+    "nv_cache_num_hits_per_model": (_COUNTER, "Requests that hit", lambda s: s.hits),
+    "nv_cache_num_misses_per_model": (_COUNTER, "Requests that missed", lambda s: s.misses),
+    "nv_cache_hit_duration_per_model": (_COUNTER, "Microseconds in hits", lambda s: s.hit_ns / 1e3),
     "nv_cache_miss_duration_per_model": (
-        _RISING,
+        _COUNTER,
         "Microseconds in the lookups and puts of misses",
         lambda s: s.miss_ns / 1e3,
     ),
-    "nv_inference_request_success": (_RISING, "Requests answered", lambda s: s.successes),
+    "nv_inference_request_success": (_COUNTER, "Requests answered", lambda s: s.successes),
     "nv_inference_request_duration_us": (
-        _RISING,
+        _COUNTER,
         "Microseconds in requests that were answered",
         lambda s: s.success_ns / 1e3,
     ),
-    "nv_inference_queue_duration_us": (_RISING, "Microseconds waiting", lambda s: s.queue_ns / 1e3),
+    "nv_inference_queue_duration_us": (
+        _COUNTER,
+        "Microseconds waiting",
+        lambda s: s.queue_ns / 1e3,
+    ),
     "nv_inference_compute_infer_duration_us": (
-        _RISING,
+        _COUNTER,
         "Microseconds in the model",
         lambda s: s.compute_ns / 1e3,
     ),
-    "nv_inference_count": (_RISING, "Rows that the model ran", lambda s: s.inferences),
-    "nv_inference_exec_count": (_RISING, "Times that the model ran", lambda s: s.executions),
+    "nv_inference_count": (_COUNTER, "Rows that the model ran", lambda s: s.inferences),
+    "nv_inference_exec_count": (_COUNTER, "Times that the model ran", lambda s: s.executions),
     "nv_model_load_duration_secs": ("gauge", "Seconds of the last load", lambda s: s.load_ns / 1e9),
 }
 
@@ -66,12 +71,12 @@ class Collector:
 
     def collect(self) -> Iterator[Any]:
         if self._cache is not None and not self._cache.closed:
-            yield from self._of_cache(self._cache.stats())
+            yield from self._cache_metrics(self._cache.stats())
         if self._repo is not None:
-            yield from self._of_models(self._repo.stats())
+            yield from self._model_metrics(self._repo.stats())
 
-    def _of_cache(self, stats: Stats) -> Iterator[Any]:
-        for name, (kind, meaning, read) in _OF_CACHE.items():
+    def _cache_metrics(self, stats: Stats) -> Iterator[Any]:
+        for name, (kind, meaning, read) in _CACHE_METRICS.items():
             metric = self._metric(name, meaning, kind)
             metric.add_sample(name, {}, read(stats))
             yield metric
@@ -79,17 +84,17 @@ class Collector:
         saved.add_sample(f"{saved.name}_total", {}, stats.saved_ns / 1e9)
         yield saved
 
-    def _of_models(self, found: dict[tuple[str, int], RequestStats]) -> Iterator[Any]:
+    def _model_metrics(self, found: dict[tuple[str, int], RequestStats]) -> Iterator[Any]:
         labelled = [
             ({"model": model.encode(errors="replace").decode(), "version": str(version)}, stats)
             for (model, version), stats in found.items()
         ]
-        for name, (kind, meaning, read) in _OF_MODEL.items():
+        for name, (kind, meaning, read) in _MODEL_METRICS.items():
             metric = self._metric(name, meaning, kind)
             for labels, stats in labelled:
                 metric.add_sample(name, labels, read(stats))
             yield metric
-        failures = self._metric("nv_inference_request_failure", "Requests that failed", _RISING)
+        failures = self._metric("nv_inference_request_failure", "Requests that failed", _COUNTER)
         for labels, stats in labelled:
             for reason, count in stats.failures.items():
                 failures.add_sample(failures.name, labels | {"reason": reason}, count)

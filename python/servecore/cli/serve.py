@@ -10,7 +10,7 @@ from servecore.cache import Redis
 from servecore.cache.size import parse_size
 
 _SECRET_VARIABLE = "SERVECORE_CACHE_SECRET"
-_SIZE_BEFORE_REDIS = "256MiB"
+_DEFAULT_SIZE_WITH_REDIS = "256MiB"
 _CACHE_SETTINGS = {
     "local": ("size", "ttl"),
     "redis": ("host", "port", "user", "password", "db", "url"),
@@ -90,8 +90,8 @@ def _run(args: argparse.Namespace) -> int:
             "load_models": args.load_model,
             "poll_seconds": args.repository_poll_secs,
             "load_threads": args.model_load_thread_count,
-            "backend_config": _by_owner("--backend-config", args.backend_config),
-            "host_policies": _by_owner("--host-policy", args.host_policy),
+            "backend_config": _grouped_settings("--backend-config", args.backend_config),
+            "host_policies": _grouped_settings("--host-policy", args.host_policy),
             "min_compute_capability": args.min_supported_compute_capability,
         },
         app={
@@ -104,35 +104,35 @@ def _run(args: argparse.Namespace) -> int:
     return serve(settings)
 
 
-def _by_owner(flag: str, given: list[str]) -> dict[str, dict[str, str]]:
-    """Read OWNER,NAME=VALUE[,NAME=VALUE...]. A part with no "=" carries on the value before it."""
+def _grouped_settings(flag: str, given: list[str]) -> dict[str, dict[str, str]]:
+    """Parse GROUP,NAME=VALUE[,NAME=VALUE...]. A part with no "=" continues the previous value."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for text in given:
-        owner, *parts = text.split(",")
-        if "=" in owner or not parts or "=" not in parts[0]:
+        group, *parts = text.split(",")
+        if "=" in group or not parts or "=" not in parts[0]:
             raise ValueError(f"{flag} takes a name, a comma, and then SETTING=VALUE")
         for part in parts:
             if "=" in part:
                 name, value = part.split("=", 1)
-                found[owner][name] = value
+                found[group][name] = value
             else:
-                found[owner][name] += f",{part}"
+                found[group][name] += f",{part}"
     return dict(found)
 
 
 def _cache_options(given: list[str]) -> dict[str, Any] | None:
-    kinds = _by_owner("--cache-config", given)
+    kinds = _grouped_settings("--cache-config", given)
     for kind, settings in kinds.items():
         if kind not in _CACHE_SETTINGS:
             raise ValueError(f"--cache-config starts with local or redis, not {kind!r}")
-        if not settings.keys() <= set(_CACHE_SETTINGS[kind]):  # which may be part of a password
+        if not settings.keys() <= set(_CACHE_SETTINGS[kind]):  # not quoted: it may be a password
             raise ValueError(f"--cache-config {kind} takes {', '.join(_CACHE_SETTINGS[kind])}")
     if not kinds:
         return None
     local = kinds.get("local", {})
     if "size" not in local and "redis" not in kinds:
         raise ValueError("--cache-config local needs size=N")
-    size = parse_size(local.get("size", _SIZE_BEFORE_REDIS), "--cache-config local,size")
+    size = parse_size(local.get("size", _DEFAULT_SIZE_WITH_REDIS), "--cache-config local,size")
     options: dict[str, Any] = {"size": size, "ttl": float(local["ttl"]) if "ttl" in local else None}
     if redis := kinds.get("redis"):
         if not (secret := os.environb.get(_SECRET_VARIABLE.encode())):

@@ -9,7 +9,8 @@ from servecore.models.lifecycle.loaded_version import Handle
 from servecore.models.lifecycle.states import ModelState, VersionState
 from servecore.models.repository.publish import publish
 from servecore.models.repository.repository import Repository
-from servecore.models.runtime.inference import ModelHandle, Outputs
+from servecore.models.runtime.handle import ModelHandle
+from servecore.models.runtime.request import Outputs
 from servecore.models.runtime.request_stats import RequestStats
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""What the protocol says about a repository and its models."""
+"""Builds the protocol's reports on a repository: metadata, the index, readiness and statistics."""
 
 import contextlib
 from typing import Any
@@ -8,7 +8,7 @@ from servecore.models import ModelState, Repository, RequestStats
 from servecore.models.config.types import Config
 from servecore.models.lifecycle.states import Version
 from servecore.models.repository.polling import model_names
-from servecore.serve.http.tensors import protocol_name
+from servecore.serve.datatypes import protocol_name
 
 Report = dict[str, Any]
 
@@ -42,8 +42,8 @@ def index(repo: Repository) -> list[Report]:
     return rows
 
 
-def is_ready(repo: Repository) -> bool:
-    """Whether each model has a ready version, but for those that were unloaded on request."""
+def all_models_ready(repo: Repository) -> bool:
+    """Whether every model has a ready version. Models that were unloaded on request are exempt."""
     failures = repo.failures()
     for name, versions in repo.states().items():
         states = {known.state for known in versions.values()}
@@ -52,7 +52,7 @@ def is_ready(repo: Repository) -> bool:
         if name in failures or ModelState.LOADING in states or not states:
             return False
         with contextlib.suppress(ModelNotFound, ModelUnavailable), repo.acquire(name):
-            return False  # it is loaded, so it is an ensemble that lacks a member
+            return False  # loaded but not ready: an ensemble that lacks a member
     return True
 
 

@@ -1,7 +1,8 @@
-"""Takes a caller's current CUDA streams to the thread that runs its request.
+"""Carries a caller's current CUDA streams over to the thread that runs its request.
 
-A current stream belongs to a thread. On another stream, a model could read an input that is still
-being written, and its outputs' memory could be reused while the caller's kernels still read it.
+Each thread has its own current stream. On a stream other than the caller's, a model could read
+an input that is still being written, and the memory of its outputs could be reused while the
+caller's kernels still read it.
 """
 
 import contextlib
@@ -13,11 +14,11 @@ from servecore.extras import imported
 
 Result = TypeVar("Result")
 
-_PER_THREAD_STREAM = 2  # this handle means another stream in each thread
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread, which names a different stream in each thread
 
 
 class Streams:
-    """The side streams of PyTorch and CuPy that are current where this is made. JAX has none."""
+    """The non-default PyTorch and CuPy streams that are current in the constructing thread."""
 
     def __init__(self) -> None:
         self._scopes: list[Callable[[], Any]] = []

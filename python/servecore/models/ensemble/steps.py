@@ -1,4 +1,4 @@
-"""An ensemble's steps: their order, and whether their tensors join up."""
+"""An ensemble's steps: their order, and whether their tensors are compatible."""
 
 import dataclasses
 import graphlib
@@ -8,14 +8,14 @@ from servecore.errors import InvalidConfig
 from servecore.models.config.types import Config
 from servecore.models.runtime.signature import Signature, TensorSpec
 
-_Form = tuple[str, list[int]]  # a data type, and a shape with any batch axis
+_TensorType = tuple[str, list[int]]  # a data type, and a shape that includes any batch axis
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
     model: str
     version: int | None
-    inputs: dict[str, str]  # from the member's names to the ensemble's
+    inputs: dict[str, str]  # maps the member's input names to the ensemble's tensor names
     outputs: dict[str, str]
 
 
@@ -25,22 +25,22 @@ def steps_of(config: Config) -> list[Step]:
     steps = [_step(entry) for entry in config.get("ensemble_scheduling", {}).get("step", [])]
     if not (steps and signature.inputs and signature.outputs):
         raise InvalidConfig("an ensemble needs an input, an output and an ensemble_scheduling step")
-    makers: dict[str, int] = {}
+    producers: dict[str, int] = {}
     for index, step in enumerate(steps):
         for tensor in step.outputs.values():
-            if tensor in makers or tensor in signature.inputs:
+            if tensor in producers or tensor in signature.inputs:
                 raise InvalidConfig(f"tensor {tensor!r} has two sources; one is {step.model!r}")
-            makers[tensor] = index
-    for name in signature.outputs.keys() - makers.keys():
+            producers[tensor] = index
+    for name in signature.outputs.keys() - producers.keys():
         raise InvalidConfig(f"no step makes the output {name!r}")
     order = graphlib.TopologicalSorter[int]()
     for index, step in enumerate(steps):
-        for tensor in set(step.inputs.values()) - makers.keys() - signature.inputs.keys():
+        for tensor in set(step.inputs.values()) - producers.keys() - signature.inputs.keys():
             raise InvalidConfig(
                 f"step {step.model!r} reads tensor {tensor!r}, which is no input of the ensemble "
                 "and no output of a step"
             )
-        order.add(index, *(makers[name] for name in step.inputs.values() if name in makers))
+        order.add(index, *(producers[name] for name in step.inputs.values() if name in producers))
     try:
         return [steps[index] for index in order.static_order()]
     except graphlib.CycleError as error:
@@ -48,15 +48,17 @@ def steps_of(config: Config) -> list[Step]:
         raise InvalidConfig(f"the steps form a cycle: {cycle}") from None
 
 
-def check_members(own: Signature, steps: Sequence[Step], members: Sequence[Signature]) -> None:
+def check_members(ensemble: Signature, steps: Sequence[Step], members: Sequence[Signature]) -> None:
     """Raise unless each step's maps fit what its member declares."""
-    sources = {name: _form(own, spec, inside=True) for name, spec in own.inputs.items()}
+    sources = {
+        name: _type_of(ensemble, spec, reshaped=True) for name, spec in ensemble.inputs.items()
+    }
     for step, member in zip(steps, members, strict=True):
         where = f"step {step.model!r}"
-        if 0 < member.max_batch_size < own.max_batch_size:
+        if 0 < member.max_batch_size < ensemble.max_batch_size:
             raise InvalidConfig(
                 f"{where} takes batches of up to {member.max_batch_size}, but the ensemble's "
-                f"max_batch_size is {own.max_batch_size}"
+                f"max_batch_size is {ensemble.max_batch_size}"
             )
         _check_names(where, "input", step.inputs, member.inputs)
         _check_names(where, "output", step.outputs, member.outputs)
@@ -64,11 +66,16 @@ def check_members(own: Signature, steps: Sequence[Step], members: Sequence[Signa
             if name not in step.inputs and not spec.optional:
                 raise InvalidConfig(f"{where} maps no tensor to its model's input {name!r}")
             if source := sources.get(step.inputs.get(name, "")):
-                _check_fit(step.inputs[name], source, where, _form(member, spec))
+                _check_fit(step.inputs[name], source, where, _type_of(member, spec))
         for name in step.outputs.keys() & member.outputs.keys():
-            sources[step.outputs[name]] = _form(member, member.outputs[name])
-    for name in own.outputs.keys() & sources.keys():
-        _check_fit(name, sources[name], "the ensemble", _form(own, own.outputs[name], inside=True))
+            sources[step.outputs[name]] = _type_of(member, member.outputs[name])
+    for name in ensemble.outputs.keys() & sources.keys():
+        _check_fit(
+            name,
+            sources[name],
+            "the ensemble",
+            _type_of(ensemble, ensemble.outputs[name], reshaped=True),
+        )
 
 
 def needed_for(outputs: Collection[str], steps: Sequence[Step]) -> set[str]:
@@ -98,17 +105,19 @@ def _check_names(where: str, kind: str, used: Collection[str], declared: Collect
             raise InvalidConfig(f"{where} maps the {kind} {name!r}, but it has {list(declared)}")
 
 
-def _form(owner: Signature, spec: TensorSpec, *, inside: bool = False) -> _Form:
+def _type_of(owner: Signature, spec: TensorSpec, *, reshaped: bool = False) -> _TensorType:
     batch = [-1] if owner.max_batch_size else []
-    return spec.data_type, [*batch, *(spec.inside if inside else spec.outside)]
+    return spec.data_type, [*batch, *(spec.backend_dims if reshaped else spec.dims)]
 
 
-def _check_fit(tensor: str, source: _Form, reader: str, target: _Form) -> None:
-    (made_type, made), (wanted_type, wanted) = source, target
-    fits = len(made) == len(wanted) and all(
-        left == right or -1 in (left, right) for left, right in zip(made, wanted, strict=True)
+def _check_fit(tensor: str, source: _TensorType, reader: str, target: _TensorType) -> None:
+    (source_type, source_shape), (target_type, target_shape) = source, target
+    fits = len(source_shape) == len(target_shape) and all(
+        left == right or -1 in (left, right)
+        for left, right in zip(source_shape, target_shape, strict=True)
     )
-    if not fits or made_type != wanted_type:
+    if not fits or source_type != target_type:
         raise InvalidConfig(
-            f"tensor {tensor!r} is {made_type} {made}, but {reader} expects {wanted_type} {wanted}"
+            f"tensor {tensor!r} is {source_type} {source_shape}, "
+            f"but {reader} expects {target_type} {target_shape}"
         )

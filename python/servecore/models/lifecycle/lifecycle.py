@@ -1,4 +1,4 @@
-"""The state machine alone, for stacks that have a registry of their own."""
+"""Version swapping without a repository, for servers that find and load their own models."""
 
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
@@ -28,8 +28,8 @@ class Lifecycle(Supervisor):
     def load(self, name: str, versions: Iterable[int | str] | None = None) -> Future[None]:
         """Serve exactly these versions: by default those served now, or else version 1.
 
-        Versions that are served already are kept, unless that would leave nothing to do; then all
-        are loaded again. If any fails, what was being served stays, and the future raises.
+        Versions that are already served are kept. If exactly these are served already, they are all
+        loaded again. If any version fails to load, the old ones stay, and the future raises.
         """
         if not isinstance(name, str) or not name:
             raise InvalidRequest(f"a model's name is a str that is not empty; got {name!r}")

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Collection
 from typing import Any
 
+from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.lifecycle.states import Fingerprints
 
 
@@ -12,14 +13,14 @@ class LoadAttempt(abc.ABC):
 
     def __init__(self, name: str, *, explicit: bool) -> None:
         self.name, self.explicit = name, explicit
-        self.versions: list[int] = []  # the best guess so far at what this load is for
-        self.rejected: dict[int, str] = {}  # versions that were passed over, and why
+        self.versions: list[int] = []  # the versions that it is expected to load
+        self.rejected: dict[int, str] = {}  # versions that were skipped, and why
         self.absent = False  # there is no such model, so nothing should be remembered about it
-        self.begun = False  # it has chosen, and may have been waiting for other models since
+        self.begun = False  # `choose` has run, and must not run again after a postponement
 
     @abc.abstractmethod
     def choose(self, serving: Collection[int]) -> None:
-        """Set `versions`, so that they read LOADING during the slow steps."""
+        """Set `versions`, so that their state is LOADING during the slow steps."""
 
     def needs(self) -> Collection[str]:
         """Return the other models whose operations must end first. It may start their loads."""
@@ -32,8 +33,8 @@ class LoadAttempt(abc.ABC):
     @abc.abstractmethod
     def load(self, version: int) -> Any: ...
 
-    def before_swap(self, *, kept: list[Any], retiring: list[Any]) -> None:  # noqa: B027
-        """Every version is loaded, and of the old models some will stay and some be retired."""
+    def before_swap(self, retiring: list[LoadedVersion]) -> None:  # noqa: B027
+        """The new versions are loaded, and are about to replace those in `retiring`."""
 
     def succeeded(self) -> None:  # noqa: B027
         """The new versions are being served. Must not raise."""

@@ -1,6 +1,7 @@
 """Runs each model's operations in order, and different models' in parallel, on a pool of threads.
 
-The lock guards the records and nothing else: no operation or future's callback runs under it.
+An operation is a load or an unload. The lock guards only the records: no operation, and no
+future's callback, runs under it.
 """
 
 import concurrent.futures
@@ -18,14 +19,14 @@ from servecore.models.lifecycle.record import ModelRecord, Operation
 
 
 class Postponed(Exception):
-    """The operation runs again once these futures are done, and holds no thread till then."""
+    """Raised by an operation to give up its thread, and run again once these futures are done."""
 
     def __init__(self, futures: list[Future[None]]) -> None:
         self.futures = futures
 
 
 class _OperationFuture(Future[None]):
-    """Asks `before_wait` first, which raises if the wait could never end."""
+    """Calls `before_wait` before it blocks, which raises if the wait would deadlock."""
 
     def __init__(self, before_wait: Callable[[Future[None]], None]) -> None:
         super().__init__()
@@ -40,12 +41,12 @@ class _OperationFuture(Future[None]):
         return super().exception(timeout)
 
 
-class _InCharge(threading.local):
-    record: ModelRecord | None = None  # whose operation, or its callbacks, this thread is running
+class _Running(threading.local):
+    record: ModelRecord | None = None  # the model whose operation or callbacks this thread runs
 
 
 class LoadQueue:
-    """A model has a record from its first operation until one leaves it blank."""
+    """A model's record is made by its first operation, and removed when nothing is left in it."""
 
     def __init__(self, threads: int) -> None:
         self.lock = threading.RLock()
@@ -53,7 +54,7 @@ class LoadQueue:
         self._threads = threads
         self._pool = concurrent.futures.ThreadPoolExecutor(threads, "servecore-load")
         self._pid = os.getpid()
-        self._in_charge = _InCharge()
+        self._running = _Running()
         forks.repair_in_child(self, LoadQueue._after_fork)
 
     @property
@@ -92,27 +93,27 @@ class LoadQueue:
 
     def refuse_in_operation(self, action: str) -> None:
         """Raise if the calling thread is running an operation, or its callbacks."""
-        if self._in_charge.record:
+        if self._running.record:
             raise RuntimeError(
                 f"cannot {action} in a loader, hook or done-callback: it would wait for the load "
                 "thread that is running this code. Use add_done_callback, or another thread"
             )
 
     def shutdown(self, *, wait: bool) -> None:
-        """Later operations run on the thread that submits them."""
+        """After this, an operation runs on the thread that submits it."""
         self._pool.shutdown(wait=wait)
 
     def _after_fork(self) -> None:
-        self.lock = threading.RLock()  # its holder may have stayed in the parent
+        self.lock = threading.RLock()  # a thread of the parent may have held it
 
     def _refuse_deadlock(self, name: str, future: Future[None]) -> None:
         """Raise if only the calling thread could run the future's operation."""
-        if (ours := self._in_charge.record) is None or future.done():
+        if (running := self._running.record) is None or future.done():
             return
         with self.lock:
             record = self.records.get(name)
             queued = record and any(future is waiting for _, waiting in record.operations)
-        if queued and (record is ours or self._threads == 1):
+        if queued and (record is running or self._threads == 1):
             self.refuse_in_operation(f"wait for an operation on model {name!r}")
 
     def _resume(self, record: ModelRecord) -> None:
@@ -128,15 +129,15 @@ class LoadQueue:
         return True
 
     def _run_operations(self, record: ModelRecord) -> None:
-        """Run the model's next operation, and go to the back of the pool's queue for the rest."""
+        """Run the model's next operation, and requeue the rest, so that other models get a turn."""
         while True:
-            outer, self._in_charge.record = self._in_charge.record, record
+            outer, self._running.record = self._running.record, record
             try:
                 self._run_first(record)
             except Postponed as postponed:
                 return _after_all(deque(postponed.futures), partial(self._resume, record))
             finally:
-                self._in_charge.record = outer
+                self._running.record = outer
             with self.lock:
                 record.busy = bool(record.operations)
                 if not record.busy:
@@ -151,7 +152,7 @@ class LoadQueue:
         finish: Callable[[], None] | None = None
         if future.running() or future.set_running_or_notify_cancel():
             try:
-                draining = deque(slot.finalised for slot in operation(record))
+                draining = deque(loaded.finalised for loaded in operation(record))
                 finish = partial(_after_all, draining, partial(future.set_result, None))
             except Postponed:
                 raise
@@ -165,7 +166,7 @@ class LoadQueue:
 
 
 def _forget_locals(error: BaseException | None) -> None:
-    """A future may outlive its load, and its traceback must not keep half a model in memory."""
+    """Clear the traceback's variables, which would keep a half-loaded model in memory."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

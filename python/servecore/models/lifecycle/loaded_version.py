@@ -11,6 +11,8 @@ from servecore.errors import ModelUnavailable
 
 
 class LoadedVersion:
+    """Counts the requests that hold a model. `model` becomes None once it has been finalised."""
+
     def __init__(
         self,
         name: str,
@@ -21,40 +23,43 @@ class LoadedVersion:
     ) -> None:
         self.name, self.version, self.fingerprint, self.model = name, version, fingerprint, model
         self.requests = 0
-        self.retired = False
+        self.superseded = False  # it is being replaced, so its requests must bypass the cache
         self.finalised: Future[None] = Future()
+        self._retired = False
         self._on_drained = on_drained
-        self._lock = threading.RLock()  # a collected handle may leave at any point
+        # Reentrant, because the garbage collector may release a handle while this thread has it.
+        self._lock = threading.RLock()
 
-    def enter(self) -> bool:
-        """Count a new request, unless the slot is retired."""
+    def try_acquire(self) -> bool:
+        """Count a new request, unless the version is retired."""
         with self._lock:
-            if not self.retired:
+            if not self._retired:
                 self.requests += 1
-            return not self.retired
+            return not self._retired
 
-    def enter_again(self) -> None:
-        """Count work that may outlast a request that has already entered."""
+    def acquire_again(self) -> None:
+        """Add a hold for a caller that already has one. This works on a retired version too."""
         with self._lock:
             if self.requests == 0:
                 raise ModelUnavailable(f"this handle on {self.name!r} has been released")
             self.requests += 1
 
-    def leave(self, *, collecting: bool = False) -> None:
+    def release(self, *, in_collector: bool = False) -> None:
         with self._lock:
             self.requests -= 1
-            drained = self.retired and self.requests == 0
-        if drained and collecting:
-            # The collector may have interrupted the holder of any lock, and this call takes none.
+            drained = self._retired and self.requests == 0
+        if drained and in_collector:
+            # The garbage collector may have interrupted a thread that holds any lock. Unlike
+            # `threading.Thread`, this way of starting a thread takes none.
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
                 _thread.start_new_thread(self._on_drained, (self,))
         elif drained:
             self._on_drained(self)
 
     def retire(self) -> bool:
-        """Take no more requests. Returns True if there are none, and then the caller finalises."""
+        """Refuse new requests. Return True if none is running: the caller must then finalise it."""
         with self._lock:
-            self.retired = True
+            self.superseded = self._retired = True
             return self.requests == 0
 
 
@@ -63,23 +68,23 @@ class Handle:
 
     __slots__ = ("_held", "name", "version")
 
-    def __init__(self, entered: LoadedVersion) -> None:
-        self._held = [entered]  # a list, so that only one thread can take it out
-        self.name, self.version = entered.name, entered.version
+    def __init__(self, acquired: LoadedVersion) -> None:
+        self._held = [acquired]  # a list, because `pop` lets only one thread release it
+        self.name, self.version = acquired.name, acquired.version
 
     @property
     def model(self) -> Any:
         """What the loader returned."""
-        return self._slot().model
+        return self._loaded_version().model
 
     def release(self) -> None:
         try:
-            slot = self._held.pop()
+            loaded = self._held.pop()
         except IndexError:
             return
-        slot.leave()
+        loaded.release()
 
-    def _slot(self) -> LoadedVersion:
+    def _loaded_version(self) -> LoadedVersion:
         try:
             return self._held[0]
         except IndexError:
@@ -101,4 +106,4 @@ class Handle:
 
     def __del__(self) -> None:
         if self._held:
-            self._held.pop().leave(collecting=True)
+            self._held.pop().release(in_collector=True)

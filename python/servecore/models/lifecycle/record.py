@@ -9,16 +9,15 @@ from servecore.errors import Error, ModelNotFound, ModelUnavailable
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.lifecycle.states import ModelState, VersionState
 
-Operation = Callable[
-    ["ModelRecord"], list[LoadedVersion]
-]  # returns the slots that its future waits for
+# A load or an unload. Its future completes once the versions that it returns are finalised.
+Operation = Callable[["ModelRecord"], list[LoadedVersion]]
 
 _REMEMBERED_VERSIONS = 1024
 
 
 @dataclasses.dataclass(slots=True)
 class ModelRecord:
-    """Guarded by the scheduler's lock."""
+    """Guarded by the load queue's lock."""
 
     name: str
     ready: dict[int, LoadedVersion] = dataclasses.field(default_factory=dict)
@@ -26,9 +25,9 @@ class ModelRecord:
     draining: dict[LoadedVersion, str] = dataclasses.field(default_factory=dict)  # with the reason
     ended: dict[int, str] = dataclasses.field(default_factory=dict)  # with the reason
     failure: str = ""  # why the last load failed, if it did
-    busy: bool = False  # a thread has charge of the operations
+    busy: bool = False  # a thread is running the operations, or is scheduled to
     waiting_for: tuple[str, ...] = ()  # the models that the first operation needs
-    # The first is running.
+    # The first operation is the one that is running.
     operations: collections.deque[tuple[Operation, Future[None]]] = dataclasses.field(
         default_factory=collections.deque
     )
@@ -43,16 +42,18 @@ class ModelRecord:
         return not (self.ready or self.draining or self.ended or self.failure or self.operations)
 
     def states(self) -> dict[int, VersionState]:
-        """One version may have several instances at once. The later lines here win."""
+        """During a reload, one version number has several states. The later lines here win."""
         found = [(version, ModelState.UNAVAILABLE, why) for version, why in self.ended.items()]
-        found += [(slot.version, ModelState.UNLOADING, why) for slot, why in self.draining.items()]
+        found += [
+            (loaded.version, ModelState.UNLOADING, why) for loaded, why in self.draining.items()
+        ]
         found += [(version, ModelState.LOADING, "") for version in self.loading]
         found += [(version, ModelState.READY, "") for version in self.ready]
         found.sort(key=lambda entry: entry[0])
         return {version: VersionState(state=state, reason=why) for version, state, why in found}
 
     def state(self, version: int | None, states: dict[int, VersionState]) -> ModelState:
-        """With no version, the state of the one that is nearest to being served."""
+        """With no version, return the state of the version that is closest to READY."""
         if version is not None:
             return states[version].state if version in states else ModelState.UNKNOWN
         present = {known.state for known in states.values()}
@@ -61,8 +62,8 @@ class ModelRecord:
                 return state
         return ModelState.UNAVAILABLE if present or self.failure else ModelState.UNKNOWN
 
-    def refusal(self, version: int | None) -> Error:
-        """The error for a request that found no ready slot."""
+    def error_for(self, version: int | None) -> Error:
+        """Return the error for a request that found no ready version."""
         if version is None:
             ended = next(reversed(self.ended.values()), "it is being loaded or unloaded")
             why = "it is loading" if self.loading else self.failure or ended

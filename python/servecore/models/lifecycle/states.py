@@ -30,13 +30,11 @@ class VersionState:
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
     load: tuple[int, ...]
-    retire: tuple[
-        int, ...
-    ]  # once every load has succeeded; includes the versions that they replace
+    retire: tuple[int, ...]  # after every load has succeeded; includes the versions being reloaded
 
 
 def plan(wanted: Fingerprints, serving: Fingerprints, *, explicit: bool) -> Plan:
-    """Decide what to load and retire. Asking explicitly for what is served already reloads it."""
+    """Decide what to load and retire. An explicit load that would change nothing reloads all."""
     unchanged = {v for v in wanted if v in serving and serving[v] == wanted[v]}
     if explicit and wanted == serving:
         unchanged.clear()

@@ -1,7 +1,7 @@
-"""Swaps the versions that requests reach, as loads and unloads ask, while those requests go on.
+"""Carries out loads and unloads, and swaps versions without interrupting requests.
 
-The lock guards the records and nothing else: no loader, hook, finaliser or future's callback runs
-under it. Requests do not take it at all. They read `_routes`, whose values are replaced whole.
+The lock guards only the records: no loader, hook, finaliser or future's callback runs under it.
+Requests do not take it. They read `_routes`, whose values are replaced whole and never changed.
 """
 
 import concurrent.futures
@@ -33,12 +33,16 @@ States = dict[str, dict[int, VersionState]]
 
 
 class Supervisor:
+    """The base of `Lifecycle` and `Repository`."""
+
     def __init__(self, load_threads: int) -> None:
         if not isinstance(load_threads, int) or load_threads < 1:
             raise ValueError(f"load_threads must be 1 or more, not {load_threads!r}")
         self._load_queue = LoadQueue(load_threads)
         self._records = self._load_queue.records
-        self._routes: dict[str, dict[int | None, LoadedVersion]] = {}  # None is the latest
+        self._routes: dict[
+            str, dict[int | None, LoadedVersion]
+        ] = {}  # the key None is the latest version
         self._stopped = False
         self._finalisers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -52,7 +56,7 @@ class Supervisor:
 
     def acquire(self, name: str, version: Version = None) -> Handle:
         """Hold a ready version, by default the latest, until the handle is released."""
-        return Handle(self._enter(name, version))
+        return Handle(self._acquire(name, version))
 
     def state(self, name: str, version: Version = None) -> ModelState:
         number = version_number(version)
@@ -96,8 +100,8 @@ class Supervisor:
         counts: Counter[tuple[str, int]] = Counter()
         with self._lock:
             for record in list(self._records.values()):
-                for slot in (*record.ready.values(), *record.draining):
-                    counts[slot.name, slot.version] += slot.requests
+                for loaded in (*record.ready.values(), *record.draining):
+                    counts[loaded.name, loaded.version] += loaded.requests
         return dict(+counts)
 
     def stop(self) -> None:
@@ -109,12 +113,12 @@ class Supervisor:
     def close(self, timeout: float | None = 30) -> None:
         """Stop, and unload every model.
 
-        Raises TimeoutError, naming what still runs, if that takes more than `timeout` seconds.
-        Those models are finalised when they end.
+        If that takes more than `timeout` seconds, raises TimeoutError, which names the models that
+        are still busy. Each of those is finalised when its work ends.
         """
         self.stop()
         if self._load_queue.is_inherited:
-            return  # the models are the parent's to finalise
+            return  # the parent process finalises the models
         self._load_queue.refuse_in_operation("close")
         with self._lock:
             names = list(self._records)
@@ -133,7 +137,7 @@ class Supervisor:
             ]
             with self._lock:
                 for record in filter(None, (self._records.get(unloads[f]) for f in late)):
-                    if record.operations or not any(slot.requests for slot in record.draining):
+                    if record.operations or not any(loaded.requests for loaded in record.draining):
                         running.append(f"{record.name!r} is still loading or being finalised")
             raise TimeoutError(f"not drained after {timeout} s: {'; '.join(running)}")
 
@@ -152,7 +156,7 @@ class Supervisor:
         return record.states()
 
     def _route(self, name: str, version: Version) -> LoadedVersion:
-        """Return the slot that serves a request. It may be retired at any moment."""
+        """Return the version that serves a request. It may be retired at any moment."""
         number = None if version is None else version_number(version)
         try:
             return self._routes[name][number]
@@ -161,20 +165,20 @@ class Supervisor:
         with self._lock:
             if self._stopped:
                 raise ModelUnavailable(f"cannot serve {name!r}: the server is stopping")
-            if slot := self._routes.get(name, {}).get(number):
-                return slot
+            if loaded := self._routes.get(name, {}).get(number):
+                return loaded
             if (record := self._records.get(name)) and not record.is_blank():
-                raise record.refusal(number)
+                raise record.error_for(number)
         raise self._unknown(name)
 
     def _unknown(self, name: str) -> Exception:
         return ModelNotFound(f"there is no model named {name!r}")
 
-    def _enter(self, name: str, version: Version) -> LoadedVersion:
-        # A slot is retired only once the routes lead elsewhere, so this repeats once for each swap.
-        while not (slot := self._route(name, version)).enter():
+    def _acquire(self, name: str, version: Version) -> LoadedVersion:
+        # A version is retired only after the routes have changed, so this repeats once per swap.
+        while not (loaded := self._route(name, version)).try_acquire():
             pass
-        return slot
+        return loaded
 
     def _load(self, attempt: LoadAttempt) -> Future[None]:
         if self._stopped:
@@ -185,8 +189,8 @@ class Supervisor:
         if self._stopped:
             record.loading = ()
             raise ModelUnavailable(f"cannot load {record.name!r}: the server is stopping")
-        serving = {version: slot.fingerprint for version, slot in record.ready.items()}
-        loaded: dict[int, LoadedVersion] = {}
+        serving = {version: loaded.fingerprint for version, loaded in record.ready.items()}
+        new: dict[int, LoadedVersion] = {}
         try:
             if not attempt.begun:
                 attempt.begun = True
@@ -198,26 +202,24 @@ class Supervisor:
             steps = plan(wanted, serving, explicit=attempt.explicit)
             for version in steps.load:
                 model = attempt.load(version)
-                loaded[version] = LoadedVersion(
+                new[version] = LoadedVersion(
                     record.name, version, wanted[version], model, self._drained
                 )
-            models = {version: slot.model for version, slot in record.ready.items()}
-            retiring = [models.pop(version) for version in steps.retire]
-            attempt.before_swap(kept=list(models.values()), retiring=retiring)
+            attempt.before_swap([record.ready[version] for version in steps.retire])
         except Postponed:
             raise
         except BaseException as error:  # a model's code may even call sys.exit
-            for slot in loaded.values():
-                _close(slot)
+            for loaded in new.values():
+                _close(loaded)
             attempt.failed()
             raise self._note_failure(record, attempt, error) from error
         with self._lock:
             record.loading, record.failure = (), ""
-            idle = self._swap(record, loaded, steps.retire, "replaced by a later load")
+            idle = self._swap(record, new, steps.retire, "replaced by a later load")
         log.info("model %r serves versions %s", record.name, sorted(wanted))
         attempt.succeeded()
-        for slot in idle:
-            self._finalise(slot)
+        for loaded in idle:
+            self._finalise(loaded)
         return []
 
     def _show_loading(self, record: ModelRecord, attempt: LoadAttempt) -> None:
@@ -247,54 +249,57 @@ class Supervisor:
         with self._lock:
             record.failure = ""
             idle = self._swap(record, {}, tuple(record.ready), "unloaded")
-        for slot in idle:
-            self._finalise(slot)
+        for loaded in idle:
+            self._finalise(loaded)
         with self._lock:
             return list(record.draining)
 
     def _swap(
         self,
         record: ModelRecord,
-        loaded: dict[int, LoadedVersion],
+        new: dict[int, LoadedVersion],
         retire: tuple[int, ...],
         reason: str,
     ) -> list[LoadedVersion]:
-        """Return the retired slots that have no request, to be finalised. Requires: the lock."""
+        """Return the retired versions that are idle, for the caller to finalise.
+
+        Requires: the lock.
+        """
         retired = [record.ready.pop(version) for version in retire]
-        record.ready.update(loaded)
+        record.ready.update(new)
         record.draining.update(dict.fromkeys(retired, reason))
         if record.ready and not self._stopped:
             latest = None, record.ready[max(record.ready)]
             self._routes[record.name] = dict([latest, *record.ready.items()])
         else:
             self._routes.pop(record.name, None)
-        return [slot for slot in retired if slot.retire()]
+        return [loaded for loaded in retired if loaded.retire()]
 
-    def _drained(self, slot: LoadedVersion) -> None:
-        # On a thread of its own: not at a request's expense, and not behind slow loads.
+    def _drained(self, loaded: LoadedVersion) -> None:
+        # A new thread: the last request must not pay for this, nor slow loads delay it.
         thread = threading.Thread(
-            target=self._finalise, args=(slot,), name="servecore-finalise", daemon=False
+            target=self._finalise, args=(loaded,), name="servecore-finalise", daemon=False
         )
         try:
             with self._lock:
                 thread.start()
                 self._finalisers.add(thread)
         except RuntimeError:  # the interpreter is exiting
-            self._finalise(slot)
+            self._finalise(loaded)
 
-    def _finalise(self, slot: LoadedVersion) -> None:
-        _close(slot)
+    def _finalise(self, loaded: LoadedVersion) -> None:
+        _close(loaded)
         with self._lock:
-            record = self._records[slot.name]
-            reason = record.draining.pop(slot)
-            record.end(slot.version, reason)
-        slot.finalised.set_result(None)
+            record = self._records[loaded.name]
+            reason = record.draining.pop(loaded)
+            record.end(loaded.version, reason)
+        loaded.finalised.set_result(None)
 
 
-def _close(slot: LoadedVersion) -> None:
+def _close(loaded: LoadedVersion) -> None:
     try:
-        if close := getattr(slot.model, "close", None):
+        if close := getattr(loaded.model, "close", None):
             close()
     except BaseException:
-        log.exception("version %d of model %r failed to close", slot.version, slot.name)
-    slot.model = None
+        log.exception("version %d of model %r failed to close", loaded.version, loaded.name)
+    loaded.model = None

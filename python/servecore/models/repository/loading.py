@@ -1,4 +1,4 @@
-"""One load from a repository: manifests, then agents, then the backend."""
+"""One load of a model from a repository: check manifests, run agents, then build the versions."""
 
 import dataclasses
 import hashlib
@@ -10,7 +10,6 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from servecore import artifacts
 from servecore.artifacts import CONFIG_NAME
@@ -20,21 +19,24 @@ from servecore.models.agents.chain import AgentChain
 from servecore.models.config import read_config
 from servecore.models.config.supported import ConfigWarning, check_supported, fields_without_effect
 from servecore.models.config.types import Config, is_ensemble
+from servecore.models.ensemble.dependencies import EnsembleDependencies
 from servecore.models.ensemble.ensemble import Ensemble
-from servecore.models.ensemble.members import Members
 from servecore.models.ensemble.steps import steps_of
 from servecore.models.files import Contents, Snapshot, snapshot
 from servecore.models.lifecycle.load_attempt import LoadAttempt
+from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.lifecycle.states import Fingerprints
 from servecore.models.repository.plugins import Plugins, backend_name
 from servecore.models.repository.upload import Upload
-from servecore.models.runtime.placement import Placement
-from servecore.models.runtime.request_stats import LOAD_NS, Tallies
-from servecore.models.runtime.served import Blueprint, Served, ServedModel
+from servecore.models.runtime.backend_model import BackendModel, BackendSpec
+from servecore.models.runtime.dispatcher import Route
+from servecore.models.runtime.placement import PlacementPolicy
+from servecore.models.runtime.request_stats import LOAD_NS, StatsRegistry
+from servecore.models.runtime.servable import Servable, VersionContext
 
 log = logging.getLogger("servecore")
 
-_LONGEST_NAME = 255  # bytes; asking the system about a longer one is an error
+_MAX_NAME_BYTES = 255  # `Path.is_dir` raises for a longer name
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,10 +46,15 @@ class Environment:
     root: Path
     cache: Cache | None
     plugins: Plugins
-    placement: Placement
+    placement: PlacementPolicy
     backend_config: Mapping[str, Mapping[str, str]]
-    tallies: Tallies
-    members: Members
+    stats: StatsRegistry
+    route: Route
+    load_members: Callable[[Iterable[str], bool], None]  # the names, and whether to refresh them
+    on_loaded: Callable[[str], None]
+    ensembles: EnsembleDependencies = dataclasses.field(default_factory=EnsembleDependencies)
+    # From each model's last load. A policy can change without any version being loaded again.
+    version_policies: dict[str, Config | None] = dataclasses.field(default_factory=dict)
     warned: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # model and field
 
 
@@ -64,10 +71,11 @@ class RepositoryLoad(LoadAttempt):
         settled: Snapshot | None = None,
         on_rewritten: Callable[[Snapshot], None] | None = None,
     ) -> None:
-        """With `settled`, only its versions exist, and their files must still be as it says.
+        """`settled` is polling's snapshot of the model's folder, taken once it stopped changing.
 
-        `on_rewritten` is told what became of that snapshot, if agents worked in place. With
-        `refresh`, an ensemble's members are brought up to date even if they are ready.
+        Only the versions in that snapshot are considered, and their files must still match it. If
+        agents change those files in place, `on_rewritten` gets the new snapshot. With `refresh`,
+        an ensemble's members are loaded from disk again even if they are ready.
         """
         super().__init__(name, explicit=explicit)
         self._environment, self._override, self._settled = environment, config, settled
@@ -77,11 +85,11 @@ class RepositoryLoad(LoadAttempt):
         self._identities: dict[int, bytes] = {}
         self._chain = AgentChain()
         self._verified: set[int] = set()
-        self._blueprints: dict[int, Blueprint] = {}
+        self._specs: dict[int, BackendSpec] = {}
         self._loaded: list[int] = []
 
     def choose(self, serving: Collection[int]) -> None:
-        if len(os.fsencode(self.name)) > _LONGEST_NAME or not self._source.is_dir():
+        if len(os.fsencode(self.name)) > _MAX_NAME_BYTES or not self._source.is_dir():
             self.absent = True
             raise ModelNotFound(
                 f"there is no model named {self.name!r} in {self._environment.root}"
@@ -94,8 +102,8 @@ class RepositoryLoad(LoadAttempt):
 
     def needs(self) -> Collection[str]:
         members = self._members()
-        self._environment.members.note(self.name, members)
-        self._environment.members.load(members, refresh=self._refresh)
+        self._environment.ensembles.add(self.name, members)
+        self._environment.load_members(members, self._refresh)
         return members
 
     def prepare(self) -> Fingerprints:
@@ -107,48 +115,54 @@ class RepositoryLoad(LoadAttempt):
             location = self._run_agents()
         self._require_versions(location)
         if is_ensemble(self._config):
-            self._environment.members.note(self.name, self._members())
+            self._environment.ensembles.add(self.name, self._members())
             self._identities = {v: self._identity(v, self._config) for v in self.versions}
             self._warn_once("")
         else:
-            self._blueprints = {v: self._blueprint(location, v) for v in self.versions}
-            self._identities = {v: found.identity for v, found in self._blueprints.items()}
-            self._warn_once(self._blueprints[self.versions[-1]].config["backend"])
+            self._specs = {v: self._backend_spec(location, v) for v in self.versions}
+            self._identities = {v: self._backend_identity(v) for v in self.versions}
+            self._warn_once(self._specs[self.versions[-1]].config["backend"])
         return self._identities
 
-    def load(self, version: int) -> Served:
+    def load(self, version: int) -> Servable:
         environment, began_at = self._environment, time.perf_counter_ns()
-        tally = environment.tallies.open(self.name, version, serving=self.versions)
-        model: Served
-        if blueprint := self._blueprints.get(version):
-            model = ServedModel(blueprint, environment.cache, self._chain)
+        context = VersionContext(
+            name=self.name,
+            version=version,
+            identity=self._identities[version],
+            cache=environment.cache,
+            counters=environment.stats.open(self.name, version, serving=self.versions),
+            agents=self._chain,
+            overridden=self._override is not None,
+            upload=self._upload,
+        )
+        model: Servable
+        if spec := self._specs.get(version):
+            model = BackendModel(context, spec)
         else:
-            identity, route = self._identities[version], environment.members.route
-            model = Ensemble(version, identity, self._config, environment.cache, self._chain, route)
-        tally[LOAD_NS] = time.perf_counter_ns() - began_at
-        model.tally, model.upload = tally, self._upload
-        model.overridden = self._override is not None
+            model = Ensemble(context, self._config, environment.route)
+        context.counters[LOAD_NS] = time.perf_counter_ns() - began_at
         self._loaded.append(version)
         return model
 
-    def before_swap(self, *, kept: list[Any], retiring: list[Any]) -> None:
+    def before_swap(self, retiring: list[LoadedVersion]) -> None:
         _refuse_change(self._contents.changed_file())
-        for model in kept:
-            model.config = _with_policy(model.config, self._config.get("version_policy"))
-        # A model may read things that we cannot see, so a reload must not keep its answers. The old
-        # instances stop using the cache first, or they could store more under the same identity.
-        if self.explicit and (cache := self._environment.cache) and not cache.closed:
-            for model in retiring:
-                model.superseded = True
+        environment = self._environment
+        environment.version_policies[self.name] = self._config.get("version_policy")
+        # A model may read files that we do not track, so an explicit reload drops its answers. The
+        # old versions must stop using the cache first, or they could store more under its keys.
+        if self.explicit and (cache := environment.cache) and not cache.closed:
+            for loaded in retiring:
+                loaded.superseded = True
             for version in self._loaded:
                 cache.invalidate(self.name, version)
-            for ensemble in self._environment.members.users_of(self.name) if self._loaded else ():
+            for ensemble in environment.ensembles.users_of(self.name) if self._loaded else ():
                 cache.invalidate(ensemble)
 
     def succeeded(self) -> None:
         self._chain.complete(len(self._loaded))
         if self._loaded:
-            self._environment.members.on_loaded(self.name)
+            self._environment.on_loaded(self.name)
 
     def failed(self) -> None:
         self._chain.fail()
@@ -158,8 +172,8 @@ class RepositoryLoad(LoadAttempt):
         return list(dict.fromkeys(step.model for step in steps))
 
     def _identity(self, version: int, config: Config, *others: object) -> bytes:
-        # The policy says which versions run, and nothing about what they answer.
-        decisive = self._contents.digest(version), _with_policy(config, None), *others
+        # The version policy is left out: it chooses versions, but does not affect their answers.
+        decisive = self._contents.digest(version), with_version_policy(config, None), *others
         return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).digest()
 
     def _config_in(self, folder: Path, otherwise: Config) -> Config:
@@ -171,8 +185,8 @@ class RepositoryLoad(LoadAttempt):
         return config | {"name": self.name}
 
     def _run_agents(self) -> Path:
-        """Return where the last agent left the model, and take stock of the files there."""
-        # An agent may add files in place, but what a manifest or an agent has checked must stand.
+        """Run the agents, list the files that they leave, and return the folder that has them."""
+        # An agent may add files in place, but must not alter any that were already verified.
         checked = self._contents
         for version in self.versions:
             checked.digest(version)
@@ -182,7 +196,7 @@ class RepositoryLoad(LoadAttempt):
         _refuse_change(checked.altered_file())
 
         self._config = self._config_in(location, self._config)
-        # No agent has seen a version that arrived meanwhile, or that polling is still waiting for.
+        # Skip versions that appeared meanwhile or have not settled: no agent has seen them.
         unseen = set(artifacts.version_numbers(self._source)) - self._files.versions.keys()
         self.versions = self._select(files.versions.keys() - unseen)
         files = files.only(self.versions)
@@ -204,7 +218,7 @@ class RepositoryLoad(LoadAttempt):
             raise InvalidConfig(f"there is no version to load: {why}")
 
     def _select(self, available: Iterable[int]) -> list[int]:
-        """Apply the version policy, passing over versions that fail their manifests."""
+        """Apply the version policy, skipping versions that fail their manifests."""
         policy = self._config.get("version_policy", {})
         newest_first = sorted(available, reverse=True)
         count = len(newest_first)
@@ -222,7 +236,7 @@ class RepositoryLoad(LoadAttempt):
                 artifacts.verify(self._source / str(version))
             except artifacts.CorruptArtifact as error:
                 if version in self._serving:
-                    raise  # what we have in memory is better than an older version
+                    raise  # keep serving it from memory, and do not fall back to an older version
                 log.error("passing over version %d of model %r: %s", version, self.name, error)
                 self.rejected[version] = str(error)
         return version not in self.rejected
@@ -237,30 +251,26 @@ class RepositoryLoad(LoadAttempt):
             message = f"model {self.name!r}: these fields have no effect here: {', '.join(new)}"
             warnings.warn(message, ConfigWarning, stacklevel=1)
 
-    def _blueprint(self, location: Path, version: int) -> Blueprint:
+    def _backend_spec(self, location: Path, version: int) -> BackendSpec:
         environment = self._environment
         name = backend_name(self._config, location / str(version))
         backend = environment.plugins.backend(name)
         config = self._config | {"backend": name}
-        settings = environment.backend_config.get(name, {})
-        places = environment.placement.places(self.name, config, prefers_gpu=backend.prefers_gpu())
-        identity = self._identity(
-            version,
-            config,
-            settings,
-            sorted({place.gpu is None for place in places}),
-            f"{backend.__module__}.{backend.__qualname__}",
-        )
-        return Blueprint(
-            name=self.name,
-            version=version,
+        return BackendSpec(
             location=location,
             config=config,
             backend=backend,
-            settings=settings,
-            places=places,
-            identity=identity,
+            settings=environment.backend_config.get(name, {}),
+            placements=environment.placement.place_instances(
+                self.name, config, prefers_gpu=backend.prefers_gpu()
+            ),
         )
+
+    def _backend_identity(self, version: int) -> bytes:
+        spec = self._specs[version]
+        on_cpu = sorted({placement.gpu is None for placement in spec.placements})
+        backend = f"{spec.backend.__module__}.{spec.backend.__qualname__}"
+        return self._identity(version, spec.config, spec.settings, on_cpu, backend)
 
 
 def _refuse_change(path: str | None) -> None:
@@ -268,6 +278,6 @@ def _refuse_change(path: str | None) -> None:
         raise ModelUnavailable(f"{path} changed during the load")
 
 
-def _with_policy(config: Config, policy: Config | None) -> Config:
+def with_version_policy(config: Config, policy: Config | None) -> Config:
     others = {field: value for field, value in config.items() if field != "version_policy"}
     return others if policy is None else others | {"version_policy": policy}

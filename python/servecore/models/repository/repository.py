@@ -17,28 +17,27 @@ from servecore.models.agents.base import Agent
 from servecore.models.backends.base import Backend
 from servecore.models.config import parse_config
 from servecore.models.config.types import Config
-from servecore.models.ensemble.members import Members
 from servecore.models.files import Snapshot
 from servecore.models.lifecycle.record import ModelRecord
 from servecore.models.lifecycle.states import ModelState, Version, VersionState
 from servecore.models.lifecycle.supervisor import Supervisor
-from servecore.models.repository.loading import Environment, RepositoryLoad
+from servecore.models.repository.loading import Environment, RepositoryLoad, with_version_policy
 from servecore.models.repository.plugins import Plugins
 from servecore.models.repository.polling import Poller, model_names
 from servecore.models.repository.upload import Upload
-from servecore.models.runtime.inference import (
+from servecore.models.runtime.dispatcher import Dispatcher
+from servecore.models.runtime.handle import ModelHandle
+from servecore.models.runtime.lookup import look_up
+from servecore.models.runtime.placement import PlacementPolicy
+from servecore.models.runtime.request import (
     NO_OPTIONS,
     Inputs,
-    ModelHandle,
     Names,
     Outputs,
     Parameters,
-    PendingRequest,
-    look_up,
     options_from,
 )
-from servecore.models.runtime.placement import Placement
-from servecore.models.runtime.request_stats import RequestStats, Tallies
+from servecore.models.runtime.request_stats import RequestStats, StatsRegistry
 
 
 class Repository(Supervisor):
@@ -76,17 +75,20 @@ class Repository(Supervisor):
             root=root,
             cache=cache,
             plugins=Plugins(agents or {}, backends or {}),
-            placement=Placement(host_policies or {}, min_compute_capability),
+            placement=PlacementPolicy(host_policies or {}, min_compute_capability),
             backend_config={
                 backend: {setting: str(value) for setting, value in settings.items()}
                 for backend, settings in (backend_config or {}).items()
             },
-            tallies=Tallies(None if stats_dir is None else Path(stats_dir).absolute()),
-            members=Members(route=self._route, load=self._load_members, on_loaded=self._on_loaded),
+            stats=StatsRegistry(None if stats_dir is None else Path(stats_dir).absolute()),
+            route=self._route,
+            load_members=self._load_members,
+            on_loaded=self._on_loaded,
         )
+        self._dispatcher = Dispatcher(self._route)
         self._control = control
         self._poller = None
-        with self._lock:  # so that an ensemble finds its members' loads already asked for
+        with self._lock:  # so that all the loads are queued before an ensemble looks for members
             if control == "poll":
                 self._poller = Poller(root, poll_seconds, self._load_found, self)
                 self._first_loads = self._poller.start(names)
@@ -114,14 +116,14 @@ class Repository(Supervisor):
     ) -> Future[None]:
         """Load a model as it is on disk now. `config` (a dict, JSON or pbtxt) replaces its own.
 
-        Unchanged versions are kept, unless nothing at all has changed; then they are loaded again.
-        If any version fails, what was being served stays, and the future raises. `files`, such as
+        Unchanged versions are kept. If nothing at all has changed, they are all loaded again. If
+        any version fails to load, the old ones stay, and the future raises. `files`, such as
         {"1/model.onnx": data}, replace the model's whole folder, and need a `config`.
         """
         check_name(name)
         if files and config is None:
             raise InvalidRequest("a load that brings files must bring a config as well")
-        self._environment.members.implied.discard(name)
+        self._environment.ensembles.implied.discard(name)
         return self._load(
             RepositoryLoad(
                 self._environment,
@@ -147,17 +149,11 @@ class Repository(Supervisor):
 
         With `fresh=True` the model runs, whatever the cache has.
         """
+        # `Dispatcher.look_up`, inlined: one more call would add several percent to a hit.
         plain = outputs is None and parameters is None
         options = NO_OPTIONS if plain else options_from(outputs, parameters)
-        while True:  # again only if the version is swapped under us
-            found = look_up(self._route(name, version), inputs, options, fresh)
-            if isinstance(found, Outputs):
-                return found
-            if found.enter():
-                try:
-                    return found.run()
-                finally:
-                    found.leave()
+        found = look_up(self._route(name, version), inputs, options, fresh)
+        return found if isinstance(found, Outputs) else self._dispatcher.run(found, version)
 
     async def ainfer(
         self,
@@ -174,27 +170,30 @@ class Repository(Supervisor):
 
         A miss raises ModelUnavailable if its version has `queue_limit` others waiting or running.
         """
-        found = self._look_up(name, version, inputs, outputs, parameters, fresh)
+        found = self._dispatcher.look_up(name, version, inputs, outputs, parameters, fresh)
         if isinstance(found, Outputs):
             return found
-        return await self._async_run(found, version, queue_limit)
+        return await self._dispatcher.async_run(found, version, queue_limit)
 
     def acquire(self, name: str, version: Version = None) -> ModelHandle:
         """Hold a ready version, by default the latest, until the handle is released."""
-        return ModelHandle(self._enter(name, version))
+        return ModelHandle(self._acquire(name, version))
 
     def config(self, name: str, version: Version = None) -> Config:
         """Return the config in effect for a ready version, with what its backend filled in."""
         with self.acquire(name, version) as held:
-            config: Config = copy.deepcopy(held.model.config)
-        return config
+            policy = self._environment.version_policies[name]
+            return copy.deepcopy(with_version_policy(held.model.config, policy))
 
     def stats(self) -> dict[tuple[str, int], RequestStats]:
-        """Count each ready version's requests: with `stats_dir`, those of all the workers."""
+        """Count each ready version's requests. With `stats_dir`, the counts cover all workers."""
         with self._lock:
-            slots = [slot for record in self._records.values() for slot in record.ready.values()]
-            ours = {(slot.name, slot.version): slot.model.tally for slot in slots}
-        return {key: self._environment.tallies.read(*key, ours[key]) for key in sorted(ours)}
+            local = {
+                (record.name, version): loaded.model.counters
+                for record in self._records.values()
+                for version, loaded in record.ready.items()
+            }
+        return {key: self._environment.stats.read(*key, local[key]) for key in sorted(local)}
 
     def stop(self) -> None:
         if self._poller:
@@ -210,32 +209,6 @@ class Repository(Supervisor):
         concurrent.futures.wait(self._first_loads)
         return self
 
-    def _look_up(
-        self,
-        name: str,
-        version: Version,
-        inputs: Inputs,
-        outputs: Names,
-        parameters: Parameters,
-        fresh: bool,
-    ) -> Outputs | PendingRequest:
-        """The half of `ainfer` that needs no task. A miss holds nothing, and may be dropped."""
-        plain = outputs is None and parameters is None
-        options = NO_OPTIONS if plain else options_from(outputs, parameters)
-        return look_up(self._route(name, version), inputs, options, fresh)
-
-    async def _async_run(
-        self, miss: PendingRequest, version: Version, queue_limit: int | None
-    ) -> Outputs:
-        while not miss.enter():  # the version was swapped under us
-            if isinstance(found := miss.look_again(self._route(miss.slot.name, version)), Outputs):
-                return found
-            miss = found
-        try:
-            return await miss.async_run(queue_limit)
-        finally:
-            miss.leave()
-
     def _load_found(
         self,
         name: str,
@@ -248,49 +221,40 @@ class Repository(Supervisor):
             )
         )
 
-    def _load_members(self, names: Iterable[str], *, refresh: bool) -> None:
-        """Unless control is explicit, every model is loaded without being asked for."""
+    def _load_members(self, names: Iterable[str], refresh: bool) -> None:
+        """Start the loads that an ensemble needs first.
+
+        Under explicit control, that is each member that is not ready. Under other controls every
+        model is loaded anyway, so only a `refresh` starts any.
+        """
         for name in names:
             check_name(name)
             with self._lock:
                 record = self._records.get(name) or ModelRecord(name)
-                is_leaving = record.operations and record.operations[-1][0] == self._run_unload
-                ready = [] if is_leaving else list(record.ready.values())
-                if (record.operations and not is_leaving) or any(s.model.overridden for s in ready):
+                is_unloading = record.operations and record.operations[-1][0] == self._run_unload
+                ready = [] if is_unloading else list(record.ready.values())
+                is_loading = record.operations and not is_unloading
+                if is_loading or any(loaded.model.context.overridden for loaded in ready):
                     continue
                 if self._control == "explicit" and not ready:
-                    self._environment.members.implied.add(name)
+                    self._environment.ensembles.implied.add(name)
                 elif not refresh:
                     continue
                 self._load(RepositoryLoad(self._environment, name, explicit=False, refresh=refresh))
 
-    def _spare_members(self, name: str) -> list[str]:
-        """Return the models that were loaded for this ensemble, and that no other one uses."""
-        with self._lock:
-            uses = {
-                record.name: {
-                    step.model
-                    for slot in record.ready.values()
-                    if slot.model.has_members
-                    for step in slot.model.steps
-                }
-                for record in self._records.values()
-            }
-        return self._environment.members.spared_by(name, uses)
-
     def _on_loaded(self, name: str) -> None:
-        """An ensemble may have failed only for want of this model."""
+        """Retry the ensembles that may have failed because this model was missing."""
         if self._poller:
-            for ensemble in self._environment.members.users_of(name):
+            for ensemble in self._environment.ensembles.users_of(name):
                 self._poller.retry(ensemble)
 
     def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
         """An ensemble is only as ready as its members."""
         states = record.states()
-        for version, slot in record.ready.items():
-            if slot.model.has_members and not self._stopped:
+        for version, loaded in record.ready.items():
+            if loaded.model.is_ensemble and not self._stopped:
                 try:
-                    slot.model.resolve_members()
+                    loaded.model.resolve_members()
                 except Error as error:
                     states[version] = VersionState(state=ModelState.UNAVAILABLE, reason=str(error))
         return states
@@ -301,6 +265,26 @@ class Repository(Supervisor):
             if (self._environment.root / name).is_dir():
                 return ModelUnavailable(f"model {name!r} is in the repository, but is not loaded")
         return super()._unknown(name)
+
+
+def dispatcher_of(repo: Repository) -> Dispatcher:
+    """For the server, which looks a request up before it starts a task for it. Not public."""
+    return repo._dispatcher
+
+
+def unused_members(repo: Repository, name: str) -> list[str]:
+    """Return the models that were loaded for this ensemble, and that no other uses. Not public."""
+    with repo._lock:
+        members_of = {
+            record.name: {
+                step.model
+                for loaded in record.ready.values()
+                if loaded.model.is_ensemble
+                for step in loaded.model.steps
+            }
+            for record in repo._records.values()
+        }
+    return repo._environment.ensembles.unused_without(name, members_of)
 
 
 def _first_models(root: Path, control: str, load_models: str | Iterable[str]) -> list[str]:

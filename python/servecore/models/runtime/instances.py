@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 class Instance:
-    """Runs on its caller's thread, or on one of its own if it is bound to some cores."""
+    """Runs on its caller's thread, unless it is pinned to cores: then it has its own thread."""
 
     def __init__(
         self, backend: type[Backend], spec: InstanceSpec, cores: frozenset[int] | None
@@ -25,11 +25,11 @@ class Instance:
         self._thread = ThreadPoolExecutor(1, "servecore-instance") if cores else None
         self._pid = os.getpid()
         try:
-            if cores:  # threads that the backend starts inherit this
+            if cores:  # threads that the backend starts inherit the affinity
                 self._run(os.sched_setaffinity, 0, cores)
             self.backend = self._run(backend, spec)
         except BaseException:
-            self._end_thread()
+            self._stop_thread()
             raise
 
     def infer(
@@ -40,28 +40,30 @@ class Instance:
         if not self.backend.takes_device_tensors:
             inputs = host_copies(inputs)
         if self._thread:
-            return self._run(Streams().run, self._infer_to_the_end, inputs, outputs, parameters)
-        return self._infer_to_the_end(inputs, outputs, parameters)
+            return self._run(
+                Streams().run, self._infer_and_synchronise, inputs, outputs, parameters
+            )
+        return self._infer_and_synchronise(inputs, outputs, parameters)
 
     def close(self) -> None:
         try:
             self._run(self.backend.close)
         finally:
-            self._end_thread()
+            self._stop_thread()
 
-    def _infer_to_the_end(
+    def _infer_and_synchronise(
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
     ) -> Tensors:
-        """The next request may be on another stream, and must not overlap this one's kernels."""
-        made = self.backend.infer(inputs, outputs, parameters)
-        if isinstance(made, Mapping):  # the signature reports anything else
-            wait_for(made.values())
-        return made
+        """Wait for the kernels to finish, since the next request may use another CUDA stream."""
+        returned = self.backend.infer(inputs, outputs, parameters)
+        if isinstance(returned, Mapping):  # otherwise `Signature.check_outputs` raises
+            wait_for(returned.values())
+        return returned
 
     def _run(self, function: Callable[..., Result], *args: Any) -> Result:
         return self._thread.submit(function, *args).result() if self._thread else function(*args)
 
-    def _end_thread(self) -> None:
+    def _stop_thread(self) -> None:
         if self._thread:
             self._thread.shutdown()
 
@@ -82,49 +84,49 @@ class InstancePool:
     def infer(
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
     ) -> Tensors:
-        instance = self._take()
+        instance = self._acquire()
         try:
             return instance.infer(inputs, outputs, parameters)
         finally:
-            self._give(instance)
+            self._release(instance)
 
     def close(self) -> None:
-        with contextlib.ExitStack() as closing:  # one failure does not skip the others
+        with contextlib.ExitStack() as closing:  # close them all, even if one raises
             for instance in self.all:
                 closing.callback(instance.close)
 
     def _after_fork(self) -> None:
-        """The requests of the parent's other threads will never give their instances back."""
+        """Instances that the parent's other threads were using will never be released here."""
         self._lock = threading.Lock()
         self._waiting.clear()
         self._all_lost = not self._idle
 
-    def _take(self) -> Instance:
+    def _acquire(self) -> Instance:
         with self._lock:
             if self._idle:
                 return self._idle.pop()
             if self._all_lost:
                 raise forks.lost("the requests that hold all of this model's instances")
-            turn, handed = waiter = threading.Lock(), list[Instance]()
-            turn.acquire()
+            ready, received = waiter = threading.Lock(), list[Instance]()
+            ready.acquire()
             self._waiting.append(waiter)
         try:
-            turn.acquire()
-        except BaseException:  # interrupted: give up our place, or the instance if it has come
+            ready.acquire()
+        except BaseException:  # interrupted: leave the queue, or return an instance just received
             with self._lock:
-                if not handed:
+                if not received:
                     self._waiting.remove(waiter)
-            if handed:
-                self._give(handed[0])
+            if received:
+                self._release(received[0])
             raise
-        return handed[0]
+        return received[0]
 
-    def _give(self, instance: Instance) -> None:
+    def _release(self, instance: Instance) -> None:
         # Handing it over directly stops a busy thread from taking it back before a waiter wakes.
         with self._lock:
             if not self._waiting:
                 self._idle.append(instance)
                 return
-            turn, handed = self._waiting.popleft()
-            handed.append(instance)
-            turn.release()
+            ready, received = self._waiting.popleft()
+            received.append(instance)
+            ready.release()

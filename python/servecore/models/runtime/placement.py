@@ -15,7 +15,7 @@ _MAX_INSTANCES = 1024  # of one group on one device
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
-class Place:
+class InstancePlacement:
     instance_name: str
     gpu: int | None
     cores: frozenset[int] | None
@@ -45,15 +45,17 @@ def compute_capabilities() -> list[float]:
     ]
 
 
-class Placement:
+class PlacementPolicy:
     def __init__(
         self, host_policies: Mapping[str, Mapping[str, Any]], min_compute_capability: float
     ) -> None:
         self._cores = {name: _cores_of(name, policy) for name, policy in host_policies.items()}
         self._min_capability = float(min_compute_capability)
 
-    def places(self, name: str, config: Config, *, prefers_gpu: bool) -> list[Place]:
-        places = []
+    def place_instances(
+        self, name: str, config: Config, *, prefers_gpu: bool
+    ) -> list[InstancePlacement]:
+        placements = []
         for index, group in enumerate(config.get("instance_group", [{}])):
             count, policy = group.get("count", 1), group.get("host_policy")
             if not 1 <= count <= _MAX_INSTANCES:
@@ -63,15 +65,15 @@ class Placement:
                     f"instance_group names {policy!r}, which is not in host_policies"
                 )
             gpus = [gpu for gpu in self._devices(group, prefers_gpu) for _ in range(count)]
-            places += [
-                Place(
+            placements += [
+                InstancePlacement(
                     instance_name=f"{group.get('name', f'{name}_{index}')}_{number}",
                     gpu=gpu,
                     cores=self._cores.get(policy or ("cpu" if gpu is None else f"gpu_{gpu}")),
                 )
                 for number, gpu in enumerate(gpus)
             ]
-        return places
+        return placements
 
     def _devices(self, group: Config, prefers_gpu: bool) -> list[int | None]:
         kind, named = group.get("kind", "KIND_AUTO"), group.get("gpus", [])

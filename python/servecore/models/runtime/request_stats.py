@@ -13,21 +13,23 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-# A tally's places. A hit changes only the first three.
-HITS, HIT_NS, LAST_AT, OTHER_SUCCESSES, OTHER_NS, MISSES, MISS_NS = range(7)
+# Indexes into a version's counters. A hit changes only the first three.
+# COMPUTED counts the successes that ran the model, and MISSES those of them that used the cache.
+HITS, HIT_NS, LAST_AT, COMPUTED, COMPUTED_NS, MISSES, MISS_NS = range(7)
 ROWS, EXECUTIONS, QUEUE_NS, COMPUTE_NS, FAILURE_NS, LOAD_NS = range(7, 13)
 REJECTED, CANCELED, BACKEND, OTHER = range(13, 17)
 _REASONS = {"REJECTED": REJECTED, "CANCELED": CANCELED, "BACKEND": BACKEND, "OTHER": OTHER}
 _LAYOUT = struct.Struct("17q")
 
-_RETIRED_KEPT = 16  # for each model, since another worker may still serve them
+# How many of a model's retired versions keep their counters. Another worker may still serve them.
+_RETIRED_KEPT = 16
 
-Tally = Any  # a list of ints, or a view of a file; one `+=` on either is atomic under the GIL
+Counters = Any  # a list of ints, or a view of a mapped file; one `+=` is atomic under the GIL
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class RequestStats:
-    """One version's requests. A hit is a success, and no execution."""
+    """One version's requests. A hit counts as a success, but not as an execution."""
 
     successes: int
     success_ns: int
@@ -42,40 +44,43 @@ class RequestStats:
     queue_ns: int
     compute_ns: int
     load_ns: int
-    last_request: float | None  # as time.time() has it
+    last_request: float | None  # in seconds since the epoch
 
 
-class Tallies:
+class StatsRegistry:
+    """With a folder, each worker keeps each version's counters in a small file of its own."""
+
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._lock = threading.Lock()
-        self._ours: dict[str, dict[int, Tally]] = {}
+        self._local: dict[str, dict[int, Counters]] = {}
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
 
-    def open(self, name: str, version: int, *, serving: Collection[int]) -> Tally:
-        """A reload carries on with its version's tally."""
+    def open(self, name: str, version: int, *, serving: Collection[int]) -> Counters:
+        """Return a version's counters. A version that is loaded again keeps the same ones."""
         with self._lock:
-            versions = self._ours.setdefault(name, {})
+            versions = self._local.setdefault(name, {})
             retired = [old for old in versions if old not in serving and old != version]
             for old in retired[:-_RETIRED_KEPT]:
                 del versions[old]
                 if self._folder:
-                    shutil.rmtree(self._place(name, old), ignore_errors=True)
+                    shutil.rmtree(self._folder_of(name, old), ignore_errors=True)
             if version not in versions:
                 versions[version] = self._new(name, version)
             return versions[version]
 
-    def read(self, name: str, version: int, ours: Tally) -> RequestStats:
-        tallies = [tuple(ours)]
+    def read(self, name: str, version: int, local: Counters) -> RequestStats:
+        """Sum the counters of every worker. `local` are those of this process."""
+        by_worker = [tuple(local)]
         if self._folder:
-            tallies = _read_files(self._place(name, version)) or tallies
-        places = list(zip(*tallies, strict=True))
-        total, last_at = [sum(place) for place in places], max(places[LAST_AT])
+            by_worker = _read_files(self._folder_of(name, version)) or by_worker
+        columns = list(zip(*by_worker, strict=True))
+        total, last_at = [sum(column) for column in columns], max(columns[LAST_AT])
         return RequestStats(
-            successes=total[HITS] + total[OTHER_SUCCESSES],
-            success_ns=total[HIT_NS] + total[OTHER_NS],
-            failures={reason: total[place] for reason, place in _REASONS.items()},
+            successes=total[HITS] + total[COMPUTED],
+            success_ns=total[HIT_NS] + total[COMPUTED_NS],
+            failures={reason: total[index] for reason, index in _REASONS.items()},
             failure_ns=total[FAILURE_NS],
             hits=total[HITS],
             hit_ns=total[HIT_NS],
@@ -85,30 +90,30 @@ class Tallies:
             inferences=total[ROWS],
             queue_ns=total[QUEUE_NS],
             compute_ns=total[COMPUTE_NS],
-            load_ns=max(places[LOAD_NS]),
+            load_ns=max(columns[LOAD_NS]),
             last_request=time.time() - (time.perf_counter_ns() - last_at) / 1e9
             if last_at
             else None,
         )
 
-    def _new(self, name: str, version: int) -> Tally:
+    def _new(self, name: str, version: int) -> Counters:
         if not self._folder:
             return list(_LAYOUT.unpack(bytes(_LAYOUT.size)))
-        place = self._place(name, version)
-        place.mkdir(exist_ok=True)
+        folder = self._folder_of(name, version)
+        folder.mkdir(exist_ok=True)
         # A file outlives its worker, so that the totals never fall.
-        with open(place / os.urandom(8).hex(), "x+b", buffering=0) as file:
+        with open(folder / os.urandom(8).hex(), "x+b", buffering=0) as file:
             file.write(bytes(_LAYOUT.size))
             return memoryview(mmap.mmap(file.fileno(), _LAYOUT.size)).cast("q")
 
-    def _place(self, name: str, version: int) -> Path:
+    def _folder_of(self, name: str, version: int) -> Path:
         assert self._folder is not None
         return self._folder / f"v1-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}-{version}"
 
 
-def _read_files(place: Path) -> list[tuple[int, ...]]:
-    tallies = []
-    for path in place.glob("*"):
+def _read_files(folder: Path) -> list[tuple[int, ...]]:
+    by_worker = []
+    for path in folder.glob("*"):
         with contextlib.suppress(OSError, struct.error):  # being made or removed
-            tallies.append(_LAYOUT.unpack(path.read_bytes()))
-    return tallies
+            by_worker.append(_LAYOUT.unpack(path.read_bytes()))
+    return by_worker

@@ -1,4 +1,7 @@
-"""The versions that one request to an ensemble runs on. Its key and its steps use the same ones."""
+"""The member versions that one request to an ensemble runs on.
+
+They are resolved once, so that the request's key names the same versions that its steps use.
+"""
 
 from collections.abc import Iterable
 
@@ -6,17 +9,14 @@ from servecore.models.lifecycle.loaded_version import LoadedVersion
 
 
 class ResolvedMembers:
-    __slots__ = ("identity", "slots", "steps")
+    __slots__ = ("identity", "steps", "versions")
 
     def __init__(self, steps: Iterable[tuple[LoadedVersion, "ResolvedMembers | None"]]) -> None:
-        self.steps = tuple(steps)  # each step's version, and its own cast if it is an ensemble
-        self.slots: list[LoadedVersion] = []
-        for slot, inner in self.steps:
-            self.slots += [slot, *(inner.slots if inner else ())]
-        self.identity = tuple([(slot.version, slot.fingerprint) for slot in self.slots])
+        self.steps = tuple(steps)  # each step's version, and its members if it is an ensemble too
+        self.versions: list[LoadedVersion] = []  # at every depth
+        for loaded, nested in self.steps:
+            self.versions += [loaded, *(nested.versions if nested else ())]
+        self.identity = tuple([(loaded.version, loaded.fingerprint) for loaded in self.versions])
 
-    def is_current(self) -> bool:
-        """Whether no member is being replaced."""
-        return not any(
-            (model := slot.model) is None or slot.retired or model.superseded for slot in self.slots
-        )
+    def any_superseded(self) -> bool:
+        return any(loaded.superseded for loaded in self.versions)

@@ -23,16 +23,16 @@ Tensor = Any  # a NumPy array or a device tensor
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class TensorSpec:
-    """Shapes leave out the batch axis, and have -1 for any extent."""
+    """Shapes leave out the batch axis. -1 stands for any size."""
 
     data_type: str
-    outside: Shape  # as the caller sees it
-    inside: Shape  # as the backend does; it differs if the config reshapes
+    dims: Shape  # as the caller sees it
+    backend_dims: Shape  # as the backend sees it, which differs if the config has a `reshape`
     optional: bool
 
 
 class Signature:
-    """A config that declares no inputs, or no outputs, accepts any."""
+    """A model's inputs and outputs. If the config declares none of a kind, any are accepted."""
 
     def __init__(self, config: Config) -> None:
         self.max_batch_size: int = config.get("max_batch_size", 0)
@@ -43,7 +43,8 @@ class Signature:
     def check_inputs(self, given: object) -> tuple[Tensors, int | None]:
         """Return the inputs as the backend takes them, and the batch size if the model batches.
 
-        They are in the config's order, or else sorted: a cache key ignores the request's order.
+        The inputs come in the config's order, or sorted if it declares none. A cache key ignores
+        the order in the request, so the model must not be able to see it.
         """
         if not isinstance(given, Mapping):
             raise InvalidRequest(f"inputs must be a dict of arrays, not {type(given).__name__}")
@@ -59,9 +60,9 @@ class Signature:
                 continue
             array = _as_tensor(name, given[name])
             if declared := self.inputs.get(name):
-                if fault := self._fault(array, declared.data_type, declared.outside):
-                    raise InvalidRequest(f"input {name!r} {fault}")
-                array = self._reshape(array, declared.outside, declared.inside)
+                if mismatch := self._mismatch(array, declared.data_type, declared.dims):
+                    raise InvalidRequest(f"input {name!r} {mismatch}")
+                array = self._reshape(array, declared.dims, declared.backend_dims)
             elif not getattr(array.dtype, "isnative", True):
                 raise InvalidRequest(
                     f"input {name!r} has dtype {array.dtype}, but the native byte order is expected"
@@ -77,21 +78,23 @@ class Signature:
                 raise InvalidRequest(f"there is no output {name!r}; there are {list(self.outputs)}")
         return wanted or list(self.outputs)
 
-    def check_outputs(self, made: Tensors, wanted: Sequence[str], batch: int | None) -> Tensors:
-        if not isinstance(made, Mapping):
-            raise InferenceError(f"the model returned {type(made).__name__}, not a dict of arrays")
+    def check_outputs(self, returned: Tensors, wanted: Sequence[str], batch: int | None) -> Tensors:
+        if not isinstance(returned, Mapping):
+            raise InferenceError(
+                f"the model returned {type(returned).__name__}, not a dict of arrays"
+            )
         outputs = {}
-        for name in wanted or made:
-            if name not in made:
+        for name in wanted or returned:
+            if name not in returned:
                 error = InferenceError if self.outputs else InvalidRequest
-                raise error(f"the model returned no output {name!r}, only {list(made)}")
-            array = plain(made[name])
+                raise error(f"the model returned no output {name!r}, only {list(returned)}")
+            array = plain(returned[name])
             if not on_device(array):
                 _check_plain(name, array)
             if spec := self.outputs.get(name):
-                if fault := self._fault(array, spec.data_type, spec.inside):
-                    raise InferenceError(f"output {name!r} {fault}")
-                array = self._reshape(array, spec.inside, spec.outside)
+                if mismatch := self._mismatch(array, spec.data_type, spec.backend_dims):
+                    raise InferenceError(f"output {name!r} {mismatch}")
+                array = self._reshape(array, spec.backend_dims, spec.dims)
             if batch is not None and array.shape[:1] != (batch,):
                 raise InferenceError(
                     f"output {name!r} has shape {list(array.shape)}, for a batch of {batch}"
@@ -99,7 +102,7 @@ class Signature:
             outputs[name] = array
         return outputs
 
-    def _fault(self, array: Tensor, data_type: str, dims: Shape) -> str | None:
+    def _mismatch(self, array: Tensor, data_type: str, dims: Shape) -> str | None:
         if data_type_in(array) != data_type:
             dtype = dtype_name(array) if on_device(array) else array.dtype
             return f"has dtype {dtype}, but {data_type} ({numpy_dtype(data_type)}) is expected"
@@ -142,27 +145,27 @@ def _specs(config: Config, kind: str) -> dict[str, TensorSpec]:
             raise InvalidConfig(f"each {kind} needs a name of its own; got {name!r}")
         if not isinstance(entry.get("data_type"), str):
             raise InvalidConfig(f"{kind} {name!r} has no valid data_type")
-        outside = tuple(map(int, entry.get("dims", [])))
-        inside = (
-            tuple(map(int, entry["reshape"].get("shape", []))) if "reshape" in entry else outside
+        dims = tuple(map(int, entry.get("dims", [])))
+        backend_dims = (
+            tuple(map(int, entry["reshape"].get("shape", []))) if "reshape" in entry else dims
         )
-        if min((*outside, *inside), default=0) < -1:
+        if min((*dims, *backend_dims), default=0) < -1:
+            raise InvalidConfig(f"{kind} {name!r} has dims {list(dims)}; only -1 may be negative")
+        if _fixed_runs(dims) != _fixed_runs(backend_dims):
             raise InvalidConfig(
-                f"{kind} {name!r} has dims {list(outside)}; only -1 may be negative"
+                f"{kind} {name!r} cannot reshape {list(dims)} to {list(backend_dims)}"
             )
-        if _fixed_runs(outside) != _fixed_runs(inside):
-            raise InvalidConfig(f"{kind} {name!r} cannot reshape {list(outside)} to {list(inside)}")
         specs[name] = TensorSpec(
             data_type=entry["data_type"],
-            outside=outside,
-            inside=inside,
+            dims=dims,
+            backend_dims=backend_dims,
             optional=entry.get("optional", False),
         )
     return specs
 
 
 def _fixed_runs(shape: Shape) -> list[int]:
-    """The number of elements between each pair of variable extents, which a reshape must keep."""
+    """Return the element counts between the variable axes, which a reshape must preserve."""
     cuts = [-1, *(axis for axis, extent in enumerate(shape) if extent == -1), len(shape)]
     return [math.prod(shape[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
 

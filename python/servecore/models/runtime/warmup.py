@@ -1,4 +1,4 @@
-"""The requests of a config's `model_warmup`."""
+"""Builds the inputs that a config's `model_warmup` describes."""
 
 import math
 from pathlib import Path

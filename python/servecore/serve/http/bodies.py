@@ -1,30 +1,32 @@
-"""Request and response bodies, within limits. Memory is taken only for bytes that have arrived."""
+"""Reads, decompresses and parses bodies, within limits. Only bytes that arrive take memory."""
 
 import asyncio
 import json
 import re
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope
+from starlette.types import Receive
 
 from servecore.errors import InvalidRequest
-from servecore.serve.http.errors import Refusal, brief
+from servecore.serve.errors import brief
+from servecore.serve.http.statuses import HttpError
 
 Headers = dict[bytes, bytes]
 
-_PATIENCE_SECONDS = 30.0  # for the next piece of a body
+_READ_TIMEOUT_SECONDS = 30.0  # for the next piece of a body
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _INFLATE_BYTES = 1 << 20
 _ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
-# Each list or object costs some 30 times its bytes, and real data has few.
-_FREE_CONTAINERS = 1 << 16
+# A parsed list or object takes about 30 times its JSON in memory, so their number is limited.
+_MIN_ALLOWED_CONTAINERS = 1 << 16
 _BYTES_PER_CONTAINER = 32
 
 
-def headers_of(scope: Scope) -> Headers:
-    """A header that is repeated means the list of its values."""
+def headers_of(scope: Mapping[str, Any]) -> Headers:
+    """The values of a repeated header are joined with commas, as HTTP defines."""
     if len(headers := dict(scope["headers"])) == len(scope["headers"]):
         return headers
     values: dict[bytes, list[bytes]] = {}
@@ -34,21 +36,21 @@ def headers_of(scope: Scope) -> Headers:
 
 
 async def read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
-    if (declared := length_in(headers, b"content-length")) and declared > limit:
-        raise _too_large("the body", limit)
+    check_size((declared := length_in(headers, b"content-length")) or 0, limit)
     pieces, size, clock = [], 0, asyncio.get_running_loop().time
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS) as deadline:
+        async with asyncio.timeout(_READ_TIMEOUT_SECONDS) as deadline:
             while (message := await receive())["type"] == "http.request":
                 pieces.append(message.get("body", b""))
-                if (size := size + len(pieces[-1])) > limit:
-                    raise _too_large("the body", limit)
+                check_size(size := size + len(pieces[-1]), limit)
                 if not message.get("more_body"):
                     return b"".join(pieces)
-                deadline.reschedule(clock() + _PATIENCE_SECONDS)
+                deadline.reschedule(clock() + _READ_TIMEOUT_SECONDS)
     except TimeoutError:
         promised = f", but Content-Length is {declared}" if declared else ""
-        raise Refusal(408, f"the body stopped after {size} bytes{promised}", closes=True) from None
+        raise HttpError(
+            408, f"the body stopped after {size} bytes{promised}", closes=True
+        ) from None
     raise ClientDisconnect
 
 
@@ -67,14 +69,13 @@ def decompress(body: bytes, headers: Headers, limit: int) -> bytes:
     if coding == "identity":
         return body
     if coding not in _WINDOW_BITS:
-        raise Refusal(415, f"Content-Encoding must be gzip or deflate, not {brief(coding)}")
+        raise HttpError(415, f"Content-Encoding must be gzip or deflate, not {brief(coding)}")
     stream, pieces, size = zlib.decompressobj(_WINDOW_BITS[coding]), [], 0
     try:
         for start in range(0, len(body), _INFLATE_BYTES):
             unread = body[start : start + _INFLATE_BYTES]
             while piece := stream.decompress(unread, _INFLATE_BYTES):
-                if (size := size + len(piece)) > limit:
-                    raise _too_large("the decompressed body", limit)
+                check_size(size := size + len(piece), limit, "the decompressed body")
                 pieces.append(piece)
                 unread = stream.unconsumed_tail
             if stream.unused_data:
@@ -96,9 +97,9 @@ def compress(body: bytes, coding: str) -> bytes:
 
 
 def parse_object(text: bytes, limit: int) -> dict[str, Any]:
-    most = max(_FREE_CONTAINERS, limit // _BYTES_PER_CONTAINER)
-    if len(text) > most and text.count(b"[") + text.count(b"{") > most:
-        raise Refusal(413, f"the JSON has over {most} brackets; send flat or binary data")
+    allowed = max(_MIN_ALLOWED_CONTAINERS, limit // _BYTES_PER_CONTAINER)
+    if len(text) > allowed and text.count(b"[") + text.count(b"{") > allowed:
+        raise HttpError(413, f"the JSON has over {allowed} brackets; send flat or binary data")
     try:
         parsed = json.loads(text)
     except RecursionError:
@@ -129,5 +130,6 @@ def field(parent: dict[str, Any], name: str, kind: type, default: Any, where: st
     raise InvalidRequest(f'"{name}"{where} must be {_JSON_NAMES[kind]}, but {found}')
 
 
-def _too_large(what: str, limit: int) -> Refusal:
-    return Refusal(413, f"{what} is larger than the limit of {limit} bytes")
+def check_size(size: int, limit: int, what: str = "the body") -> None:
+    if size > limit:
+        raise HttpError(413, f"{what} is larger than the limit of {limit} bytes")

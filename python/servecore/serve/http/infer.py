@@ -1,26 +1,34 @@
-"""The inference route. It is plain ASGI, because request objects would cost more than a hit."""
+"""The inference route. It is plain ASGI, because Starlette's objects would cost more than a hit.
+
+A request goes down once, from `start` to the service, and comes back once, as a `Reply`. Each step
+returns its result directly if it can, and otherwise a coroutine that finishes the request. So a
+small hit is answered with no task, and a miss carries on from where its lookup ended.
+"""
 
 import asyncio
 import json
 import logging
 import re
+from collections.abc import Coroutine
 from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from servecore.errors import Error
-from servecore.models import Outputs, Repository
-from servecore.models.runtime.inference import PendingRequest
+from servecore.models import Outputs
+from servecore.serve.errors import message_of
 from servecore.serve.http import bodies
-from servecore.serve.http.errors import Refusal, message_of, status_of
+from servecore.serve.http.bodies import Headers
 from servecore.serve.http.messages import Head, format_response, parse_head, parse_inputs, parse_raw
+from servecore.serve.http.statuses import HttpError, status_of
+from servecore.serve.service import Execution, Service
 
 log = logging.getLogger("servecore")
 
-Reply = tuple[bytes, list[tuple[bytes, bytes]]]
+Reply = tuple[int, list[tuple[bytes, bytes]], bytes]  # the status, the headers and the body
+PendingReply = Coroutine[Any, Any, Reply]
 
-_FOUND = "servecore.found"  # in a scope: the head, and the result of a lookup that has been counted
 _JSON_LENGTH = b"inference-header-content-length"
 _NO_CACHE = re.compile(rb"(?:^|,)\s*no-cache\s*(?:,|$)", re.IGNORECASE)
 _JSON = b"content-type", b"application/json"
@@ -29,113 +37,112 @@ _CACHE_STATUS = {
     True: (b"cache-status", b"servecore; hit"),
     False: (b"cache-status", b"servecore; fwd=miss"),
 }
-_LONG_WORK_BYTES = 1 << 16  # of JSON or compression, beyond which a thread does it
-_LONG_WORK_STRINGS = 1 << 11
+# Beyond either of these, a thread does the parsing or formatting, so that the loop keeps running.
+_MAX_INLINE_BYTES = 1 << 16  # of JSON, or of data to compress
+_MAX_INLINE_STRINGS = 1 << 11
 
 
-class Infer:
-    def __init__(self, repo: Repository, *, max_body: int, max_queue: int) -> None:
-        self._repo, self._max_body, self._max_queue = repo, max_body, max_queue
+class InferRoute:
+    def __init__(self, service: Service, *, max_body: int) -> None:
+        self._service, self._max_body = service, max_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         names = scope["path_params"]
-        await self.answer(names["name"], names.get("version"), scope, receive, send)
+        await self.handle(names["name"], names.get("version"), scope, receive, send)
 
-    async def answer(
+    async def handle(
         self, name: str, version: str | None, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        try:
-            status, (body, headers) = 200, await self._reply(name, version, scope, receive)
-        except ClientDisconnect:
-            return
-        except Exception as error:
-            status, message = status_of(error), message_of(error)
-            if status == 500:
-                is_known = isinstance(error, Error)
-                log.error("a request to %r failed: %r", name, message, exc_info=not is_known)
-            body, headers = json.dumps({"error": message}).encode(), [_JSON]
-            if isinstance(error, Refusal) and error.closes:
-                headers.append((b"connection", b"close"))
-        headers.append((b"content-length", b"%d" % len(body)))
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        await send_reply(name, self._read(name, version, bodies.headers_of(scope), receive), send)
 
-    def answer_hit(self, name: str, version: str | None, scope: Scope, body: bytes) -> Reply | None:
-        """Answer a small hit with no task. For anything else, `answer` must get the same scope."""
-        headers = bodies.headers_of(scope)
-        if b"content-encoding" in headers or len(body) > self._max_body:
-            return None
+    def start(
+        self, name: str, version: str | None, headers: Headers, body: bytes
+    ) -> Reply | PendingReply:
+        """Take a request whose whole body has arrived as far as it can go without waiting."""
         try:
             json_length = bodies.length_in(headers, _JSON_LENGTH)
-            if json_length == 0 or (json_length or len(body)) > _LONG_WORK_BYTES:
-                return None
-            if (head := parse_head(body, json_length, self._max_body)).strings > _LONG_WORK_STRINGS:
-                return None
-            found = self._look_up(name, version, headers, head, parse_inputs(head, body))
-            scope[_FOUND] = head, found
-            coding = bodies.accepted_coding(headers)
-            if isinstance(found, PendingRequest) or _is_long_work(head, found, coding):
-                return None
-            return _format(name, head, found, coding)
-        except Exception:  # `answer` will meet it again, and report it
-            return None
-
-    async def _reply(self, name: str, version: str | None, scope: Scope, receive: Receive) -> Reply:
-        headers = bodies.headers_of(scope)
-        if _FOUND in scope:
-            head, found = scope.pop(_FOUND)
-        else:
-            head, inputs = await self._read(name, version, headers, receive)
-            found = self._look_up(name, version, headers, head, inputs)
-        if isinstance(found, PendingRequest):
-            found = await self._repo._async_run(found, version, self._max_queue)
-        coding = bodies.accepted_coding(headers)
-        if _is_long_work(head, found, coding):
-            return await asyncio.to_thread(_format, name, head, found, coding)
-        return _format(name, head, found, coding)
+            bodies.check_size(len(body), self._max_body)
+            if b"content-encoding" in headers or (
+                json_length != 0 and (json_length or len(body)) > _MAX_INLINE_BYTES
+            ):
+                return self._parse_in_thread(name, version, headers, body)
+            if json_length == 0:
+                head, inputs = parse_raw(body, self._service.signature(name, version))
+            else:
+                head = parse_head(body, json_length, self._max_body)
+                if head.strings > _MAX_INLINE_STRINGS:
+                    return self._parse_in_thread(name, version, headers, body)
+                inputs = parse_inputs(head, body)
+            return self._infer(name, version, headers, head, inputs)
+        except Exception as error:
+            return _error_reply(name, error)
 
     async def _read(
-        self, name: str, version: str | None, headers: bodies.Headers, receive: Receive
-    ) -> tuple[Head, dict[str, Any]]:
-        json_length = bodies.length_in(headers, _JSON_LENGTH)
+        self, name: str, version: str | None, headers: Headers, receive: Receive
+    ) -> Reply:
         body = await bodies.read_body(receive, headers, self._max_body)
-        if b"content-encoding" in headers:
-            body = await asyncio.to_thread(bodies.decompress, body, headers, self._max_body)
-        if json_length == 0:
-            with self._repo.acquire(name, version) as held:
-                head, inputs = parse_raw(body, held.model.signature)
-        elif (json_length or len(body)) > _LONG_WORK_BYTES:
-            head = await asyncio.to_thread(parse_head, body, json_length, self._max_body)
-            inputs = await asyncio.to_thread(parse_inputs, head, body)
-        elif (head := parse_head(body, json_length, self._max_body)).strings > _LONG_WORK_STRINGS:
-            inputs = await asyncio.to_thread(parse_inputs, head, body)
-        else:
-            inputs = parse_inputs(head, body)
-        return head, inputs
+        return await _resolved(self.start(name, version, headers, body))
 
-    def _look_up(
-        self,
-        name: str,
-        version: str | None,
-        headers: bodies.Headers,
-        head: Head,
-        inputs: dict[str, Any],
-    ) -> Outputs | PendingRequest:
+    async def _parse_in_thread(
+        self, name: str, version: str | None, headers: Headers, body: bytes
+    ) -> Reply:
+        def parse() -> tuple[Head, dict[str, Any]]:
+            plain = bodies.decompress(body, headers, self._max_body)
+            if (json_length := bodies.length_in(headers, _JSON_LENGTH)) == 0:
+                return parse_raw(plain, self._service.signature(name, version))
+            head = parse_head(plain, json_length, self._max_body)
+            return head, parse_inputs(head, plain)
+
+        head, inputs = await asyncio.to_thread(parse)
+        return await _resolved(self._infer(name, version, headers, head, inputs))
+
+    def _infer(
+        self, name: str, version: str | None, headers: Headers, head: Head, inputs: dict[str, Any]
+    ) -> Reply | PendingReply:
         fresh = b"cache-control" in headers and bool(_NO_CACHE.search(headers[b"cache-control"]))
-        return self._repo._look_up(name, version, inputs, head.outputs, head.parameters, fresh)
+        coding = bodies.accepted_coding(headers)
+        found = self._service.infer(name, version, inputs, head.outputs, head.parameters, fresh)
+        if isinstance(found, Outputs) and not _is_slow_to_format(head, found, coding):
+            return _format(name, head, found, coding)
+        return _await_and_format(name, head, found, coding)
 
 
-def _is_long_work(head: Head, outputs: Outputs, coding: str | None) -> bool:
+async def send_reply(name: str, pending: PendingReply, send: Send) -> None:
+    try:
+        status, headers, body = await pending
+    except ClientDisconnect:
+        return
+    except Exception as error:
+        status, headers, body = _error_reply(name, error)
+    headers.append((b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def _resolved(reply: Reply | PendingReply) -> Reply:
+    return reply if isinstance(reply, tuple) else await reply
+
+
+async def _await_and_format(
+    name: str, head: Head, found: Outputs | Execution, coding: str | None
+) -> Reply:
+    outputs = found if isinstance(found, Outputs) else await found
+    if _is_slow_to_format(head, outputs, coding):
+        return await asyncio.to_thread(_format, name, head, outputs, coding)
+    return _format(name, head, outputs, coding)
+
+
+def _is_slow_to_format(head: Head, outputs: Outputs, coding: str | None) -> bool:
     """Copying numbers is quick at any size. JSON, compression and many strings are not."""
     size = 0
     for array in outputs.values():
-        if getattr(array.dtype, "kind", "f") in "OSUT":  # PyTorch's dtypes have no kind
-            if array.size > _LONG_WORK_STRINGS:
+        if getattr(array.dtype, "kind", "f") in "OSUT":  # PyTorch's dtypes have no `kind`
+            if array.size > _MAX_INLINE_STRINGS:
                 return True
             size += sum(map(len, array.flat))
         else:
             size += array.nbytes
-    return size > _LONG_WORK_BYTES and (coding is not None or not head.is_all_binary)
+    return size > _MAX_INLINE_BYTES and (coding is not None or not head.is_all_binary)
 
 
 def _format(name: str, head: Head, outputs: Outputs, coding: str | None) -> Reply:
@@ -146,4 +153,14 @@ def _format(name: str, head: Head, outputs: Outputs, coding: str | None) -> Repl
     if coding:
         body = bodies.compress(body, coding)
         headers.append((b"content-encoding", coding.encode()))
-    return body, headers
+    return 200, headers, body
+
+
+def _error_reply(name: str, error: Exception) -> Reply:
+    status, message, headers = status_of(error), message_of(error), [_JSON]
+    if status == 500:
+        traceback = None if isinstance(error, Error) else error
+        log.error("a request to %r failed: %r", name, message, exc_info=traceback)
+    if isinstance(error, HttpError) and error.closes:
+        headers.append((b"connection", b"close"))
+    return status, headers, json.dumps({"error": message}).encode()

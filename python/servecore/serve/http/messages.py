@@ -13,12 +13,14 @@ from servecore.models import Outputs
 from servecore.models.backends.device_tensors import host_copies
 from servecore.models.config.datatypes import numpy_dtype
 from servecore.models.runtime.signature import Signature
+from servecore.serve import datatypes
+from servecore.serve.errors import brief
 from servecore.serve.http import tensors
 from servecore.serve.http.bodies import field, parse_object
-from servecore.serve.http.errors import Refusal, brief
+from servecore.serve.http.statuses import HttpError
 
-_MOST_TENSORS = 4096
-_REMEMBERED_BYTES = 2048
+_MAX_TENSORS = 4096
+_MAX_CACHED_HEAD_BYTES = 2048
 _TRANSPORT_PARAMETERS = {"binary_data_output", "priority", "timeout"}
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _UNSUPPORTED = ("classification", "shared_memory_region")
@@ -32,12 +34,12 @@ class _Input:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    data: list[Any] | int  # the elements, or how many of the bytes after the JSON they take
+    data: list[Any] | int  # the elements, or the size of their binary data
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Head:
-    """The JSON part of a request. One may serve many requests, so nothing changes it."""
+    """The parsed JSON part of a request. It is cached and shared, so it must not be changed."""
 
     length: int
     inputs: list[_Input]
@@ -60,8 +62,8 @@ def parse_head(body: bytes, json_length: int | None, limit: int) -> Head:
             f"Inference-Header-Content-Length is {end}, but the body has {len(body)} bytes"
         )
     # With binary tensors, a client sends the same head again and again.
-    remember = end < len(body) and end <= _REMEMBERED_BYTES
-    return (_remembered_head if remember else _parse_head)(body[:end], limit)
+    use_cache = end < len(body) and end <= _MAX_CACHED_HEAD_BYTES
+    return (_cached_head if use_cache else _parse_head)(body[:end], limit)
 
 
 def parse_inputs(head: Head, body: bytes) -> dict[str, Any]:
@@ -88,13 +90,13 @@ def parse_inputs(head: Head, body: bytes) -> dict[str, Any]:
 def parse_raw(body: bytes, signature: Signature) -> tuple[Head, dict[str, Any]]:
     """Read a body that has no JSON: one row of a model's only input."""
     specs = list(signature.inputs.items())
-    if len(specs) != 1 or specs[0][1].outside.count(-1) > 1:
+    if len(specs) != 1 or specs[0][1].dims.count(-1) > 1:
         raise InvalidRequest(
             "Inference-Header-Content-Length is 0, which needs a model that declares one input, "
             "with one variable extent at most"
         )
     name, spec = specs[0]
-    dtype, dims = numpy_dtype(spec.data_type), (1,) * (signature.max_batch_size > 0) + spec.outside
+    dtype, dims = numpy_dtype(spec.data_type), (1,) * (signature.max_batch_size > 0) + spec.dims
     count = 1 if dtype.kind == "O" else len(body) // dtype.itemsize
     shape = tuple(count // (abs(math.prod(dims)) or 1) if n == -1 else n for n in dims)
     if dtype.kind == "O":
@@ -104,13 +106,13 @@ def parse_raw(body: bytes, signature: Signature) -> tuple[Head, dict[str, Any]]:
 
 
 def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, int | None]:
-    """Return the body, and the length of its JSON if binary data follows that."""
-    # Only data goes through the encoder, which takes longer to start than a hit takes.
+    """Return the body, and the length of its JSON part if binary data follows it."""
+    # The JSON is written by hand, because one call of the encoder takes longer than a whole hit.
     described, pieces = [], []
     for name, array in outputs.items():
         if type(array) is not np.ndarray:
             array = host_copies({name: array})[name]
-        if (datatype := tensors.name_of(array.dtype)) is None:
+        if (datatype := datatypes.name_of(array.dtype)) is None:
             raise InferenceError(
                 f"output {name!r} has dtype {array.dtype}, which HTTP cannot carry"
             )
@@ -142,14 +144,14 @@ def _parse_head(text: bytes, limit: int) -> Head:
             )
     inputs = [_parse_input(*named) for named in _entries(request, "inputs", ...).items()]
     strings = sum(math.prod(one.shape) for one in inputs if one.dtype.kind == "O")
-    if strings > tensors.MOST_STRINGS:
-        raise Refusal(413, f"a request may have {tensors.MOST_STRINGS} BYTES elements")
+    if strings > tensors.MAX_STRINGS:
+        raise HttpError(413, f"a request may have {tensors.MAX_STRINGS} BYTES elements")
     binary = field(parameters, "binary_data_output", bool, False)
     outputs = {
         name: field(_options(name, entry), "binary_data", bool, binary)
         for name, entry in _entries(request, "outputs", []).items()
     }
-    ours = _TRANSPORT_PARAMETERS.union(_SEQUENCE_PARAMETERS)
+    reserved = _TRANSPORT_PARAMETERS.union(_SEQUENCE_PARAMETERS)
     return Head(
         length=len(text),
         strings=strings,
@@ -158,17 +160,18 @@ def _parse_head(text: bytes, limit: int) -> Head:
         outputs=list(outputs) or None,
         binary_outputs=outputs,
         binary_by_default=binary,
-        parameters={name: value for name, value in parameters.items() if name not in ours} or None,
+        parameters={name: value for name, value in parameters.items() if name not in reserved}
+        or None,
     )
 
 
-_remembered_head = functools.lru_cache(256)(_parse_head)
+_cached_head = functools.lru_cache(256)(_parse_head)
 
 
 def _entries(request: dict[str, Any], kind: str, default: Any) -> dict[str, dict[str, Any]]:
     listed, entries = field(request, kind, list, default), {}
-    if len(listed) > _MOST_TENSORS:
-        raise Refusal(413, f"a request may have {_MOST_TENSORS} {kind}")
+    if len(listed) > _MAX_TENSORS:
+        raise HttpError(413, f"a request may have {_MAX_TENSORS} {kind}")
     for entry in listed:
         if type(entry) is not dict:
             raise InvalidRequest(f'each of "{kind}" must be an object, not {brief(entry)}')
@@ -189,7 +192,7 @@ def _options(name: str, entry: dict[str, Any]) -> dict[str, Any]:
 def _parse_input(name: str, entry: dict[str, Any]) -> _Input:
     options = _options(name, entry)
     try:
-        dtype = tensors.dtype_named(field(entry, "datatype", str, ...))
+        dtype = datatypes.dtype_named(field(entry, "datatype", str, ...))
         shape = tensors.check_shape(field(entry, "shape", list, ...))
         size = field(options, "binary_data_size", int, None)
         if size is not None and (size < 0 or "data" in entry):

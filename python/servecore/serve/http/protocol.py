@@ -1,62 +1,68 @@
-"""uvicorn's HTTP parser, with a limit on the headers and a short way for small hits."""
+"""uvicorn's HTTP/1.1 protocol, with a limit on the headers and a fast path for small requests."""
 
 import json
 import re
+from http import HTTPStatus
 from typing import Any
 
 from servecore.extras import require
-from servecore.serve.http.infer import Reply
+from servecore.serve.http.bodies import headers_of
+from servecore.serve.http.infer import PendingReply, Reply, send_reply
 
 require("uvicorn", extra="serve")
 require("httptools", extra="serve")
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol  # noqa: E402
 
-_MOST_HEAD_BYTES = 1 << 16
-_ERROR = json.dumps({"error": f"the headers are larger than the limit of {_MOST_HEAD_BYTES} bytes"})
-_REFUSAL = (
+_MAX_HEADER_BYTES = 1 << 16
+_ERROR = json.dumps(
+    {"error": f"the headers are larger than the limit of {_MAX_HEADER_BYTES} bytes"}
+)
+_HEADERS_TOO_LARGE = (
     "HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\n"
     f"content-length: {len(_ERROR)}\r\nconnection: close\r\n\r\n{_ERROR}"
 ).encode()
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _PLAIN_INFER_URL = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
 
 
 class _LimitedHeaders(HttpToolsProtocol):
-    """uvicorn would buffer them without end. They may pass the limit by what one read holds."""
+    """uvicorn alone buffers headers without limit. Ours is checked after each read."""
 
-    _pending = 0  # bytes since the last read that ended some headers or had some of a body
+    _header_bytes = 0  # read since the last end of headers or piece of a body
 
     def data_received(self, data: bytes) -> None:
-        self._pending += len(data)
+        self._header_bytes += len(data)
         super().data_received(data)
-        if self._pending > _MOST_HEAD_BYTES and not self.transport.is_closing():
-            self.transport.write(_REFUSAL)
+        if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.transport.write(_HEADERS_TOO_LARGE)
             self.transport.close()
 
     def on_headers_complete(self) -> None:
-        self._pending = 0
+        self._header_bytes = 0
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._pending = 0
+        self._header_bytes = 0
         super().on_body(body)
 
 
 class Protocol(_LimitedHeaders):
-    """Answers a hit inside the read that brought it, since an ASGI call costs several hits.
+    """Starts an inference request without ASGI, which costs several times as much as a hit.
 
-    A request that may be one is held back from uvicorn until it ends, or the read does. If it has
-    no answer by then, uvicorn gets the callbacks that it missed.
+    Such a request is held back from uvicorn while the current read lasts. If its whole body comes
+    in that read, the route starts it at once: a finished reply is written here, and a pending one
+    runs as uvicorn's task for the request. Otherwise uvicorn gets the callbacks that it missed.
     """
 
-    _held: re.Match[bytes] | None = None  # that request's URL
+    _held: re.Match[bytes] | None = None  # the URL of the request that is held back
     _body = b""
-    _is_idle = False  # the last thing that was read has been answered here
+    _is_idle = False  # the last request was answered here, and no other has begun
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self._held:
-            self._hand_over()
+            self._pass_to_uvicorn()
         elif self._is_idle:
             self._is_idle = False
             self.on_response_complete()  # starts the keep-alive timer
@@ -67,13 +73,13 @@ class Protocol(_LimitedHeaders):
 
     def on_headers_complete(self) -> None:
         if self._may_answer() and (url := _PLAIN_INFER_URL.fullmatch(self.url)):
-            self._held, self._pending = url, 0
+            self._held, self._header_bytes = url, 0
         else:
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        if self._held and self._body:  # it comes in chunks
-            self._hand_over()
+        if self._held and self._body:  # a chunked body
+            self._pass_to_uvicorn()
         if self._held:
             self._body = body
         else:
@@ -81,16 +87,17 @@ class Protocol(_LimitedHeaders):
 
     def on_message_complete(self) -> None:
         if url := self._held:
+            body, self._held, self._body = self._body, None, b""
             app: Any = self.config.app
             name, version = url[1].decode(), url[2].decode() if url[2] else None
-            if reply := app.infer.answer_hit(name, version, self.scope, self._body):
-                self._held, self._body = None, b""
-                return self._send(reply)
-            self._hand_over()
+            reply = app.infer.start(name, version, headers_of(self.scope), body)
+            if isinstance(reply, tuple):
+                return self._write(reply)
+            self._finish_in_task(name, reply)
         super().on_message_complete()
 
     def _may_answer(self) -> bool:
-        """Whether a plain 200 may be written now: in its turn, and to a client that is reading."""
+        """Whether a reply may be written now: no earlier one is due, and the client is reading."""
         parser = self.parser
         return (
             (self.cycle is None or self.cycle.response_complete)
@@ -100,14 +107,22 @@ class Protocol(_LimitedHeaders):
             and not (self.flow.write_paused or parser.should_upgrade())
         )
 
-    def _send(self, reply: Reply) -> None:
-        body, headers = reply
+    def _write(self, reply: Reply) -> None:
+        status, headers, body = reply
         lines = b"".join([b"%b: %b\r\n" % header for header in headers])
-        head = b"HTTP/1.1 200 OK\r\n%bcontent-length: %d\r\n\r\n" % (lines, len(body))
+        head = b"%b%bcontent-length: %d\r\n\r\n" % (_STATUS_LINES[status], lines, len(body))
         self.transport.writelines((head, body))
         self._is_idle = True
 
-    def _hand_over(self) -> None:
+    def _finish_in_task(self, name: str, pending: PendingReply) -> None:
+        """Let uvicorn run the task, so that it orders pipelined replies and drains at shutdown."""
+        app, self.app = self.app, lambda scope, receive, send: send_reply(name, pending, send)
+        try:
+            super().on_headers_complete()  # starts `self.app`
+        finally:
+            self.app = app
+
+    def _pass_to_uvicorn(self) -> None:
         body, self._held, self._body = self._body, None, b""
         super().on_headers_complete()
         if body:

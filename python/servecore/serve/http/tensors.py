@@ -9,53 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.errors import InvalidRequest
-from servecore.models.config.datatypes import DATA_TYPES, data_type_of, numpy_dtype
-from servecore.serve.http.errors import brief
+from servecore.serve.datatypes import name_of
+from servecore.serve.errors import brief
 
 Array = NDArray[Any]
 
-MOST_STRINGS = 1 << 20  # in one request
-_MOST_AXES = 32
+MAX_STRINGS = 1 << 20  # in one request
+_MAX_AXES = 32
 _QUICKER_TO_COPY_BYTES = 1 << 14
 _JSON_TYPES: dict[str, set[type]] = {"O": {str}, "b": {bool}, "i": {int}, "u": {int}}
 _LENGTH = struct.Struct("<I")
 
 
-def protocol_name(data_type: str) -> str:
-    """Return "FP32" for a config's "TYPE_FP32"."""
-    return "BYTES" if data_type == "TYPE_STRING" else data_type.removeprefix("TYPE_")
-
-
-_DATA_TYPES = {protocol_name(name): name for name in DATA_TYPES}
-_protocol_names: dict[np.dtype[Any], str] = {}
-
-
-def dtype_named(name: str) -> np.dtype[Any]:
-    if name not in _DATA_TYPES:
-        raise InvalidRequest(f"its datatype {brief(name)} is none of {', '.join(_DATA_TYPES)}")
-    return numpy_dtype(_DATA_TYPES[name])
-
-
-def name_of(dtype: np.dtype[Any]) -> str | None:
-    if name := _protocol_names.get(dtype):
-        return name
-    if data_type := data_type_of(dtype):
-        if dtype.kind in "SU":  # there is no end to these
-            return "BYTES"
-        _protocol_names[dtype] = protocol_name(data_type)
-    return _protocol_names.get(dtype)
-
-
 def check_shape(shape: list[Any]) -> tuple[int, ...]:
-    if len(shape) > _MOST_AXES or not all(type(n) is int and n >= 0 for n in shape):
-        raise InvalidRequest(f"its shape must be up to {_MOST_AXES} integers, none negative")
+    if len(shape) > _MAX_AXES or not all(type(n) is int and n >= 0 for n in shape):
+        raise InvalidRequest(f"its shape must be up to {_MAX_AXES} integers, none negative")
     if math.prod(filter(None, shape)) >= 2**56:
         raise InvalidRequest("its shape is too large")
     return tuple(shape)
 
 
 def from_bytes(data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """Numbers are a view of `data`."""
+    """A numeric array is a view of `data`, not a copy."""
     count = math.prod(shape)
     if dtype.kind == "O":
         return np.fromiter(_split_strings(bytes(data), count), object, count).reshape(shape)

@@ -23,8 +23,8 @@ from servecore.serve.process.worker import STOP_SIGNALS, Settings
 
 log = logging.getLogger("servecore")
 
-_RESTART_SECONDS = 1  # between starts of one worker
-_GRACE_SECONDS = 15  # beyond a worker's own timeouts, for its cache's queue to be flushed
+_RESTART_SECONDS = 1  # the shortest time between a worker's start and its replacement's
+_GRACE_SECONDS = 15  # added to a worker's own timeouts, for it to flush its cache's writes
 
 
 def serve(settings: Settings) -> int:
@@ -46,7 +46,7 @@ def serve(settings: Settings) -> int:
             pool = _Pool(shared, listener)
             try:
                 announce(pool.start())
-                pool.replace_the_dead()
+                pool.replace_dead_workers()
             except SystemExit:
                 pass
             finally:
@@ -60,13 +60,13 @@ def _exit_once(*_: object) -> None:
 
 
 def _ignore_stop_signals() -> None:
-    """Another would cut short the wait for the workers."""
+    """A second signal would interrupt the wait for the workers to exit."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Bound but not listening, so that a taken port fails before any model is loaded."""
+    """Bind without listening, so that a port in use is reported before any model is loaded."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
@@ -104,7 +104,7 @@ def _remove_shared(settings: Settings) -> None:
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Worker:
     process: Any
-    news: multiprocessing.connection.Connection  # a table once it is ready, or an error
+    status: multiprocessing.connection.Connection  # "ready:TABLE", or ":ERROR"
     started_at: float
 
 
@@ -119,15 +119,15 @@ class _Pool:
             self._spawn(self._settings)
         for started in self._workers:
             try:
-                is_ready, text = started.news.recv_bytes().decode().split(":", 1)
+                is_ready, text = started.status.recv_bytes().decode().split(":", 1)
             except EOFError:
                 is_ready, text = "", "a worker died as it was starting"
             if not is_ready:
                 raise ModelUnavailable(text)
         return text
 
-    def replace_the_dead(self) -> None:
-        # One model that has broken since the start must not keep a worker from the others.
+    def replace_dead_workers(self) -> None:
+        # A model that has broken since start-up must not stop a new worker serving the others.
         settings = dataclasses.replace(self._settings, exit_on_error=False)
         while True:
             sentinels = {one.process.sentinel: one for one in self._workers}
@@ -135,7 +135,7 @@ class _Pool:
                 dead = sentinels[sentinel]
                 dead.process.join()
                 self._workers.remove(dead)
-                dead.news.close()
+                dead.status.close()
                 log.error("worker %d ended with %d", dead.process.pid, dead.process.exitcode)
                 time.sleep(max(0, dead.started_at + _RESTART_SECONDS - time.monotonic()))
                 self._spawn(settings)
@@ -156,14 +156,15 @@ class _Pool:
 
     def _spawn(self, settings: Settings) -> None:
         context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=_work, args=(settings, self._listener, theirs))
-        self._workers.append(_Worker(process, ours, time.monotonic()))  # a signal may come next
-        with theirs:
+        reader, writer = context.Pipe(duplex=False)
+        process = context.Process(target=_run_worker, args=(settings, self._listener, writer))
+        # Recorded before it starts, so that `stop` finds it whenever a signal arrives.
+        self._workers.append(_Worker(process, reader, time.monotonic()))
+        with writer:
             process.start()
 
 
-def _work(settings: Settings, listener: socket.socket, news: Any) -> None:
+def _run_worker(settings: Settings, listener: socket.socket, status: Any) -> None:
     parent, orphaned = multiprocessing.parent_process(), threading.Event()
     assert parent is not None
 
@@ -172,17 +173,17 @@ def _work(settings: Settings, listener: socket.socket, news: Any) -> None:
         orphaned.set()
         os.kill(os.getpid(), signal.SIGTERM)
 
-    def tell(text: str) -> None:
-        """From a thread, since only the first workers are listened to and a pipe can fill."""
+    def report(text: str) -> None:
+        """Send from a thread: nobody reads a replacement worker's pipe, so it may fill."""
         data = text.encode(errors="backslashreplace")
-        threading.Thread(target=news.send_bytes, args=(data,), daemon=True).start()
+        threading.Thread(target=status.send_bytes, args=(data,), daemon=True).start()
 
     threading.Thread(target=stop_with_parent, name="servecore-parent", daemon=True).start()
     try:
-        worker.run(settings, listener, lambda table: tell(f"ready:{table}"))
+        worker.run(settings, listener, lambda table: report(f"ready:{table}"))
     except (Error, OSError, ValueError) as error:
         log.error("this worker cannot start: %s", str(error).partition("\n")[0])
-        news.send_bytes(f":{error}".encode(errors="backslashreplace"))
+        status.send_bytes(f":{error}".encode(errors="backslashreplace"))
         sys.exit(1)
     finally:
         if orphaned.is_set():

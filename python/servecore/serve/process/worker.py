@@ -22,8 +22,8 @@ from servecore.serve.http.protocol import Protocol
 log = logging.getLogger("servecore")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_KEEP_ALIVE_SECONDS = 600  # longer than clients and balancers keep theirs, so they close first
-_LEAST_CLOSE_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 600  # longer than in clients and load balancers, so that they close first
+_MIN_CLOSE_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,14 +33,15 @@ class Settings:
     workers: int
     exit_on_error: bool
     exit_timeout: float
-    cache: dict[str, Any] | None = dataclasses.field(repr=False)  # the arguments of each
+    # The keyword arguments of `Cache`, `Repository` and `create_app`.
+    cache: dict[str, Any] | None = dataclasses.field(repr=False)
     repository: dict[str, Any]
     app: dict[str, Any]
 
     @property
     def close_timeout(self) -> float:
-        """For models to be finalised, once requests have had `exit_timeout`."""
-        return max(self.exit_timeout, _LEAST_CLOSE_SECONDS)
+        """How long finalising the models may take, after requests have had `exit_timeout`."""
+        return max(self.exit_timeout, _MIN_CLOSE_SECONDS)
 
 
 def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
@@ -55,12 +56,12 @@ def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], N
         repo = Repository(cache=cache, **settings.repository)
         timeout = settings.close_timeout
         stack.callback(lambda: _close(repo, timeout))
-        stack.enter_context(listener)  # closed first, or it would queue connections meanwhile
+        stack.enter_context(listener)  # closed first, so that no connections queue up
         app = create_app(repo.__enter__(), **settings.app)
         if settings.exit_on_error and (failures := repo.failures()):
             raise ModelUnavailable(
                 f"these models failed to load: {', '.join(map(repr, failures))}. To serve the "
-                f"others, pass --exit-on-error=false.\n{table(repo)}"
+                f"others, pass --exit-on-error=false.\n{model_table(repo)}"
             )
         config = uvicorn.Config(
             app,
@@ -76,12 +77,12 @@ def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], N
             timeout_graceful_shutdown=settings.exit_timeout,
         )
         server = uvicorn.Server(config)
-        for number in STOP_SIGNALS:  # uvicorn has its own while it runs, and then calls these
+        for number in STOP_SIGNALS:  # uvicorn replaces these while it runs, then calls them
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         listener.listen(config.backlog)
-        on_ready(table(repo))
+        on_ready(model_table(repo))
         server.run([listener])
-        if repo.inflight():  # they have had their time
+        if repo.inflight():  # these requests have already had `exit_timeout`
             timeout = 0.1
 
 
@@ -90,7 +91,7 @@ def log_to_stderr() -> None:
     log.setLevel(logging.INFO)
 
 
-def table(repo: Repository) -> str:
+def model_table(repo: Repository) -> str:
     rows = [("Model", "Version", "Status")]
     for row in reports.index(repo):
         if "state" in row:

@@ -72,7 +72,7 @@ def test_inference_passes_through_middleware(repo, as_json):
 
 @pytest.mark.parametrize("path", ["/v2/models/double/infer", "/v2/repository/index"])
 def test_a_body_shorter_than_declared_is_not_awaited_for_ever(repo, monkeypatch, path):
-    monkeypatch.setattr(bodies, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(bodies, "_READ_TIMEOUT_SECONDS", 0.2)
     declared = b"content-length", b"100"
     status, headers, answer = post(create_app(repo), path, [b"{}", None], [declared])
     assert (status, headers[b"connection"]) == (408, b"close")

@@ -1,0 +1,117 @@
+"""What the server does, with no transport. A front end parses, calls this, and formats."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+import servecore
+from servecore.errors import InvalidRequest, ModelUnavailable
+from servecore.models import ModelState, Outputs, Repository
+from servecore.models.config import with_defaults
+from servecore.models.lifecycle.states import Version
+from servecore.models.repository.repository import dispatcher_of, unused_members
+from servecore.models.runtime.request import Inputs, Names, Parameters
+from servecore.models.runtime.signature import Signature
+from servecore.serve import reports
+from servecore.serve.errors import PermissionDenied
+from servecore.serve.reports import Report
+
+Execution = Coroutine[Any, Any, Outputs]
+
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "model_configuration",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "parameters",
+    "statistics",
+)
+
+
+class Service:
+    """Reports are dicts in the shape of the Open Inference Protocol's messages."""
+
+    def __init__(
+        self,
+        repo: Repository,
+        *,
+        max_queue: int,
+        strict_readiness: bool,
+        allow_load_overrides: bool,
+    ) -> None:
+        if not isinstance(repo, Repository):
+            raise TypeError(f"repo must be a servecore.Repository, not {type(repo).__name__}")
+        if max_queue < 1:
+            raise ValueError(f"max_queue must be 1 or more, not {max_queue}")
+        self._repo, self._dispatcher, self._max_queue = repo, dispatcher_of(repo), max_queue
+        self._strict_readiness, self._allow_load_overrides = strict_readiness, allow_load_overrides
+
+    def infer(
+        self,
+        name: str,
+        version: Version,
+        inputs: Inputs,
+        outputs: Names,
+        parameters: Parameters,
+        fresh: bool,
+    ) -> Outputs | Execution:
+        """Return a hit at once. For a miss, return a coroutine, which the caller must await."""
+        found = self._dispatcher.look_up(name, version, inputs, outputs, parameters, fresh)
+        if isinstance(found, Outputs):
+            return found
+        return self._dispatcher.async_run(found, version, self._max_queue)
+
+    def signature(self, name: str, version: Version) -> Signature:
+        with self._repo.acquire(name, version) as held:
+            signature: Signature = held.model.signature
+        return signature
+
+    def is_ready(self) -> bool:
+        repo = self._repo
+        return not repo.stopped and (not self._strict_readiness or reports.all_models_ready(repo))
+
+    def is_model_ready(self, name: str, version: Version) -> bool:
+        return not self._repo.stopped and self._repo.state(name, version) is ModelState.READY
+
+    def server_metadata(self) -> Report:
+        return {"name": "servecore", "version": servecore.__version__, "extensions": _EXTENSIONS}
+
+    def model_metadata(self, name: str, version: Version) -> Report:
+        return reports.metadata(self._repo, name, version)
+
+    def model_config(self, name: str, version: Version) -> Report:
+        return with_defaults(self._repo.config(name, version))
+
+    def statistics(self, name: str | None, version: Version) -> Report:
+        return reports.statistics(self._repo, name, version)
+
+    async def index(self, *, ready_only: bool) -> list[Report]:
+        rows = await asyncio.to_thread(reports.index, self._repo)
+        return [row for row in rows if not ready_only or row.get("state") == "READY"]
+
+    def check_control(self, *, with_overrides: bool = False) -> None:
+        """Raise unless loads and unloads are allowed. A front end may ask before it parses one."""
+        if self._repo.control != "explicit":
+            raise InvalidRequest(
+                f'loads and unloads need explicit model control, not "{self._repo.control}"'
+            )
+        if with_overrides and not self._allow_load_overrides:
+            raise PermissionDenied(
+                "a load may bring a config or files only with --allow-load-overrides"
+            )
+
+    async def load(self, name: str, *, config: str | None, files: Mapping[str, bytes]) -> None:
+        """Return once the model is served. Cancelling this does not cancel the load."""
+        self.check_control(with_overrides=bool(files) or config is not None)
+        try:
+            loading = await asyncio.to_thread(self._repo.load, name, config=config, files=files)
+            await asyncio.shield(asyncio.wrap_future(loading))
+        except ModelUnavailable as error:  # Triton reports a failed load as the caller's error
+            raise InvalidRequest(str(error)) from None
+
+    async def unload(self, name: str, *, dependents: bool) -> None:
+        """With `dependents`, also unload the models that were loaded only for this ensemble."""
+        self.check_control()
+        names = [name, *(unused_members(self._repo, name) if dependents else ())]
+        unloads = [asyncio.wrap_future(self._repo.unload(each)) for each in names]
+        await asyncio.shield(asyncio.gather(*unloads))
