@@ -10,12 +10,12 @@ from servecore.cache.singleflight.compute import (
 )
 from servecore.errors import InferenceError, ModelUnavailable
 from servecore.models.backends.base import Tensors
+from servecore.models.backends.streams import Streams
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime import request_stats as stat
 from servecore.models.runtime.request import Inputs, Options, Outputs
 from servecore.models.runtime.resolved_members import ResolvedMembers
 from servecore.models.runtime.servable import Servable
-from servecore.models.runtime.streams import Streams
 
 
 class QueueFull(ModelUnavailable):
