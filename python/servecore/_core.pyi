@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from typing_extensions import Buffer
 
 from servecore.cache.singleflight.claims import Claims
-from servecore.cache.tiers.redis.tier import Tier
+from servecore.cache.tiers.redis.tier import RedisTier
 
 LAYOUT_VERSION: int
 TRAILER_BYTES: int
@@ -52,13 +52,13 @@ class CacheBase:
     @property
     def closed(self) -> bool: ...
     def _open(
-        self, store: Store, ttl: float | None, exact: bool, remote: Tier | None, /
+        self, store: Store, ttl: float | None, exact: bool, remote: RedisTier | None, /
     ) -> None: ...
-    def _claims(self) -> Claims | None: ...  # the subclass has it
-    def _invalidate(self, name: int | None, model: str | None) -> None: ...  # and this
+    def _claims(self) -> Claims | None: ...  # defined by Cache
+    def _invalidate(self, name: int | None, model: str | None) -> None: ...  # defined by Cache
     def _get_local(self, key: Key, default: Any = None, *, copy: bool = True) -> Any: ...
     @property
-    def _remote(self) -> Tier | None: ...
+    def _remote(self) -> RedisTier | None: ...
     def _peek(self, key: Key, /) -> Any: ...
     @property
     def _store(self) -> Store: ...

@@ -1,4 +1,4 @@
-"""Our errors. Each is also the builtin that a caller would expect."""
+"""servecore's exceptions. Each also derives from the builtin that a caller would expect."""
 
 
 class Error(Exception):
@@ -10,20 +10,20 @@ class ModelNotFound(Error, LookupError):
 
 
 class ModelUnavailable(Error, RuntimeError):
-    """The model is not ready: it is loading, failed to load or was unloaded, or we are stopping."""
+    """The model is loading, failed to load or was unloaded, or its repository is shutting down."""
 
 
 class InvalidRequest(Error, ValueError):
-    """The request is the caller's mistake."""
+    """The request is malformed, or does not match the model's inputs and outputs."""
 
 
 class InvalidConfig(Error, ValueError):
-    """A model's configuration cannot be read, or asks for what cannot be done."""
+    """A model's configuration cannot be parsed, or asks for something that is not supported."""
 
 
 class InferenceError(Error, RuntimeError):
-    """The model failed, or returned what its configuration does not allow."""
+    """The model raised an error, or returned outputs that its configuration does not allow."""
 
 
 class CudaError(Error, RuntimeError):
-    """CUDA cannot be used here, or one of its calls failed. The message names the call."""
+    """CUDA is not usable here, or a CUDA call failed. The message names the call."""

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def require(module: str, *, extra: str) -> Any:
-    """Import a module, or say which extra installs it."""
+    """Import a module. If it is not installed, the error names the extra that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -15,6 +15,9 @@ def require(module: str, *, extra: str) -> Any:
 
 
 def imported(name: str) -> Any:
-    """Return a library if it is imported and whole: another thread may be half way through it."""
+    """Return a module if it is fully imported, and otherwise None. Never imports it.
+
+    A module is in `sys.modules` while another thread is still running its import.
+    """
     module = sys.modules.get(name)
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module

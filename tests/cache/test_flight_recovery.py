@@ -56,7 +56,7 @@ def test_caller_takes_over_from_a_task_whose_loop_has_stopped(cache):
 
 
 def test_threads_do_not_starve_the_task_that_they_wait_for(cache, monkeypatch):
-    monkeypatch.setattr(flight, "_THREAD_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(flight, "_THREAD_TIMEOUT_SECONDS", 0.01)
     key = cache.key(1, model="m")
 
     async def main(pool):

@@ -75,7 +75,7 @@ def test_answer_from_a_host_that_has_not_heard_is_not_taken(fleet):
 
 def test_queued_write_keeps_the_epoch_that_it_was_made_under(fleet):
     cache = fleet.host()
-    with cache._remote._writer._sending:  # holds the queue back
+    with cache._remote._write_queue._sending:  # holds the queue back
         cache.put(cache.key("x", model="m"), "old")
         cache.invalidate("m")
     assert cache.flush()
@@ -143,7 +143,7 @@ def test_losing_the_epochs_brings_nothing_back(fleet, harm):
 
 
 def test_epochs_stay_bounded_however_many_names_are_invalidated(fleet, monkeypatch):
-    monkeypatch.setattr("servecore.cache.tiers.redis.epochs.MOST_NAMES", 8)
+    monkeypatch.setattr("servecore.cache.tiers.redis.invalidation_sync.MAX_NAMES", 8)
     fleet.put(cache := fleet.host(), "x", "old")
     for model in ["m", *map(str, range(30))]:
         cache.invalidate(model)

@@ -46,7 +46,7 @@ def test_invalidation_on_its_way_is_not_undone_by_another_workers_fetch(fleet, n
     link = fleet.link()
     first, second = (fleet.host(link.url, shared=name) for _ in range(2))
     fleet.put(first, "x", "old")
-    with first._remote._epochs._lock:  # holds the delivery back
+    with first._remote._invalidation_sync._lock:  # holds the delivery back
         invalidated = threads.start(first.invalidate, "m")
         fleet.wait_for(second, "x", None)
         assert fleet.get(second, "x") is None
@@ -118,12 +118,17 @@ def test_clear_from_the_command_line_reaches_the_fleet(fleet, name):
 def test_fullest_board_fits_its_segment(fleet, name):
     fleet.host(shared=name).close()
     store, settings = segment.attach(name)
-    names = range(2**32 - invalidation_state.MOST_NAMES, 2**32)
-    fullest = invalidation_state.State(
+    names = range(2**32 - invalidation_state.MAX_NAMES, 2**32)
+    fullest = invalidation_state.InvalidationState(
         2**62,
         dict.fromkeys(names, bytes(16)),
-        dict.fromkeys(names[: invalidation_state._MOST_PENDING + 1], 2**62),
-        (bytes(16),) * invalidation_state._MOST_RETIRED,
+        dict.fromkeys(names[: invalidation_state._MAX_PENDING + 1], 2**62),
+        (bytes(16),) * invalidation_state._MAX_RETIRED,
     )
-    invalidation_state.Board(store, offset=settings.board_offset)._save(fullest)
-    assert invalidation_state.Board(store, offset=settings.board_offset).read() == fullest
+    invalidation_state.InvalidationTracker(store, offset=settings.invalidations_offset)._save(
+        fullest
+    )
+    assert (
+        invalidation_state.InvalidationTracker(store, offset=settings.invalidations_offset).read()
+        == fullest
+    )

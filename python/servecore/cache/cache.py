@@ -1,4 +1,4 @@
-"""The public face of the response cache."""
+"""`Cache`, which ties together the native store, memoization, sharing and the remote tier."""
 
 import copyreg
 import operator
@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar, overload
 import servecore.values  # noqa: F401  (installs the codec's hooks)
 from servecore import _core
 from servecore._core import Key
-from servecore.cache.memoize.call_site import Decorator, Memoized, Site, decorate
+from servecore.cache.memoize.call_site import CallSite, Decorator, Memoized, decorate
 from servecore.cache.memoize.call_spec import Model, Version, describe
 from servecore.cache.memoize.rows.audit import Audit
 from servecore.cache.memoize.rows.wrappers import RowOptions, wrap_rows
@@ -22,7 +22,7 @@ from servecore.cache.singleflight.claims import Claims
 from servecore.cache.singleflight.compute import async_compute_once, compute_once
 from servecore.cache.size import parse_size
 from servecore.cache.stats import RemoteStats, Stats, stats_from
-from servecore.cache.tiers.redis.settings import Redis, fleet_of
+from servecore.cache.tiers.redis.settings import Redis, fleet_id
 from servecore.cache.tiers.sealing import check_secret, hash_secret
 
 Result = TypeVar("Result")
@@ -39,17 +39,17 @@ def _parse_device(device: object) -> int:
 
 
 class Cache(_core.CacheBase):
-    """An LRU cache of model responses, in one buffer of `size` bytes. Safe from any thread.
+    """An LRU cache of model responses, in one buffer of `size` bytes. It is thread-safe.
 
-    `size` is an int of bytes, or a string such as "512MB" or "2GiB". `ttl` is the seconds for
-    which an entry lasts, unless it is given its own. With `exact=True`, requests of every size are
-    stored and compared byte for byte, and not only those of up to 1 KiB. With a `device` such as
-    "cuda:0", the buffer is on that GPU, and device tensors stay there.
+    `size` is a number of bytes, or a string such as "512MB" or "2GiB". `ttl` is the default
+    lifetime of an entry, in seconds. Requests of up to 1 KiB are stored and compared byte for byte;
+    `exact=True` extends that to requests of every size. With a `device` such as "cuda:0", the
+    buffer is on that GPU, and cached device tensors stay there.
 
     `shared` names a cache that all of this user's processes on the host can open. A process waits
-    up to `flight_timeout` seconds for another that is computing the same response.
+    up to `flight_timeout` seconds for another process that is computing the same response.
 
-    `remote` puts Redis or Valkey behind the cache, for all the hosts that have the same `secret`.
+    `remote` puts Redis or Valkey behind the cache. Hosts with the same `secret` share its entries.
     """
 
     # A __dict__ would slow each method call.
@@ -99,36 +99,44 @@ class Cache(_core.CacheBase):
 
     def _open_store(self) -> None:
         redis, secret = self._redis, self._secret
-        make_secret, fleet, board_offset = new_secret, None, None
+        make_secret, fleet, invalidations_offset = new_secret, None, None
         if redis and secret:
-            make_secret, fleet = partial(hash_secret, secret), fleet_of(redis, secret)
+            make_secret, fleet = partial(hash_secret, secret), fleet_id(redis, secret)
         if self._shared is None:
             store = _core.Store(self._size, make_secret(), self._device, -1, True)
         else:
             ttl = None if self._ttl is None else float(self._ttl)
             settings = segment.Settings(self._size, ttl, self._exact, fleet)
             store = segment.open_store(self._shared, settings, make_secret)
-            board_offset = settings.board_offset
+            invalidations_offset = settings.invalidations_offset
         tier = None
         if redis and secret:
-            from servecore.cache.tiers.redis.tier import Tier  # it imports redis-py
+            from servecore.cache.tiers.redis.tier import RedisTier  # it imports redis-py
 
-            tier = Tier(self, store, redis, secret, ttl=self._ttl, board_offset=board_offset)
+            tier = RedisTier(
+                self, store, redis, secret, ttl=self._ttl, invalidations_offset=invalidations_offset
+            )
         self._open(store, self._ttl, self._exact, tier)
 
     def _invalidate(self, name: int | None, model: str | None) -> None:
-        """Invalidate one name or all. With a `model`, only its entries are affected."""
+        """Invalidate one name (a model, version or function), or everything if `name` is None.
+
+        If `model` is given, only that model's entries are searched for the stale ones to remove.
+        """
         store = self._store
         (self._remote or store).invalidate(name)
         store.sweep(None if model is None else store.name_id(model, None))
 
     def _claims(self) -> Claims | None:
-        """Return the means to share computations with other processes, if there are any."""
+        """Return the claims for single flight between processes, or None for a private cache."""
         return None if self._shared is None else Claims(self._store, self._flight_timeout)
 
     @staticmethod
     def unlink(name: str) -> bool:
-        """Remove a shared cache, and return whether it existed. Attached processes keep theirs."""
+        """Remove a shared cache, and return whether it existed.
+
+        Processes that are already attached go on using it until they close it.
+        """
         return segment.unlink(name)
 
     def get_or_compute(
@@ -141,7 +149,7 @@ class Cache(_core.CacheBase):
     ) -> Result:
         """Return the stored response, or else call `compute()` and store what it returns.
 
-        Callers that miss the same key at once share one call, and each gets its own copy.
+        Callers that miss the same key at the same time share one call, and each gets its own copy.
         """
         response: Result = self._get_local(key, key, copy=copy)
         if response is key:
@@ -157,7 +165,7 @@ class Cache(_core.CacheBase):
         ttl: float | None = None,
         copy: bool = True,
     ) -> Result:
-        """As `get_or_compute`, without blocking the event loop. `compute` may be async."""
+        """Like `get_or_compute`, without blocking the event loop. `compute` may be async."""
         response: Result = self._get_local(key, key, copy=copy)
         if response is key:
             _core.check_ttl(ttl)
@@ -165,21 +173,27 @@ class Cache(_core.CacheBase):
         return response
 
     def evict(self, count: int = 1) -> int:
-        """Remove up to `count` of the least recently used entries, and return how many went."""
+        """Remove up to `count` of the least recently used entries, and return how many."""
         if operator.index(count) < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
         return self._store.evict(min(count, sys.maxsize))
 
     def invalidate(self, model: str, version: str | int | None = None) -> None:
-        """Remove a model's answers, or one version's. Keys made before this are dead as well."""
+        """Remove the entries of a model, or of one of its versions.
+
+        A key that was made for them before this call can no longer find or store a response.
+        """
         self._invalidate(self._store.name_id(model, version), model)
 
     def clear(self) -> None:
-        """Invalidate every model. The counters carry on."""
+        """Invalidate every model. The counters are not reset."""
         self._invalidate(None, None)
 
     def flush(self, timeout: float = 30) -> bool:
-        """Wait for the remote tier's queue. Return whether all since the last flush has arrived."""
+        """Wait up to `timeout` seconds for the queued writes to the remote tier.
+
+        Returns whether every write, deletion and invalidation since the last flush was delivered.
+        """
         return self._remote is None or self._remote.flush(timeout)
 
     def stats(self, model: str | None = None) -> Stats:
@@ -187,7 +201,7 @@ class Cache(_core.CacheBase):
         return stats_from(self._store.counters(model))
 
     def remote_stats(self) -> RemoteStats | None:
-        """Return this process's counts for the remote tier, if there is one."""
+        """Return this process's counters for the remote tier, or None if there is no such tier."""
         return None if self._remote is None else self._remote.stats()
 
     @overload
@@ -216,13 +230,15 @@ class Cache(_core.CacheBase):
         key: Callable[..., Any] | None = None,
         copy: bool = True,
     ) -> Any:
-        """Decorate a function or method, so that equal arguments get the stored answer.
+        """Decorate a function or method, so that a call with equal arguments is a cache hit.
 
-        Without `version`, each function and each instance has answers of its own. With it, you
-        vouch that the function's name, `model` and `version` identify the weights, and `self` is
-        left out; on a method, either may be a function of `self`. A change to `self` goes unseen
-        either way. `ignore` names arguments that do not affect the answer. `key` takes the
-        function's arguments and returns the tree to hash in their place.
+        Without `version`, each function and each instance has its own entries. With `version`, you
+        promise that the function's name, `model` and `version` identify the weights, and `self` is
+        left out of the key. On a method, `model` and `version` may be functions of `self`. In
+        neither case does the cache notice a change to `self`.
+
+        `ignore` names arguments that do not affect the answer. `key` takes the function's arguments
+        and returns the tree to hash in their place.
         """
         self._check_options(model, version, ttl)
         ignore = ignore if isinstance(ignore, str) else tuple(ignore)
@@ -231,7 +247,7 @@ class Cache(_core.CacheBase):
             spec = describe(
                 function, model=model, version=version, ignore=ignore, key=key, copy=copy
             )
-            return decorate(Site(self, spec), function, partial(wrap_whole, ttl=ttl))
+            return decorate(CallSite(self, spec), function, partial(wrap_whole, ttl=ttl))
 
         return decorator if function is None else decorator(function)
 
@@ -247,15 +263,15 @@ class Cache(_core.CacheBase):
         rtol: float = 1e-3,
         atol: float = 1e-5,
     ) -> Decorator:
-        """Decorate a function of a batch, so that it is called with only the rows that are new.
+        """Decorate a batch function, so that it is called with only the rows that are not cached.
 
         The arguments in `names` are split along their first axis, and every other argument is part
         of each row's key. The function returns an array, a tensor or a list with an element for
-        each row, or a tree of those; a row's answer must not depend on the other rows.
+        each row, or a tree of those. A row's answer must not depend on the other rows.
 
-        `mask` names an attention mask, whose right padding is left out of the key. `audit` is the
-        share of hits to compute again; a difference beyond `rtol` and `atol` is counted in
-        `cache_info()` and warns. The other options are those of `memoize`.
+        `mask` names an attention mask. The right padding that it marks is left out of the key.
+        `audit` is the fraction of hits to recompute. A difference beyond `rtol` and `atol` emits an
+        `AuditWarning` and is counted in `cache_info()`. The other options are those of `memoize`.
         """
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError('name the arguments to split into rows, as in memoize_rows("texts")')
@@ -266,13 +282,13 @@ class Cache(_core.CacheBase):
 
         def decorator(function: Callable[..., Any]) -> Any:
             spec = describe(function, model=model, version=version, ignore=ignore)
-            site = Site(self, spec.split_by(names, mask))
+            site = CallSite(self, spec.split_by(names, mask))
             return decorate(site, function, partial(wrap_rows, options=options))
 
         return decorator
 
     def _check_options(self, model: Model | None, version: Version | None, ttl: object) -> None:
-        """Raise at decoration what would otherwise be raised at the first call."""
+        """Check a decorator's options now, so that a mistake does not wait for the first call."""
         if (self._shared is not None or self._redis) and (model is None or version is None):
             raise ValueError(
                 "memoizing on a shared or remote cache needs model= and version=, because a "
@@ -285,7 +301,7 @@ class Cache(_core.CacheBase):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle has the same settings. It is empty, unless it is shared or remote."""
+        """A copy or pickle has the same settings. It starts empty, unless the cache is shared."""
         return copyreg.__newobj__, (type(self),), object.__getstate__(self)  # type: ignore[attr-defined]
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:

@@ -1,15 +1,15 @@
-"""CUDA set-up. The extension calls these on first use, and makes every other CUDA call itself."""
+"""CUDA set-up. The extension calls this module on first use, and makes all other calls itself."""
 
 from typing import Any
 
 from servecore import _core, errors, extras
 
-# The signatures that the extension declares are those of CUDA 12.0.
+# The extension declares the driver's functions as they are in CUDA 12.0.
 _ABI_VERSION = 12000
 
 
 def resolve_driver(names: list[str]) -> list[int]:
-    """Return the addresses of the driver's functions, for which stream 0 is the legacy stream."""
+    """Return the addresses of the named driver functions, in their legacy default stream forms."""
     driver = extras.require("cuda.bindings.driver", extra="cuda")
     try:
         status, version = driver.cuDriverGetVersion()
@@ -18,7 +18,7 @@ def resolve_driver(names: list[str]) -> list[int]:
         raise errors.CudaError(message) from error
     _check("cuDriverGetVersion", status)
 
-    # Left to cuModuleLoadData, this would be reported as a bad image.
+    # Check the versions here, because cuModuleLoadData would only report an invalid image.
     offered, (needed, _) = version // 1000, _call(_load_nvrtc(), "nvrtcVersion")
     if offered < needed:
         raise errors.CudaError(
@@ -31,14 +31,14 @@ def resolve_driver(names: list[str]) -> list[int]:
     for name in names:
         status, address, _ = driver.cuGetProcAddress(name.encode(), _ABI_VERSION, flags)
         _check(f"cuGetProcAddress({name})", status)
-        if not address:  # an unknown name is reported as a success
+        if not address:  # for an unknown name, the driver reports success and gives no address
             raise errors.CudaError(f"cuGetProcAddress found no {name}. Update the CUDA driver.")
         addresses.append(int(address))
     return addresses
 
 
 def compile_kernels(major: int, minor: int) -> bytes:
-    """Return a cubin of the extension's kernels for a compute capability. Needs no driver."""
+    """Compile the extension's kernels to a cubin for a compute capability. Needs no driver."""
     nvrtc = _load_nvrtc()
     architecture = 10 * major + minor
     (supported,) = _call(nvrtc, "nvrtcGetSupportedArchs")

@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""Parses sizes such as "512MB" and "2GiB"."""
 
 import numbers
 import re
@@ -10,6 +10,7 @@ _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)b|b)?\s*", re
 
 
 def parse_size(size: object, option: str = "size") -> int:
+    """Return a size in bytes. `option` is the name that an error message gives the value."""
     if isinstance(size, numbers.Integral) and not isinstance(size, bool):
         count = int(size)
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size)):

@@ -1,11 +1,11 @@
-"""What a cache, or one memoized function, has counted."""
+"""The statistics of a cache, of its remote tier, and of a memoized function."""
 
 import dataclasses
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    """A snapshot of a cache's counters, or of one model's share of them."""
+    """A snapshot of the counters of a whole cache, or of one model in it."""
 
     capacity: int
     used_bytes: int
@@ -37,12 +37,12 @@ def stats_from(counters: dict[str, int]) -> Stats:
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class RemoteStats:
-    """One process's use of a remote tier."""
+    """One process's counters for a remote tier."""
 
     connected: bool
     hits: int
     misses: int
-    errors: int  # lookups that failed or found a bad value; they are among the misses
+    errors: int  # lookups that failed or found a bad value; each is also counted as a miss
     writes: int
     dropped_writes: int
     queued_bytes: int

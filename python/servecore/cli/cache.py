@@ -1,4 +1,4 @@
-"""`servecore cache`."""
+"""`servecore cache`: lists, inspects, clears and removes shared caches."""
 
 import argparse
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any
 from servecore.cache import Cache
 from servecore.cache.shared import segment
 from servecore.cache.stats import stats_from
-from servecore.cache.tiers.redis.invalidation_state import ALL, Board
+from servecore.cache.tiers.redis.invalidation_state import ALL, InvalidationTracker
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -26,7 +26,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def add_to(commands: Any) -> None:
-    cache = commands.add_parser("cache", help="look after this user's shared caches")
+    cache = commands.add_parser("cache", help="manage this user's shared caches")
     actions = cache.add_subparsers(required=True, metavar="ACTION")
     for name, run in {"list": _list, "stats": _stats, "clear": _clear, "unlink": _unlink}.items():
         action = actions.add_parser(name, help=run.__doc__, description=run.__doc__)
@@ -40,7 +40,7 @@ def _list() -> list[dict[str, Any]]:
     """list the shared caches"""
     found = []
     for name in segment.names():
-        with contextlib.suppress(OSError, ValueError):  # another user's, or just removed
+        with contextlib.suppress(OSError, ValueError):  # it is another user's, or was just removed
             stats = _stats(name)
             found.append({"name": name, "size": stats["capacity"], "entries": stats["entries"]})
     return found
@@ -57,8 +57,8 @@ def _clear(name: str) -> dict[str, Any]:
     store, settings = segment.attach(name)
     if settings.fleet is None:
         store.invalidate(None)
-    else:  # the cache's own processes tell the fleet
-        Board(store, offset=settings.board_offset).invalidate([ALL])
+    else:  # mark the invalidation as pending, and the cache's own processes send it to Redis
+        InvalidationTracker(store, offset=settings.invalidations_offset).invalidate([ALL])
     store.sweep(None)
     return {"cleared": name}
 

@@ -1,7 +1,7 @@
 """Codecs for users' classes.
 
-Objects are rebuilt without `__init__`, which may transform its arguments. Codecs hold their class
-weakly, so that classes made at run time can be collected.
+Objects are rebuilt without calling `__init__`, because it may transform its arguments. A codec
+holds its class by a weak reference, so that classes created at run time can be garbage collected.
 """
 
 import copyreg
@@ -11,13 +11,13 @@ import weakref
 from collections import OrderedDict
 from typing import Any
 
-from servecore.values.codec import Children, Codec, Refused, qualified_name
+from servecore.values.codec import Children, Codec, UnsupportedValue, qualified_name
 
-_PYTHON_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
 def automatic_codec(cls: type) -> Codec | None:
-    """Return the codec of a class that needs no registering."""
+    """Return the codec for a namedtuple, a dataclass or OrderedDict, which need no registering."""
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make"):
         return _namedtuple_codec(cls)
     if dataclasses.is_dataclass(cls) and _native_base(cls) is object:
@@ -26,12 +26,14 @@ def automatic_codec(cls: type) -> Codec | None:
 
 
 def default_codec(cls: type) -> Codec:
-    """Return the codec of a class that was registered without functions."""
+    """Return the codec for a class that was registered without `flatten` and `unflatten`."""
     if codec := automatic_codec(cls):
         return codec
     if issubclass(cls, enum.Enum):
-        held = weakref.ref(cls)
-        return Codec(lambda member: (member.value,), lambda parts: _alive(held)(parts[0]))
+        class_ref = weakref.ref(cls)
+        return Codec(
+            lambda member: (member.value,), lambda parts: _dereference(class_ref)(parts[0])
+        )
     if _native_base(cls) in (object, dict, OrderedDict):
         return _attribute_codec(cls)
     raise TypeError(
@@ -40,22 +42,22 @@ def default_codec(cls: type) -> Codec:
     )
 
 
-def _alive(held: "weakref.ref[Any]") -> Any:
-    if (cls := held()) is None:
+def _dereference(class_ref: "weakref.ref[Any]") -> Any:
+    if (cls := class_ref()) is None:
         raise LookupError("the class no longer exists")
     return cls
 
 
 def _native_base(cls: type) -> type | None:
-    """Return the built-in class that holds whatever attributes do not, or None if it is unknown."""
-    base = next(base for base in cls.__mro__ if not base.__flags__ & _PYTHON_CLASS)
-    # Like pickle, take room in an instance that no slot explains as an extension's own state.
+    """Return a class's built-in base, or None if its instances also hold an extension's C state."""
+    base = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE)
+    # As pickle does, assume C state if an instance is larger than its base and slots account for.
     pointers = len(_slots(cls)) + sum(
         getattr(cls, offset) > 0 and not getattr(base, offset)
         for offset in ("__dictoffset__", "__weakrefoffset__")
     )
-    is_explained = cls.__basicsize__ <= base.__basicsize__ + 8 * pointers
-    return base if is_explained else None
+    has_only_attributes = cls.__basicsize__ <= base.__basicsize__ + 8 * pointers
+    return base if has_only_attributes else None
 
 
 def _slots(cls: type) -> list[str]:
@@ -74,14 +76,14 @@ def _attributes(value: object) -> dict[str, Any]:
 
 def _refuse_extras(value: object, fields: tuple[str, ...]) -> None:
     if extras := _attributes(value).keys() - fields:
-        raise Refused(
+        raise UnsupportedValue(
             f"{qualified_name(type(value))} has the attribute {min(extras)!r}, which is not a "
             "field and would be lost. Make it a field, or use register_node."
         )
 
 
 def _namedtuple_codec(cls: Any) -> Codec:
-    held, fields = weakref.ref(cls), tuple(cls._fields)
+    class_ref, fields = weakref.ref(cls), tuple(cls._fields)
 
     def split(value: Any) -> Children:
         if hasattr(value, "__dict__"):
@@ -91,23 +93,23 @@ def _namedtuple_codec(cls: Any) -> Codec:
     def rebuild(children: Children) -> Any:
         if len(children) != len(fields):
             raise ValueError(f"expected {len(fields)} fields")
-        return tuple.__new__(_alive(held), children)
+        return tuple.__new__(_dereference(class_ref), children)
 
     return Codec(split, rebuild, fields, may_borrow=True)
 
 
 def _dataclass_codec(cls: type) -> Codec:
-    held, fields = weakref.ref(cls), tuple(field.name for field in dataclasses.fields(cls))
+    class_ref, fields = weakref.ref(cls), tuple(field.name for field in dataclasses.fields(cls))
 
     def split(value: object) -> Children:
         _refuse_extras(value, fields)
         try:
             return tuple([getattr(value, name) for name in fields])
         except AttributeError as error:
-            raise Refused(f"its field {error.name!r} is not set.") from None
+            raise UnsupportedValue(f"its field {error.name!r} is not set.") from None
 
     def rebuild(children: Children) -> object:
-        value = object.__new__(_alive(held))
+        value = object.__new__(_dereference(class_ref))
         for name, child in zip(fields, children, strict=True):
             object.__setattr__(value, name, child)
         return value
@@ -117,14 +119,14 @@ def _dataclass_codec(cls: type) -> Codec:
 
 def _attribute_codec(cls: type) -> Codec:
     base: Any = _native_base(cls)
-    held, slots = weakref.ref(cls), _slots(cls)
+    class_ref, slots = weakref.ref(cls), _slots(cls)
 
     def split(value: object) -> Children:
         return {} if base is object else dict(base.items(value)), _attributes(value)
 
     def rebuild(children: Children) -> object:
         items, attributes = children
-        value = base.__new__(_alive(held))
+        value = base.__new__(_dereference(class_ref))
         for name, item in items.items():
             base.__setitem__(value, name, item)
         for name, attribute in attributes.items():

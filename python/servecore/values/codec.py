@@ -1,4 +1,4 @@
-"""How one class is taken apart into trees, and put together again."""
+"""`Codec`: how the instances of one class are split into child values and rebuilt from them."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any
 Children = tuple[Any, ...]
 
 
-class Refused(Exception):
-    """The value could not come back as it is. The message says why."""
+class UnsupportedValue(Exception):
+    """The value could not be restored exactly, so it cannot be cached. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ _ML_DTYPES = re.compile(rb"([<>=|])ml_dtypes\.(\w{1,32})")
 
 
 def name_of(dtype: np.dtype[Any]) -> bytes | str:
-    """Return the name that `parse` turns back into this dtype, or a str that says why not."""
+    """Return the bytes that `parse` turns back into this dtype, or a str: why it is unsupported."""
     if dtype.metadata is not None:
         return "its dtype has metadata, which would be lost."
     if dtype.fields is not None:

@@ -1,4 +1,7 @@
-"""Codecs for the array types that C++ does not read. A library is used only if it is imported."""
+"""Codecs for the array types that the extension does not read itself.
+
+This module never imports PyTorch or JAX. It uses them only if the program has imported them.
+"""
 
 import sys
 from types import ModuleType
@@ -8,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.extras import imported
-from servecore.values.codec import Children, Codec, Refused
+from servecore.values.codec import Children, Codec, UnsupportedValue
 
 
 def find_torch() -> ModuleType | None:
@@ -27,7 +30,7 @@ def in_default_memory(array: Any) -> bool:
 
 
 def name_for(value: object) -> bytes | None:
-    """Return the name in `CODECS` that handles this value, if there is one."""
+    """Return the key in `CODECS` of the codec for this value, if there is one."""
     cls = type(value)
     if cls is np.ndarray:
         return b"numpy.ndarray"
@@ -43,7 +46,7 @@ def name_for(value: object) -> bytes | None:
 def describe_elements(dtype: np.dtype[Any]) -> Children:
     """Describe an object dtype or a StringDType as a tree."""
     if dtype.metadata is not None:
-        raise Refused("its dtype has metadata, which would be lost.")
+        raise UnsupportedValue("its dtype has metadata, which would be lost.")
     if dtype.kind == "O":
         return ()
     string_dtype: Any = dtype
@@ -63,9 +66,9 @@ def _split_objects(array: NDArray[Any]) -> Children:
     if array.dtype.kind == "O":
         for index, element in enumerate(elements):
             if not isinstance(element, str | bytes):
-                place = ", ".join(map(str, np.unravel_index(index, array.shape)))
-                raise Refused(
-                    f"an object array may hold only str and bytes, and [{place}] is "
+                position = ", ".join(map(str, np.unravel_index(index, array.shape)))
+                raise UnsupportedValue(
+                    f"an object array may hold only str and bytes, and [{position}] is "
                     f"{type(element).__name__}. Use a list."
                 )
     return elements, array.shape, describe_elements(array.dtype)
@@ -81,19 +84,24 @@ def _rebuild_parameter(children: Children) -> Any:
 
 
 def split_jax(array: Any) -> Children:
+    """Return a JAX array's NumPy form, its weak type, and its device unless that is the default."""
     jax = sys.modules["jax"]
     if isinstance(array, jax.core.Tracer):
-        raise Refused("it is being traced by JAX. Memoize outside jit, grad and vmap.")
+        raise UnsupportedValue("it is being traced by JAX. Memoize outside jit, grad and vmap.")
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
-        raise Refused(f"JAX arrays of {array.dtype} are not supported. Use jax.random.key_data.")
+        raise UnsupportedValue(
+            f"JAX arrays of {array.dtype} are not supported. Use jax.random.key_data."
+        )
     device, *others = array.devices()
     if not others and not in_default_memory(array):
-        raise Refused(
+        raise UnsupportedValue(
             f"JAX arrays of memory kind {array.sharding.memory_kind} are not supported. "
             "Use numpy.asarray, or jax.device_put to the device's own memory."
         )
     if others or device.platform != "cpu":
-        raise Refused("only JAX arrays on one CPU or GPU can be cached. Use numpy.asarray.")
+        raise UnsupportedValue(
+            "only JAX arrays on one CPU or GPU can be cached. Use numpy.asarray."
+        )
     placed = array.committed or device != jax.devices()[0]
     return np.asarray(array), array.weak_type, device.id if placed else None
 

@@ -1,7 +1,8 @@
-"""CUDA tensors of PyTorch, CuPy and JAX. A library is used only if it is imported.
+"""CUDA tensors of PyTorch, CuPy and JAX. A library is used only if the program has imported it.
 
-The extension takes a tensor's address and stream through DLPack, and does the copies. This module
-says what a tensor is, makes it contiguous, and allocates its like with the library's allocator.
+The extension gets a tensor's address and stream through DLPack, and does the copying. This module
+names a tensor's type, makes the tensor contiguous, and allocates new tensors of that type with the
+library's own allocator.
 """
 
 import contextlib
@@ -24,13 +25,13 @@ _LEGACY_STREAM = 1  # DLPack does not allow 0
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class DeviceType:
-    """All that is needed to make a tensor again, but for its shape and bytes."""
+    """Everything that is needed to recreate a device tensor, except its shape and contents."""
 
     library: str
     device: int
     dtype: Any
-    weak: bool  # these two are JAX's
-    placed: bool
+    weak: bool  # JAX only: the array has a weak type
+    placed: bool  # JAX only: the array is committed to its device
 
     @property
     def item_size(self) -> int:
@@ -43,7 +44,7 @@ class DeviceType:
         if self.library == "cupy":
             with module.cuda.Device(self.device):
                 return module.empty(shape, self.dtype)
-        # JAX has no writable arrays. This one is new and unseen, so filling it changes no value.
+        # JAX arrays are immutable, but the extension may fill this one, since nobody has seen it.
         (device,) = [
             d for d in module.local_devices(backend="gpu") if d.local_hardware_id == self.device
         ]
@@ -84,8 +85,8 @@ def to_host(tensor: Any) -> NDArray[Any]:
     return np.asarray(tensor.numpy(force=True))
 
 
-def its_device(tensor: Any) -> Any:
-    """Return a context in which work on the tensor runs where it is."""
+def device_context(tensor: Any) -> Any:
+    """Return a context manager that makes the tensor's GPU the current device."""
     library = _library_of(tensor)
     if library == "torch":
         return sys.modules["torch"].cuda.device(tensor.device)
@@ -95,7 +96,11 @@ def its_device(tensor: Any) -> Any:
 
 
 def describe(value: Any) -> tuple[bytes, Any] | str | None:
-    """Return a device tensor's type name and contiguous form, or a str that says why not."""
+    """Return a device tensor's type name and its contiguous form.
+
+    Returns None if the value is not a device tensor, and a str with the reason if it is one that
+    cannot be cached.
+    """
     if (library := _library_of(value)) is None:
         return None
     if not _DTYPE.fullmatch(dtype := dtype_name(value)):
@@ -119,7 +124,10 @@ def describe(value: Any) -> tuple[bytes, Any] | str | None:
 
 
 def export(tensor: Any) -> tuple[object, int | None]:
-    """For a type with no C exchange API: its capsule, and the current stream if there is one."""
+    """Return a tensor's DLPack capsule, and its library's current stream if it has one.
+
+    The extension calls this for tensor types that lack DLPack's C exchange API.
+    """
     library = _library_of(tensor)
     if library == "torch":
         torch = sys.modules["torch"]

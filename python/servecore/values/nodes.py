@@ -1,7 +1,8 @@
 """This process's registry of the classes that may appear in a tree.
 
-An encoding names a class by its qualified name and fields. Once two classes have claimed one
-name, it resolves to neither, and each gets a name that no other class or process will use.
+An encoding refers to a class by its qualified name and its fields. If two classes are registered
+under the same name, that name stops resolving. Each of the classes then gets a random name, which
+no other class or process will use.
 """
 
 import os
@@ -13,14 +14,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from servecore.values import classes, frameworks
-from servecore.values.codec import Children, Codec, Refused, qualified_name
+from servecore.values.codec import Children, Codec, UnsupportedValue, qualified_name
 
 _Class = TypeVar("_Class", bound=type)
 
 _lock = threading.RLock()
 _by_class: weakref.WeakKeyDictionary[type, tuple[bytes, Codec]] = weakref.WeakKeyDictionary()
 _by_name: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
-_claimed: set[bytes] = set()  # outlives the classes, so that a successor is not taken for them
+# A name stays here after its class is collected, so a new class cannot read the old one's entries.
+_used_names: set[bytes] = set()
 
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -34,10 +36,10 @@ def register_node(
 ) -> _Class:
     """Let instances of `cls` appear in requests and responses. Returns `cls`, so it can decorate.
 
-    `flatten(instance)` returns any tree, and `unflatten(tree)` makes the instance again. Without
-    them, an Enum goes by its value and any other class by its attributes. Subclasses are not
-    included. Dataclasses and namedtuples need registering only in a process that reads one before
-    it has written one.
+    `flatten(instance)` returns any tree, and `unflatten(tree)` rebuilds the instance. Without them,
+    an Enum is stored as its value, and any other class as its attributes. Subclasses must be
+    registered separately. A dataclass or namedtuple needs registering only in a process that reads
+    an instance from a cache before it has encoded one itself.
     """
     if not isinstance(cls, type):
         raise TypeError(f"register_node takes a class, not {type(cls).__name__}")
@@ -55,11 +57,11 @@ def register_node(
 
 
 def split(value: object) -> tuple[bytes, Children, tuple[str, ...]] | str:
-    """Return a value's name, children and their field names, or a str that says why not."""
+    """Return a value's class name, children and field names, or a str: why it is unsupported."""
     try:
         name, codec = _by_class.get(type(value)) or _discover(value)
         return name, codec.split(value), codec.fields
-    except Refused as refusal:
+    except UnsupportedValue as refusal:
         return str(refusal)
 
 
@@ -82,8 +84,10 @@ def _discover(value: object) -> tuple[bytes, Codec]:
         with _lock:
             return _by_class.get(cls) or _register(cls, codec)
     if isinstance(value, np.ma.MaskedArray):
-        raise Refused("a masked array would lose its mask. Pass its data and mask separately.")
-    raise Refused(
+        raise UnsupportedValue(
+            "a masked array would lose its mask. Pass its data and mask separately."
+        )
+    raise UnsupportedValue(
         f"{qualified_name(cls)} is not a tensor, string or number.\nConvert it (with "
         "numpy.asarray, say), register it with register_node, or pass key= to memoize."
     )
@@ -92,11 +96,11 @@ def _discover(value: object) -> tuple[bytes, Codec]:
 def _register(cls: type, codec: Codec) -> tuple[bytes, Codec]:
     name = f"{qualified_name(cls)}({','.join(codec.fields)})".encode(errors="surrogatepass")
     with _lock:
-        if name in _claimed:
-            if rival := _by_name.pop(name, None):
-                _assign(rival, _unique(name), _by_class[rival][1])
+        if name in _used_names:
+            if earlier := _by_name.pop(name, None):
+                _assign(earlier, _unique(name), _by_class[earlier][1])
             return _assign(cls, _unique(name), codec)
-        _claimed.add(name)
+        _used_names.add(name)
         return _assign(cls, name, codec)
 
 

@@ -1,4 +1,4 @@
-"""What the two decorators share: a function's place in a cache, and its wrapper's outside."""
+"""What both decorators share: a function's call site, and the public face of its wrapper."""
 
 import functools
 import inspect
@@ -31,21 +31,28 @@ class Decorator(Protocol):
     def __call__(self, function: Callable[..., Result], /) -> Memoized[Result]: ...
 
 
-class Site(_core.CallSite):
-    """One decorated function's place in a cache. A copy gets a new token, if it has one."""
+class CallSite(_core.CallSite):
+    """Makes the keys for one decorated function, looks them up, and counts its hits and misses.
+
+    If the function has no `version`, a copy of its call site gets a new identity, and so shares no
+    entries with the original.
+    """
 
     def __init__(self, cache: _core.CacheBase, spec: CallSpec) -> None:
         self.cache = cache
-        self.spec = spec.identified()
+        self.spec = spec.with_identity()
         self.audits = self.mismatches = 0
         super().__init__(cache, self.spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.cache, self.spec)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Site":
-        """Follow the cache if it was copied too. A hidden copy of it could never be invalidated."""
-        return Site(memo.get(id(self.cache), self.cache), self.spec)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CallSite":
+        """Use the cache's copy if the same deepcopy made one, and otherwise the original cache.
+
+        Copying the cache here would make one that the user cannot reach, and so cannot invalidate.
+        """
+        return CallSite(memo.get(id(self.cache), self.cache), self.spec)
 
     def cache_info(self) -> CacheInfo:
         """Return this function's counts in this process."""
@@ -62,17 +69,18 @@ class Site(_core.CallSite):
 
 _ALREADY_BOUND = (types.MethodType, functools.partial)
 
-Wrap = Callable[[Site, Callable[..., Any]], Callable[..., Any]]
+Wrap = Callable[[CallSite, Callable[..., Any]], Callable[..., Any]]
 
 
-def decorate(site: Site, function: Callable[..., Any], wrap: Wrap) -> Any:
+def decorate(site: CallSite, function: Callable[..., Any], wrap: Wrap) -> Any:
     """Return `wrap(site, function)`, made to look like `function` and to survive pickling."""
     wrapper: Any = wrap(site, function)
-    # Under an @, the wrapper takes the function's name, and pickle will find it by that name.
+    # With the @ syntax, the wrapper is about to take the function's name, so pickle will find it
+    # by that name. In every other case the wrapper must say how to pickle it.
     if not inspect.isfunction(function) or _is_found_by_name(function):
-        wrapper = _Nameless(wrapper)
-        wrapper._recipe = site, function, wrap
-    # A callable object's __dict__ is its state, which the wrapper has no use for.
+        wrapper = _PicklableWrapper(wrapper)
+        wrapper._decorate_args = site, function, wrap
+    # The __dict__ of a callable object is that object's state, and is not copied to the wrapper.
     updated = functools.WRAPPER_UPDATES if inspect.isfunction(function) else ()
     functools.update_wrapper(wrapper, function, updated=updated)
     wrapper.cache_info = site.cache_info
@@ -80,42 +88,49 @@ def decorate(site: Site, function: Callable[..., Any], wrap: Wrap) -> Any:
     return wrapper
 
 
-class _Nameless(functools.partial[Any]):
-    """A wrapper that pickles by being made again. `inspect` sees through a partial."""
+class _PicklableWrapper(functools.partial[Any]):
+    """A wrapper that is unpickled by decorating its function again.
 
-    _recipe: tuple[Site, Callable[..., Any], Wrap]
+    It is a `functools.partial` because `inspect` looks through those, to see an async function.
+    """
+
+    _decorate_args: tuple[CallSite, Callable[..., Any], Wrap]
     __qualname__: str
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        function = self._recipe[1]
+        function = self._decorate_args[1]
         binds = hasattr(type(function), "__get__") and not isinstance(function, _ALREADY_BOUND)
         return types.MethodType(self, instance) if binds and instance is not None else self
 
     def __reduce__(self) -> Any:
         if not _is_found_by_name(self):
-            return decorate, self._recipe
-        site, function, wrap = self._recipe
+            return decorate, self._decorate_args
+        site, function, wrap = self._decorate_args
         if self.__module__ == "__main__" and inspect.isfunction(function):
-            return decorate, (site, self._original, wrap)  # a worker may have another __main__
+            return decorate, (site, self._original, wrap)  # a worker's __main__ may differ
         return self.__qualname__
 
     @functools.cached_property
     def _original(self) -> types.FunctionType:
-        """The function whose name we took, under one by which pickle can find it."""
-        function: Any = self._recipe[1]
-        twin = types.FunctionType(
+        """A copy of the undecorated function, which pickle can find as `<name>._original`.
+
+        The function's own name leads to this wrapper, after `f = cache.memoize(f)`.
+        """
+        function: Any = self._decorate_args[1]
+        renamed = types.FunctionType(
             function.__code__,
             function.__globals__,
             None,
             function.__defaults__,
             function.__closure__,
         )
-        twin.__kwdefaults__ = function.__kwdefaults__
-        twin.__module__, twin.__qualname__ = self.__module__, f"{self.__qualname__}._original"
-        return twin
+        renamed.__kwdefaults__ = function.__kwdefaults__
+        renamed.__module__, renamed.__qualname__ = self.__module__, f"{self.__qualname__}._original"
+        return renamed
 
 
 def _is_found_by_name(function: Any) -> bool:
+    """Whether the function's module and qualified name lead to it, as pickle requires."""
     try:
         found: Any = sys.modules[function.__module__]
         return functools.reduce(getattr, function.__qualname__.split("."), found) is function

@@ -1,4 +1,4 @@
-"""Describes a function to the native call site, which makes the keys of calls to it."""
+"""Describes a function's parameters to the native call site, which turns calls into keys."""
 
 import dataclasses
 import functools
@@ -21,12 +21,11 @@ from servecore.cache.memoize.identity import (
 Model = str | Callable[[Any], str]
 Version = str | int | Callable[[Any], str | int]
 
-_Kind = inspect.Parameter
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 class UnknownDefault:
-    """Stands for a default that a decorator may have changed, so it equals no argument."""
+    """Replaces a default that a decorator may have overridden. It equals no real argument."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,34 +34,34 @@ class Parameter:
     by_keyword: bool
     has_default: bool
     default: object
-    opaque_default: bool
+    opaque_default: bool  # it cannot be encoded, so it is recognized by identity
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class CallSpec:
-    """Immutable, because the call site borrows its fields."""
+    """How to make a key from a call. Frozen, because the native call site borrows its fields."""
 
     name: str
     parameters: tuple[Parameter, ...]
-    positional: int  # how many of them may be given by position
+    positional: int  # how many of the parameters may be given by position
     args_name: str | None
     kwargs_name: str | None
     is_method: bool
     ignore: frozenset[str]
     key: Callable[..., Any] | None
-    rows: tuple[tuple[str, ...], str | None] | None = None  # the names that are split, and the mask
+    rows: tuple[tuple[str, ...], str | None] | None = None  # the split arguments, and the mask
     copy: bool
     model: Model
     version: Version | None
     instance_token: Callable[[object], bytes] | None
-    variant: tuple[object, ...]  # what tells apart versioned functions of one name
+    variant: tuple[object, ...]  # tells apart versioned functions that have the same name
     identity: bytes = b""
 
-    def identified(self) -> "CallSpec":
-        """Return a copy with an identity, which is new unless the user vouched with a version."""
+    def with_identity(self) -> "CallSpec":
+        """Return a copy with an identity: random without a version, and reproducible with one."""
         if self.version is None:
             return dataclasses.replace(self, identity=os.urandom(TOKEN_BYTES))
-        # Keys hold values in order and no names, so the identity must say what they stand for.
+        # A key holds the arguments' values but not their names, so the identity covers the names.
         names = [parameter.name for parameter in self.parameters]
         layout = (names, self.args_name, self.kwargs_name, sorted(self.ignore), self.key is None)
         owner = [None if callable(name) else str(name) for name in (self.model, self.version)]
@@ -71,7 +70,7 @@ class CallSpec:
         return dataclasses.replace(self, identity=identity)
 
     def split_by(self, names: tuple[str, ...], mask: str | None) -> "CallSpec":
-        """Return a copy whose key is what all the rows of a call share."""
+        """Return a copy for `memoize_rows`, whose key leaves out the split arguments."""
         self.check_names("memoize_rows", names)
         if unsplittable := set(names) & {self.args_name, self.kwargs_name, *self.ignore}:
             raise ValueError(f"{unsplittable.pop()} is variadic or ignored, and cannot be split")
@@ -112,8 +111,8 @@ def describe(
         name=name,
         parameters=tuple(_parameter(p) for p in declared if p.kind not in variadic),
         positional=len(positional),
-        args_name=variadic.get(_Kind.VAR_POSITIONAL),
-        kwargs_name=variadic.get(_Kind.VAR_KEYWORD),
+        args_name=variadic.get(inspect.Parameter.VAR_POSITIONAL),
+        kwargs_name=variadic.get(inspect.Parameter.VAR_KEYWORD),
         is_method=is_method,
         ignore=frozenset([ignore] if isinstance(ignore, str) else ignore),
         key=key,
@@ -128,10 +127,13 @@ def describe(
 
 
 def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Look through decorators that pass their arguments on, but do not trust the defaults there."""
+    """Return a function's parameters, looking through decorators that forward *args or **kwargs.
+
+    Such a decorator may supply other defaults, so the inner function's become `UnknownDefault`.
+    """
     try:
         outer = list(inspect.signature(function, follow_wrapped=False).parameters.values())
-    except ValueError:  # some built-in functions do not say
+    except ValueError:  # some built-in functions have no signature
         outer = list(_ANY_ARGUMENTS.parameters.values())
     named = [p.name for p in outer if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if len(named) == len(outer) or not hasattr(function, "__wrapped__"):
@@ -164,13 +166,14 @@ def _check_function(function: object) -> None:
 
 
 def _token_function(first: str, version: Version | None) -> Callable[[object], bytes] | None:
+    """Return the function that maps `self` or `cls` to its part of the key, if it has a part."""
     if first == "cls":
-        return functools.partial(class_token, vouched=version is not None)
+        return functools.partial(class_token, versioned=version is not None)
     return instance_token if version is None else None
 
 
 def _is_method(function: Callable[..., Any], positional: list[str]) -> bool:
-    """Whether the first parameter is an instance or class, and so is known by identity."""
+    """Whether the first parameter is `self` or `cls`, which is keyed by identity, not by value."""
     scope = getattr(function, "__qualname__", "").rpartition(".")[0]
     in_class = scope != "" and not scope.endswith("<locals>")
     return in_class and not inspect.ismethod(function) and positional[:1] in (["self"], ["cls"])
@@ -184,8 +187,8 @@ def _parameter(declared: inspect.Parameter) -> Parameter:
         opaque = True
     return Parameter(
         name=declared.name,
-        by_keyword=declared.kind is not _Kind.POSITIONAL_ONLY,
-        has_default=declared.default is not _Kind.empty,
+        by_keyword=declared.kind is not inspect.Parameter.POSITIONAL_ONLY,
+        has_default=declared.default is not inspect.Parameter.empty,
         default=declared.default,
         opaque_default=opaque,
     )

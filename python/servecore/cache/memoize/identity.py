@@ -1,4 +1,4 @@
-"""Whose answer is it? Tokens that tell apart functions and instances with one name."""
+"""Tells apart the functions, instances and classes that have the same name."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ from servecore.values.codec import qualified_name
 
 TOKEN_BYTES = 16
 
-# By address, and never on the instance itself, where a copy or a pickle would carry it along.
+# Keyed by id(). A token stored on the instance would be inherited by its copies and pickles.
 _tokens: dict[int, tuple["weakref.ref[Any]", bytes]] = {}
 
 
@@ -23,33 +23,36 @@ def instance_token(instance: object) -> bytes:
     if known is not None and known[0]() is instance:
         return known[1]
     try:
-        held = weakref.ref(instance, functools.partial(_tokens.pop, address))
+        reference = weakref.ref(instance, functools.partial(_tokens.pop, address))
     except TypeError:
         raise TypeError(
             f"cannot tell instances of {qualified_name(type(instance))} apart, because they cannot "
             'be weakly referenced. Add "__weakref__" to its __slots__, or give memoize a version=.'
         ) from None
-    fresh = held, os.urandom(TOKEN_BYTES)
+    fresh = reference, os.urandom(TOKEN_BYTES)
     if known is not None:
         _tokens[address] = fresh
     return _tokens.setdefault(address, fresh)[1]
 
 
-def class_token(cls: object, *, vouched: bool) -> bytes:
-    """A parameter named `cls` may be a static method's class index, which counts by value."""
+def class_token(cls: object, *, versioned: bool) -> bytes:
+    """Return the part of a key that stands for a first parameter named `cls`.
+
+    In a static method, `cls` may be an ordinary value such as a class index, which is encoded.
+    """
     if not isinstance(cls, type):
         return _core.encode(cls)
-    return b"" if vouched else instance_token(cls)
+    return b"" if versioned else instance_token(cls)
 
 
 def variant_of(function: Callable[..., Any]) -> tuple[object, ...]:
-    """Return what a name leaves out: a partial's positional arguments, and a lambda's place."""
+    """Return what a name omits: a partial's positional arguments, or a lambda's position."""
     parts: list[object] = []
     while isinstance(function, functools.partial):
         for argument in function.args:
             try:
                 parts.append(hashlib.blake2b(_core.encode(argument)).digest())
-            except (TypeError, ValueError):  # such as a model, which the version vouches for
+            except (TypeError, ValueError):  # such as a model, which `version` identifies
                 parts.append(None)
         function = function.func
     if getattr(function, "__name__", "") == "<lambda>":
@@ -58,7 +61,7 @@ def variant_of(function: Callable[..., Any]) -> tuple[object, ...]:
 
 
 def function_name(function: Callable[..., Any]) -> str:
-    """Return "module.qualname", or that of the class for an object that is called."""
+    """Return "module.qualname". A callable object goes by the name of its class."""
     while isinstance(function, functools.partial):
         function = function.func
     named: Any = function if hasattr(function, "__qualname__") else type(function)

@@ -1,19 +1,20 @@
-"""Caches a function's answers by its arguments."""
+"""The wrappers that `Cache.memoize` returns."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from servecore._core import Key
-from servecore.cache.memoize.call_site import Site
+from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.call_spec import is_async
 from servecore.cache.singleflight.compute import async_compute_once, compute_once
 
 
-def wrap_whole(site: Site, function: Callable[..., Any], *, ttl: float | None) -> Any:
+def wrap_whole(site: CallSite, function: Callable[..., Any], *, ttl: float | None) -> Any:
     look_up = site.look_up
 
-    # Neither wrapper closes over its arguments, since making the cells would slow every hit.
+    # `look_up` returns the response on a hit, and the key on a miss. The wrappers use `partial`
+    # and not a lambda, because creating closure cells for the arguments would slow every hit.
     def memoized(*args: Any, **kwargs: Any) -> Any:
         found = look_up(args, kwargs)
         if type(found) is not Key:

@@ -1,10 +1,11 @@
-"""The files in POSIX shared memory that hold shared caches.
+"""Creates, opens and removes segments: the files in /dev/shm that hold shared caches.
 
-A segment ends with its settings and secret. They are written last, under a lock on the file, so a
-segment without them is one whose creator died, and the next process starts it again. A finished
-segment is opened without that lock, so a process that is stopped as it attaches delays nobody.
+    | the store | invalidation state, if there is a remote tier | trailer |
 
-    | the store | the board of invalidations, if there is a remote tier | trailer |
+The trailer holds the cache's settings and hash secret. The creator locks the file and writes the
+trailer last. An unlocked segment without a trailer was therefore left by a creator that died, and
+the next process initializes it again. Opening a finished segment takes no lock, so a process that
+is stopped while it attaches delays nobody.
 """
 
 import contextlib
@@ -20,22 +21,24 @@ from pathlib import Path
 
 from servecore import _core
 
-BOARD_BYTES = 64 << 10
+INVALIDATIONS_BYTES = 64 << 10
 
 _FOLDER = Path("/dev/shm")
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
-_PREFIX = f"servecore-{_core.LAYOUT_VERSION}-"  # so other layouts' segments are never opened
+_PREFIX = f"servecore-{_core.LAYOUT_VERSION}-"  # another layout's segments are never opened
 _MAGIC = b"servecor"
 _TRAILER = struct.Struct(f"<Qd?8s{_core.SECRET_BYTES}s8s")
-_CREATION_SECONDS = 60
+_CREATION_TIMEOUT_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Settings:
+    """The options that every process of a shared cache must agree on."""
+
     size: int
     ttl: float | None
     exact: bool
-    fleet: bytes | None = None  # 8 bytes that stand for a remote tier and its secret
+    fleet: bytes | None = None  # identifies the remote tier and its secret; see `fleet_id`
 
     def __str__(self) -> str:
         remote = "" if self.fleet is None else f", remote and secret {self.fleet.hex()}"
@@ -43,16 +46,16 @@ class Settings:
 
     @property
     def length(self) -> int:
-        return self.size + (0 if self.fleet is None else BOARD_BYTES)
+        return self.size + (0 if self.fleet is None else INVALIDATIONS_BYTES)
 
     @property
-    def board_offset(self) -> int:
+    def invalidations_offset(self) -> int:
         return self.size - _core.TRAILER_BYTES
 
 
 def open_store(name: str, settings: Settings, new_secret: Callable[[], bytes]) -> _core.Store:
     """Attach to the named segment, or create it."""
-    with _finished_or_locked(name, os.O_CREAT) as fd:
+    with _open_finished_or_locked(name, os.O_CREAT) as fd:
         if found := _read_trailer(fd):
             if found[0] != settings:
                 raise ValueError(
@@ -60,31 +63,32 @@ def open_store(name: str, settings: Settings, new_secret: Callable[[], bytes]) -
                     f"or another name, or remove it with Cache.unlink({name!r})."
                 )
             return _core.Store(settings.size, found[1], None, fd, False)
-        os.fchmod(fd, 0o600)  # whatever the umask
+        os.fchmod(fd, 0o600)  # regardless of the umask
         _reserve(fd, name, settings.length)
         secret = new_secret()
         store = _core.Store(settings.size, secret, None, fd, True)
         fields = settings.size, settings.ttl or 0, settings.exact, settings.fleet or b""
         os.pwrite(fd, _TRAILER.pack(*fields, secret, b""), settings.length - _TRAILER.size)
-        os.pwrite(fd, _MAGIC, settings.length - len(_MAGIC))  # who sees this can read the rest
+        # The magic goes last: a process that sees it may rely on the rest of the segment.
+        os.pwrite(fd, _MAGIC, settings.length - len(_MAGIC))
         return store
 
 
 def attach(name: str) -> tuple[_core.Store, Settings]:
-    """Open a segment with whatever settings it has. Raises FileNotFoundError if there is none."""
-    with contextlib.suppress(FileNotFoundError), _finished_or_locked(name, 0) as fd:
+    """Open an existing segment, whatever its settings. Raises FileNotFoundError if it is absent."""
+    with contextlib.suppress(FileNotFoundError), _open_finished_or_locked(name, 0) as fd:
         if found := _read_trailer(fd):
             return _core.Store(found[0].size, found[1], None, fd, False), found[0]
     raise FileNotFoundError(f"there is no shared cache named {name!r}")
 
 
 def names() -> list[str]:
-    """Return the names of this release's segments, whoever owns them."""
+    """Return the names of the segments that have this release's layout, whoever owns them."""
     return [path.name.removeprefix(_PREFIX) for path in sorted(_FOLDER.glob(f"{_PREFIX}*"))]
 
 
 def unlink(name: str) -> bool:
-    """Remove the name's segments, those of other releases too. Returns whether there were any."""
+    """Remove the segments of this name, in every layout. Return whether there were any."""
     pattern = rf"servecore-\d+-{re.escape(_path(name).name.removeprefix(_PREFIX))}"
     paths = [path for path in _FOLDER.iterdir() if re.fullmatch(pattern, path.name)]
     for path in paths:
@@ -96,14 +100,15 @@ def _path(name: str) -> Path:
     if not isinstance(name, str) or not re.fullmatch(_NAME, name):
         raise ValueError(
             "a shared cache's name has 1 to 128 letters, digits, '_', '.' or '-', and does not "
-            f"start with the last two; got {name!r}"
+            f"start with '.' or '-'; got {name!r}"
         )
     return _FOLDER / f"{_PREFIX}{name}"
 
 
 @contextlib.contextmanager
-def _finished_or_locked(name: str, flags: int) -> Iterator[int]:
-    path, deadline = _path(name), time.monotonic() + _CREATION_SECONDS
+def _open_finished_or_locked(name: str, flags: int) -> Iterator[int]:
+    """Yield the segment's descriptor, once the segment is finished or we hold its file lock."""
+    path, deadline = _path(name), time.monotonic() + _CREATION_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         fd = os.open(path, flags | os.O_RDWR | os.O_NOFOLLOW, 0o600)
         try:
@@ -117,7 +122,7 @@ def _finished_or_locked(name: str, flags: int) -> Iterator[int]:
                 yield fd
                 return
         finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # the store's mapping would keep it after a close
+            fcntl.flock(fd, fcntl.LOCK_UN)  # closing would not unlock a file that is still mapped
             os.close(fd)
         time.sleep(0.002)
     raise TimeoutError(f"another process has been creating the shared cache {name!r} for a minute")
@@ -132,10 +137,11 @@ def _try_lock(fd: int) -> bool:
 
 
 def _read_trailer(fd: int) -> tuple[Settings, bytes] | None:
+    """Return the settings and the hash secret, or None if the segment is not finished."""
     length = os.fstat(fd).st_size
     if length < _TRAILER.size:
         return None
-    # The read is short if a new creator has just started the segment again.
+    # The read is short if a new creator has just truncated the file.
     trailer = os.pread(fd, _TRAILER.size, length - _TRAILER.size).ljust(_TRAILER.size, b"\0")
     size, ttl, exact, fleet, secret, magic = _TRAILER.unpack(trailer)
     settings = Settings(size, ttl or None, exact, fleet if any(fleet) else None)
@@ -143,12 +149,12 @@ def _read_trailer(fd: int) -> tuple[Settings, bytes] | None:
 
 
 def _reserve(fd: int, name: str, size: int) -> None:
-    """Take all the memory now. A page that could not be had later would be a SIGBUS."""
+    """Allocate all the memory now, since a page that tmpfs cannot supply later raises SIGBUS."""
     os.ftruncate(fd, 0)
-    room = os.fstatvfs(fd)
-    free = room.f_bavail * room.f_frsize
+    filesystem = os.fstatvfs(fd)
+    free = filesystem.f_bavail * filesystem.f_frsize
     try:
-        if room.f_blocks and size > free:  # or tmpfs would fill itself before it failed
+        if filesystem.f_blocks and size > free:  # fallocate would fill /dev/shm before it failed
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.posix_fallocate(fd, 0, size)
     except OSError as error:

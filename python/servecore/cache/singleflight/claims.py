@@ -1,55 +1,77 @@
 """Single flight among the processes that share a cache.
 
-A process claims the keys that it is computing. The kernel ends a claim with its process, and a
-waiter simply looks again afterwards, and computes for itself if it finds nothing.
+A process claims each key that it is computing by locking one byte of the cache's file, so the
+kernel releases the claims of a process that dies. No answer or error is passed between processes.
+A waiter looks in the cache again once the claim is gone, and computes the key if it finds nothing.
 """
 
-import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
-from servecore._core import Key, Store
+from servecore._core import CacheBase, Key, Store
+from servecore.cache.singleflight.flight import Flight
+from servecore.cache.singleflight.steps import Step, Steps
 
-_MOST_CLAIMS = 1024  # of one call; the kernel keeps a file's locks in a list
+# The kernel keeps a file's locks in a list, so one call computes any further keys unclaimed.
+_MAX_CLAIMS = 1024
 
-NO_CLAIMS: contextlib.nullcontext[list[Key]] = contextlib.nullcontext([])  # for a private cache
+# Obtains some of a flight's keys. It must look in the cache before it computes them.
+Compute = Callable[[Flight, Collection[Key]], Steps[None]]
+
+
+def compute_claimed(cache: CacheBase, flight: Flight, compute: Compute) -> Steps[None]:
+    """Run `compute` on all of a flight's keys, coordinating with other processes if need be."""
+    claims = cache._claims()
+    return compute(flight, flight.keys) if claims is None else claims.compute(flight, compute)
 
 
 class Claims:
+    """The claims on one shared store. A wait for other processes ends after `timeout` seconds."""
+
     def __init__(self, store: Store, timeout: float) -> None:
         self._store, self._timeout = store, timeout
 
-    @contextlib.contextmanager
-    def taking(self, keys: Iterable[Key]) -> Iterator[list[Key]]:
-        """Claim what is free until the block ends, and yield the keys that others have."""
-        taken: list[Key] = []
-        busy: list[Key] = []
+    def compute(self, flight: Flight, compute: Compute) -> Steps[None]:
+        """Compute the keys that can be claimed, and then wait for those of other processes."""
+        ours: list[Key] = []
+        theirs: list[Key] = []
         try:
-            for key in keys:
-                if len(taken) < _MOST_CLAIMS:
-                    taken.append(key)
-                    if not self._store.claim(key._digest % 2**64):
-                        busy.append(taken.pop())
-            yield busy
+            for key in flight.keys:
+                ours.append(key)  # first, so that an interrupt cannot leak the claim
+                if len(ours) <= _MAX_CLAIMS and not self._store.claim(_claim_id(key)):
+                    theirs.append(ours.pop())
+            if ours:
+                yield from compute(flight, ours)
         finally:
-            for key in taken:
-                self._store.unclaim(key._digest % 2**64)
+            for key in ours[:_MAX_CLAIMS]:
+                self._store.unclaim(_claim_id(key))
+        # Our claims are released by now, so two processes never wait for each other.
+        if theirs:
+            yield Step(self._wait, self._async_wait, theirs)
+            yield from compute(flight, theirs)
 
-    def wait(self, keys: list[Key]) -> None:
+    def _wait(self, keys: list[Key]) -> None:
         for pause in self._pauses(keys):
             time.sleep(pause)
 
-    async def async_wait(self, keys: list[Key]) -> None:
-        import asyncio  # slow to import, and loaded already wherever this runs
+    async def _async_wait(self, keys: list[Key]) -> None:
+        import asyncio  # here, to keep `import servecore` quick
 
         for pause in self._pauses(keys):
             await asyncio.sleep(pause)
 
     def _pauses(self, keys: list[Key]) -> Iterator[float]:
-        """Each is a twentieth of the wait so far, so polling adds little to it."""
+        """Yield the seconds to sleep between polls, until the keys are free or time is up.
+
+        A pause is a twentieth of the wait so far, so polling adds about 5% to the wait at most.
+        """
         start = time.monotonic()
         for key in keys:
-            while self._store.is_claimed_elsewhere(key._digest % 2**64):
+            while self._store.is_claimed_elsewhere(_claim_id(key)):
                 if (waited := time.monotonic() - start) >= self._timeout:
                     return
                 yield min(max(waited / 20, 1e-4), 0.02)
+
+
+def _claim_id(key: Key) -> int:
+    return key._digest % 2**64

@@ -1,16 +1,14 @@
-"""Computes a missed response once, however many threads and tasks want it."""
+"""Single flight for one key: computes a missing response once, however many callers want it."""
 
-import contextlib
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from servecore import _core
 from servecore._core import CacheBase, CallSite, Key
-from servecore.cache.singleflight.claims import NO_CLAIMS
+from servecore.cache.singleflight.claims import compute_claimed
 from servecore.cache.singleflight.flight import Flight
-
-# In this module, as in the native lookups, the key itself stands for "no response".
+from servecore.cache.singleflight.rules import single_flight
+from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
 
 
 def compute_once(
@@ -20,19 +18,14 @@ def compute_once(
     ttl: float | None,
     site: CallSite | None = None,
 ) -> Any:
-    alone = False
-    while True:
-        own = Flight()
-        try:
-            with own:
-                if not (others := own.claim((key,), alone=alone)):
-                    return _share(own, key, _lead(cache, key, compute, ttl, site))
-        finally:
-            own.land()
-        (other,) = others
-        alone = not other.wait()
-        if (response := _answer_from(other, key)) is not key:
-            return response
+    """Return the response for a key that has just missed in the local cache.
+
+    It comes from another caller, from the remote tier, or from `compute()`. If the key belongs to
+    a memoized function, `site` is that function's call site, which counts a remote hit.
+    """
+    miss = _KeyMiss(cache, key, compute, ttl, site)
+    run_blocking(single_flight(miss, in_task=False))
+    return miss.response
 
 
 async def async_compute_once(
@@ -42,71 +35,63 @@ async def async_compute_once(
     ttl: float | None,
     site: CallSite | None = None,
 ) -> Any:
-    alone = False
-    while True:
-        own = Flight(in_task=True)
-        try:
-            with own:
-                if not (others := own.claim((key,), alone=alone)):
-                    return _share(own, key, await _async_lead(cache, key, compute, ttl, site))
-        finally:
-            own.land()
-        (other,) = others
-        alone = not await other.async_wait()
-        if (response := _answer_from(other, key)) is not key:
-            return response
-
-
-def _lead(
-    cache: CacheBase, key: Key, compute: Callable[[], Any], ttl: float | None, site: CallSite | None
-) -> object:
-    claims = cache._claims()
-    with claims.taking([key]) if claims else NO_CLAIMS as busy:
-        if claims and busy:
-            claims.wait(busy)
-        # Another flight may have landed between our miss and our claim.
-        if (response := cache._peek(key)) is not key:
-            return response
-        if (remote := cache._remote) and (response := remote.get(key, site)) is not key:
-            return response
-        return store_unless_closed(cache, key, compute(), ttl)
-
-
-async def _async_lead(
-    cache: CacheBase, key: Key, compute: Callable[[], Any], ttl: float | None, site: CallSite | None
-) -> object:
-    claims = cache._claims()
-    with claims.taking([key]) if claims else NO_CLAIMS as busy:
-        if claims and busy:
-            await claims.async_wait(busy)
-        if (response := cache._peek(key)) is not key:
-            return response
-        if (remote := cache._remote) and (response := await remote.async_get(key, site)) is not key:
-            return response
-        made = compute()
-        return store_unless_closed(
-            cache, key, await made if inspect.isawaitable(made) else made, ttl
-        )
+    """Like `compute_once`, without blocking the event loop. `compute` may be async."""
+    miss = _KeyMiss(cache, key, compute, ttl, site)
+    await run_async(single_flight(miss, in_task=True))
+    return miss.response
 
 
 def store_unless_closed(cache: CacheBase, key: Key, response: object, ttl: float | None) -> object:
+    """Store and return a response. The caller still gets it if the cache was closed meanwhile."""
     try:
         cache.put(key, response, ttl=ttl)
     except ValueError:
-        if not cache.closed:  # closing it meanwhile is no reason to lose a finished answer
+        if not cache.closed:
             raise
     return response
 
 
-def _share(flight: Flight, key: Key, response: object) -> object:
-    """Followers get an encoding, which is theirs even if the cache refused or evicts the entry."""
-    if flight.close():
-        flight.answers[key] = _core.encode(response)
-    return response
+class _KeyMiss:
+    """The `Miss` of a call that wants one key."""
 
+    __slots__ = ("_cache", "_compute", "_key", "_site", "_ttl", "missing", "response")
 
-def _answer_from(flight: Flight, key: Key) -> object:
-    flight.raise_error()
-    with contextlib.suppress(Exception):  # not delivered, or unreadable: a miss either way
-        return _core.decode(flight.answers[key])
-    return key
+    response: object
+
+    def __init__(
+        self,
+        cache: CacheBase,
+        key: Key,
+        compute: Callable[[], Any],
+        ttl: float | None,
+        site: CallSite | None,
+    ) -> None:
+        self._cache, self._key, self._compute = cache, key, compute
+        self._ttl, self._site = ttl, site
+        self.missing: Collection[Key] = (key,)
+
+    def lead(self, flight: Flight) -> Steps[None]:
+        return compute_claimed(self._cache, flight, self._obtain)
+
+    def follow(self, flight: Flight, keys: list[Key]) -> None:
+        try:
+            self.response = _core.decode(flight.answers[self._key])
+        except Exception:  # the answer is absent or unreadable, so the key stays missing
+            return
+        self.missing = ()
+
+    def _obtain(self, flight: Flight, keys: Collection[Key]) -> Steps[None]:
+        cache, key = self._cache, self._key
+        # Another flight may have stored the response since our miss. Lookups return the key
+        # itself when they find nothing.
+        response = cache._peek(key)
+        if response is key and (remote := cache._remote):
+            found = yield Step(remote.fetch, remote.async_fetch, [key])
+            response = remote.decode_and_keep(key, found, self._site)
+        if response is key:
+            response = yield Step(self._compute, self._compute)
+            store_unless_closed(cache, key, response, self._ttl)
+        # Followers decode their own copies, even if the cache refused or has evicted the entry.
+        if flight.close():
+            flight.answers[key] = _core.encode(response)
+        self.response, self.missing = response, ()

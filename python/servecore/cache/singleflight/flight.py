@@ -1,7 +1,9 @@
-"""Computations in progress, so that callers who want the same answer share one.
+"""Computations in progress in this process, so that callers who want the same key share one.
 
-Only a miss comes here. A caller never waits where that could not end: not for a flight that it is
-itself part of, nor for one that needs a thread that the wait would block.
+The caller that computes is the flight's leader, and the callers that wait are its followers.
+
+A follower never starts a wait that would deadlock. That is a wait for a flight that depends, maybe
+through other flights, on the follower's own computation or on the thread that the wait would block.
 """
 
 import contextlib
@@ -13,51 +15,51 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from servecore._core import Key
+from servecore.cache.singleflight.steps import StepFailed
 from servecore.extras import imported
 
-# How often a waiter checks that its leader's event loop is still running.
-_CHECK_SECONDS = 0.25
-# A task may need the very pool whose threads are waiting for it, so threads give up after this.
-_THREAD_PATIENCE_SECONDS = 30.0
+# How often a follower checks that its leader's event loop is still running.
+_LOOP_CHECK_SECONDS = 0.25
+# A thread waits this long for a task at most, because the task may need that thread's pool.
+_THREAD_TIMEOUT_SECONDS = 30.0
 
 # Reentrant, because the garbage collector may close an abandoned leader at any point.
 _lock = threading.RLock()
-_flights: dict[Key, "Flight"] = {}
-_blocked_threads: dict[int, "Flight"] = {}
+_flights: dict[Key, "Flight"] = {}  # the flights that accept followers
+_blocked_threads: dict[int, "Flight"] = {}  # the flight that each blocked thread waits for
 
-# The flights that this code is computing, outermost first. Tasks that it starts inherit them.
+# The flights that the current code is computing, outermost first. New tasks inherit them.
 _enclosing: contextvars.ContextVar[tuple["Flight", ...]] = contextvars.ContextVar(
     "servecore_flights", default=()
 )
 
 
-def _forget_parent() -> None:
+def _reset_after_fork() -> None:
+    """A forked child must not wait for its parent's flights, which will never finish there."""
     global _lock
     _lock = threading.RLock()
     for flight in (*_flights.values(), *_enclosing.get()):
-        flight._landed = True
+        flight._finished = True
     _flights.clear()
     _blocked_threads.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 class Flight:
-    """One call of a function, which answers some keys.
+    """One caller's computation of one or more keys.
 
-    Its leader claims and computes inside `with flight`, and calls `land` again in a `finally`,
-    since an exception from a signal handler may cut the first landing short.
-
-    Once it has landed, `answers` has what it delivered and `error` says why it failed. It has
-    neither if its leader was cancelled or interrupted; someone else must then take over.
+    The leader takes its keys and computes them inside `with flight`. After the flight has finished,
+    `answers` holds its results, or `error` says why it failed. It has neither if the leader was
+    cancelled or interrupted, and a follower must then take over.
     """
 
-    def __init__(self, *, in_task: bool = False) -> None:
+    def __init__(self, in_task: bool) -> None:
         self.keys: dict[Key, None] = {}
         self.answers: dict[Key, Any] = {}
         self.error: Exception | None = None
-        self._followed = self._landed = False
+        self._has_followers = self._finished = False
         self._thread = threading.get_ident()
         self._loop = _running_loop() if in_task else None
         self._waiting_for: dict[object, Flight] = {}
@@ -68,22 +70,23 @@ class Flight:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, StepFailed):
+            error = error.error
         if isinstance(error, Exception) and self.close():
             self.error, self._traceback = error, error.__traceback__
-        self.land()
-        try:  # noqa: SIM105  (suppress would add a tenth to a miss)
+        self.finish()
+        try:  # noqa: SIM105  (contextlib.suppress would slow a miss by 10%)
             _enclosing.reset(self._token)
         except ValueError:  # an abandoned coroutine is closed in whichever context collects it
             pass
 
-    def claim(self, keys: Collection[Key], *, alone: bool = False) -> dict["Flight", list[Key]]:
-        """Take the keys that nobody is computing, and return the flights that have the rest.
+    def take_keys(self, keys: Collection[Key], private: bool) -> dict["Flight", list[Key]]:
+        """Lead the keys that no flight has, and return the flights that have the other keys.
 
-        The leader must land before it waits for those, so that overlapping batches cannot wait for
-        each other. `alone` takes every key, unknown to other callers.
+        A private flight leads all the keys, and other callers cannot follow it.
         """
         for flight in _enclosing.get():
-            if flight.keys and not flight._landed and flight.keys.keys() <= set(keys):
+            if flight.keys and not flight._finished and flight.keys.keys() <= set(keys):
                 raise RecursionError(
                     "a cached function called itself with the same arguments, and would wait for "
                     "its own answer for ever"
@@ -91,77 +94,78 @@ class Flight:
         others: dict[Flight, list[Key]] = {}
         with _lock:
             for key in keys:
-                if not alone and (flight := _flights.get(key, self)) is not self:
-                    flight._followed = True
+                if not private and (flight := _flights.get(key, self)) is not self:
+                    flight._has_followers = True
                     others.setdefault(flight, []).append(key)
                     continue
                 self.keys[key] = None
-                if not alone:
+                if not private:
                     _flights[key] = self
         return others
 
     def close(self) -> bool:
-        """Take no more followers, and return whether there are any."""
+        """Stop accepting followers, and return whether there are any."""
         with _lock:
             for key in self.keys:
                 if _flights.get(key) is self:
                     del _flights[key]
-            return self._followed
+            return self._has_followers
 
-    def land(self) -> None:
-        if not self._landed:
+    def finish(self) -> None:
+        """Close the flight and wake its followers. It is safe to call this again."""
+        if not self._finished:
             with _lock:
                 self.close()
-                self._landed = True
+                self._finished = True
         if self._wakers:
             for wake in list(self._wakers):
-                with contextlib.suppress(RuntimeError):  # woken already, or its loop was closed
+                with contextlib.suppress(RuntimeError):  # already woken, or its loop is closed
                     wake()
 
     def raise_error(self) -> None:
-        """Raise the leader's error, if it had one, without the frames that other waiters added."""
+        """Raise the leader's error, if any, without the frames that other followers added to it."""
         if self.error is not None:
             raise self.error.with_traceback(self._traceback)
 
     def wait(self) -> bool:
-        """Block until the flight lands or is given up. Return False at once if it never could."""
-        landed = threading.Lock()
-        landed.acquire()
-        deadline = time.monotonic() + _THREAD_PATIENCE_SECONDS
-        with self._waiting(landed.release, threading.get_ident()) as may_wait:
+        """Block until the flight finishes or is abandoned. Return False if that would deadlock."""
+        finished = threading.Lock()
+        finished.acquire()
+        deadline = time.monotonic() + _THREAD_TIMEOUT_SECONDS
+        with self._waiting(finished.release, threading.get_ident()) as may_wait:
             while may_wait and not self._is_over():
                 if self._loop and time.monotonic() > deadline:
                     self.close()
                     break
-                landed.acquire(timeout=_CHECK_SECONDS if self._loop else -1)
+                finished.acquire(timeout=_LOOP_CHECK_SECONDS if self._loop else -1)
         return may_wait
 
     async def async_wait(self) -> bool:
-        """As `wait`, but lets this thread's event loop run."""
-        import asyncio  # slow to import, and loaded already wherever this runs
+        """Like `wait`, without blocking the event loop."""
+        import asyncio  # here, to keep `import servecore` quick
 
-        loop, landed = asyncio.get_running_loop(), asyncio.Event()
-        period = None if self._loop in (None, loop) else _CHECK_SECONDS
-        with self._waiting(lambda: loop.call_soon_threadsafe(landed.set), None) as may_wait:
+        loop, finished = asyncio.get_running_loop(), asyncio.Event()
+        period = None if self._loop in (None, loop) else _LOOP_CHECK_SECONDS
+        with self._waiting(lambda: loop.call_soon_threadsafe(finished.set), None) as may_wait:
             while may_wait and not self._is_over():
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(period):
-                        await landed.wait()
+                        await finished.wait()
         return may_wait
 
     def _is_over(self) -> bool:
         if self._loop and not self._loop.is_running():
-            self.close()  # its leader may never run again
+            self.close()  # the leader's loop has stopped, so the leader may never run again
             return True
-        return self._landed
+        return self._finished
 
     @contextlib.contextmanager
     def _waiting(self, wake: Callable[[], object], blocked_thread: int | None) -> Iterator[bool]:
-        """Record who waits for this flight. Yields False if the wait would close a loop."""
+        """Register a follower for the length of the block. Yields False if it would deadlock."""
         enclosing = _enclosing.get()
         try:
             with _lock:
-                may_wait = not self._needs(enclosing, blocked_thread)
+                may_wait = not self._depends_on(enclosing, blocked_thread)
                 if may_wait:
                     self._wakers[wake] = None
                     for flight in enclosing:
@@ -177,12 +181,12 @@ class Flight:
                 if blocked_thread is not None:
                     _blocked_threads.pop(blocked_thread, None)
 
-    def _needs(self, flights: tuple["Flight", ...], thread: int | None) -> bool:
-        """Whether landing depends, through any chain of waits, on these flights or this thread."""
+    def _depends_on(self, flights: tuple["Flight", ...], thread: int | None) -> bool:
+        """Whether this flight needs one of `flights`, or `thread`, through any chain of waits."""
         seen, pending = set(), [self]
         while pending:
             flight = pending.pop()
-            if flight._landed or flight in seen:
+            if flight._finished or flight in seen:
                 continue
             if flight in flights or flight._thread == thread:
                 return True
@@ -194,6 +198,6 @@ class Flight:
 
 
 def _running_loop() -> Any:
-    """Return asyncio's loop, or None under another framework."""
+    """Return the running asyncio loop, or None under another async framework."""
     asyncio = imported("asyncio")
     return asyncio._get_running_loop() if asyncio else None

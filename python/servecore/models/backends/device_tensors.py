@@ -50,7 +50,7 @@ def own_copy(tensor: Any) -> Any:
     """Return a tensor that nothing else can write to."""
     if is_jax_array(tensor):
         return tensor
-    with gpu.its_device(tensor):
+    with gpu.device_context(tensor):
         return tensor.detach().clone() if is_torch(tensor) else tensor.copy()
 
 
@@ -58,7 +58,7 @@ def to_dlpack(tensor: Any, stream: int | None, **options: Any) -> Any:
     tensor = exportable(tensor)
     if stream is None:  # the consumer may read it on any stream
         wait_for([tensor])
-    with gpu.its_device(tensor):
+    with gpu.device_context(tensor):
         return tensor.__dlpack__(stream=stream, **options)
 
 
@@ -70,5 +70,5 @@ def wait_for(values: Iterable[Any]) -> None:
         elif is_torch(tensor):
             sys.modules["torch"].cuda.current_stream(tensor.device).synchronize()
         else:
-            with gpu.its_device(tensor):
+            with gpu.device_context(tensor):
                 sys.modules["cupy"].cuda.get_current_stream().synchronize()

@@ -1,16 +1,16 @@
-"""Recomputes a sample of hits, to find out whether rows really are independent."""
+"""Recomputes a sample of hits, to check that a row's answer does not depend on its batch."""
 
 import dataclasses
 import random
 import warnings
 from typing import Any
 
-from servecore.cache.memoize.call_site import Site
+from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.rows.columns import as_column
 from servecore.cache.memoize.rows.compare import is_close
 from servecore.cache.memoize.rows.layout import flatten
 
-_random = random.Random()  # our own, so that users' seeded sequences are left alone
+_random = random.Random()  # drawing from the global generator would disturb a user's seed
 
 
 class AuditWarning(RuntimeWarning):
@@ -32,30 +32,32 @@ class Audit:
     def sample(self, hits: list[int]) -> list[int]:
         return [row for row in hits if _random.random() < self.share]
 
-    def judge(self, site: Site, served: object, rows: list[int], recomputed: object) -> None:
-        """Compare some rows of the served output with the output for those rows alone."""
-        (layout, ours), (other_layout, theirs) = (
+    def compare(self, site: CallSite, served: object, rows: list[int], recomputed: object) -> None:
+        """Compare `rows` of the served output with `recomputed`, the output for just those."""
+        (layout, served_columns), (new_layout, new_columns) = (
             flatten(output, as_column) for output in (served, recomputed)
         )
-        alike = layout == other_layout and all(len(column) == len(rows) for _, column in theirs)
-        wrong = [
+        same_structure = layout == new_layout and all(
+            len(column) == len(rows) for _, column in new_columns
+        )
+        mismatches = [
             row
             for index, row in enumerate(rows)
-            if not (alike and self._agree(ours, row, theirs, index))
+            if not (same_structure and self._rows_match(served_columns, row, new_columns, index))
         ]
         site.audits += len(rows)
-        site.mismatches += len(wrong)
-        if wrong:
+        site.mismatches += len(mismatches)
+        if mismatches:
             warnings.warn(
                 f"{site.spec.name} gave another answer for a cached row in another batch, beyond "
                 f"rtol={self.rtol} and atol={self.atol}. Its rows may depend on each other, or it "
                 "may not be deterministic. cache_info() counts the mismatches.",
                 AuditWarning,
-                stacklevel=4,
+                stacklevel=5,  # the caller of the memoized function
             )
 
-    def _agree(self, ours: Any, row: int, theirs: Any, index: int) -> bool:
+    def _rows_match(self, served_columns: Any, row: int, new_columns: Any, index: int) -> bool:
         return all(
             is_close(left[row], right[index], self.rtol, self.atol)
-            for (_, left), (_, right) in zip(ours, theirs, strict=True)
+            for (_, left), (_, right) in zip(served_columns, new_columns, strict=True)
         )

@@ -1,7 +1,8 @@
-"""Containers with one element for each row, to and from the forms that the native code splits.
+"""Converts columns to and from the forms that the extension can split into rows.
 
-Those forms are lists, tuples, NumPy arrays of plain data, PyTorch tensors and device tensors.
-Any other container becomes one of them, with a `kind`: a small tree that says what it was.
+A column is a container with one element for each row. The extension splits lists, tuples, NumPy
+arrays of plain data, PyTorch tensors and device tensors. Any other column is converted to one of
+those, and its `kind`, a small tree, records how to convert it back.
 """
 
 import math
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from servecore.values import dtypes, frameworks, gpu
-from servecore.values.codec import Refused
+from servecore.values.codec import UnsupportedValue
 
 
 def as_column(name: str, value: Any) -> tuple[Any, Any] | None:
-    """Return the container's kind and its native form, or None if it is not a container of rows."""
+    """Return a column's kind and the form that the extension splits, or None for a non-column."""
     cls = type(value)
     if cls is list or cls is tuple:
         return cls.__name__, value
@@ -22,7 +23,7 @@ def as_column(name: str, value: Any) -> tuple[Any, Any] | None:
         if cls is np.ndarray:
             if value.dtype.kind not in "OTSU" or value.ndim == 0:
                 return "tensor", value
-            # Strings go by value, so that the width of the batch's longest does not matter.
+            # The dtype's width depends on the batch's longest string, so it stays out of the kind.
             is_text = value.dtype.kind in "SU"
             elements = value.dtype.kind if is_text else frameworks.describe_elements(value.dtype)
             rows = value.reshape(len(value), math.prod(value.shape[1:])).tolist()
@@ -34,13 +35,13 @@ def as_column(name: str, value: Any) -> tuple[Any, Any] | None:
         if frameworks.is_jax_array(value):
             host, *placement = frameworks.split_jax(value)
             return ("jax", *placement), host
-    except Refused as refusal:
+    except UnsupportedValue as refusal:
         raise TypeError(f"cannot cache {name}: {refusal}") from None
     return None
 
 
 def as_output_column(name: str, value: Any) -> tuple[Any, Any] | None:
-    """As `as_column`, with all that `from_output_column` needs."""
+    """Like `as_column`, but keeps the width of a string dtype, to restore the output exactly."""
     found = as_column(name, value)
     if found is not None and found[0][0] == "strings":
         return found[0], [(value.dtype.str.encode(), row) for row in found[1]]
@@ -48,6 +49,7 @@ def as_output_column(name: str, value: Any) -> tuple[Any, Any] | None:
 
 
 def from_output_column(kind: Any, column: Any) -> Any:
+    """The inverse of `as_output_column`."""
     match kind:
         case ("strings", _, shape):
             widest = max((dtypes.parse(name) for name, _ in column), key=lambda d: d.itemsize)
@@ -64,5 +66,5 @@ def take(value: Any, rows: list[int]) -> Any:
     """Return these rows, in the same type of container."""
     if type(value) in (list, tuple):
         return type(value)([value[row] for row in rows])
-    with gpu.its_device(value):
+    with gpu.device_context(value):
         return value[np.array(rows)]

@@ -1,4 +1,4 @@
-"""Questions about the values in a batch's output."""
+"""Inspects and compares the trees in a batch's output, for masks and for audits."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def has_axis(value: Any, length: int) -> bool:
 
 
 def is_close(left: Any, right: Any, rtol: float, atol: float) -> bool:
-    """Whether two trees are equal, but for floating-point numbers within the tolerance."""
+    """Whether two trees are equal, allowing floating-point numbers to differ by the tolerance."""
     if type(left) is not type(right):
         return False
     if isinstance(left, float) or _is_tensor(left):
@@ -28,12 +28,12 @@ def is_close(left: Any, right: Any, rtol: float, atol: float) -> bool:
         if first.dtype.kind in "fc":
             return np.allclose(first, second, rtol=rtol, atol=atol, equal_nan=True)
         return np.array_equal(first, second, equal_nan=first.dtype.kind in "mM")
-    ours, theirs = _children(left), _children(right)
-    if ours is None or theirs is None:
+    lefts, rights = _children(left), _children(right)
+    if lefts is None or rights is None:
         return bool(left == right)
-    if len(ours) != len(theirs) or (type(left) is dict and list(left) != list(right)):
+    if len(lefts) != len(rights) or (type(left) is dict and list(left) != list(right)):
         return False
-    return all(is_close(a, b, rtol, atol) for a, b in zip(ours, theirs, strict=True))
+    return all(is_close(a, b, rtol, atol) for a, b in zip(lefts, rights, strict=True))
 
 
 def _is_tensor(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Separates a batch's output into its columns and its layout: the structure that holds them."""
+"""Separates a batch's output into its columns and its layout, the structure that holds them."""
 
 from collections.abc import Callable, Iterator
 from operator import itemgetter
@@ -8,7 +8,7 @@ from servecore import _core
 from servecore.cache.memoize.rows.columns import as_output_column, from_output_column
 from servecore.values import nodes
 
-_MAX_DEPTH = 16  # a layout's own encoding nests twice as deep
+_MAX_DEPTH = 16  # the encoded layout is twice as deep as the output, and the codec allows 64
 
 Columns = list[tuple[str, Any]]
 Convert = Callable[[str, Any], tuple[Any, Any] | None]
@@ -16,7 +16,7 @@ _only_column = itemgetter(0)
 
 
 def flatten(output: object, convert: Convert = as_output_column) -> tuple[bytes, Columns]:
-    """Return the encoded layout, and the named columns. One plain column has an empty layout."""
+    """Return the encoded layout (empty for a lone tensor or list) and the named columns."""
     columns: Columns = []
     layout = _describe(output, "response", convert, columns, 0)
     if not columns:

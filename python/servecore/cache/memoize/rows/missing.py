@@ -1,85 +1,83 @@
-"""Gets the rows that a batch missed: from the function, or from callers already computing them."""
+"""Obtains the rows that a batch missed: from the remote tier, the function, or another caller."""
 
 import time
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import Any
 
 from servecore import _core
 from servecore._core import Key
+from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.rows.compare import has_axis
 from servecore.cache.memoize.rows.layout import Columns, flatten
+from servecore.cache.singleflight.claims import compute_claimed
 from servecore.cache.singleflight.flight import Flight
-from servecore.cache.tiers.sealing import Value
-
-if TYPE_CHECKING:
-    from servecore.cache.tiers.redis.tier import Tier
+from servecore.cache.singleflight.steps import Step, Steps
+from servecore.cache.tiers.tier import Tier
 
 
 class MissingRows:
-    def __init__(self, batch: _core.Batch, ttl: float | None) -> None:
-        self._batch, self._ttl = batch, ttl
-        self._rows = batch.missing  # shrinks as rows are placed
-        self._wanted = set(self._rows)
-        self._computing: list[Key] = []
-        self._started_ns = 0
+    """The `Miss` of a `memoize_rows` call. `call(rows)` runs the function on those rows."""
 
-    def keys(self) -> Collection[Key]:
-        return self._rows
+    def __init__(
+        self,
+        site: CallSite,
+        batch: _core.Batch,
+        call: Callable[[list[int]], Any],
+        ttl: float | None,
+    ) -> None:
+        self._site, self._batch, self._call, self._ttl = site, batch, call, ttl
+        # Each missing key with the rows that have it. The batch removes keys as it is filled in.
+        self.missing = batch.missing
 
-    def hits(self) -> list[int]:
-        """Return the rows that did not miss. Only right before any row is placed."""
-        missed = {row for rows in self._rows.values() for row in rows}
+    def hit_rows(self) -> list[int]:
+        """Return the rows that were hits. Call this before any missing row is filled in."""
+        missed = {row for rows in self.missing.values() for row in rows}
         return [row for row in range(self._batch.rows) if row not in missed]
 
-    def stored_as(self, keys: Collection[Key]) -> dict[Key, Key]:
-        """Map the keys under which these rows may be stored to the rows' own."""
-        stored = {key: key for key in keys}
-        if self._batch.padded_length is not None:
-            stored |= {self._batch.padded_key(key): key for key in keys}
-        return stored
+    def lead(self, flight: Flight) -> Steps[None]:
+        # Fetching before claiming keeps a batch to one round trip.
+        if remote := self._site.cache._remote:
+            yield from self._fetch(remote, flight.keys)
+        yield from compute_claimed(self._site.cache, flight, self._compute)
 
-    def adopt(
-        self, remote: "Tier", site: _core.CallSite, wanted: dict[Key, Key], found: dict[Key, Value]
-    ) -> None:
-        """Place the rows that a remote tier had."""
-        for stored, value in found.items():
-            if places := len(self._rows.get(wanted[stored], ())):
-                if self._batch.place(wanted[stored], value.encoding):
-                    remote.keep(stored, value, site, places)
-                else:
-                    remote.count_unreadable(stored)
-
-    def start(self, keys: Collection[Key], *, without: Collection[Key] = ()) -> list[int]:
-        """Return a row for each of these keys that must be computed."""
-        # Another flight may have landed between our miss and our claim.
-        skipped = set(without)
-        wanted = [key for key in keys if key in self._rows and key not in skipped]
-        self._computing = [key for key in wanted if not self._batch.peek(key)]
-        self._started_ns = time.monotonic_ns()
-        return [self._rows[key][0] for key in self._computing]
-
-    def deliver(self, flight: Flight, output: object) -> None:
-        """Take the output for the rows from `start`. Stores nothing unless all of it fits."""
-        count = len(self._computing)
-        cost_ns = (time.monotonic_ns() - self._started_ns) // count
-        layout, columns = flatten(output)
-        rows = _core.Rows(layout, columns, count)
-        lengths = _required_lengths(columns, count, self._batch.padded_length)
-        bound = [length is not None for length in lengths]
-        self._batch.deliver(self._computing, rows, bound, self._ttl, cost_ns)
-        if flight.close():
-            for index, key in enumerate(self._computing):
-                flight.answers[key] = rows.flat(index), lengths[index]
-
-    def receive(self, flight: Flight, keys: list[Key]) -> None:
-        """Take what another caller's flight delivered. What it did not stays missing."""
-        # A failure may come from a row that is not ours, and then it is not our failure.
-        if self._wanted.issuperset(flight.keys):
-            flight.raise_error()
+    def follow(self, flight: Flight, keys: list[Key]) -> None:
         for key in keys:
             row, length = flight.answers.get(key, (None, None))
             if row is not None and length in (None, self._batch.padded_length):
                 self._batch.place(key, row)
+
+    def _fetch(self, tier: Tier, keys: Collection[Key]) -> Steps[None]:
+        """Fill in the rows that a tier has."""
+        # A row whose output depends on the padded length is stored under a key with that length.
+        row_keys = {key: key for key in keys}
+        if self._batch.padded_length is not None:
+            row_keys |= {self._batch.padded_key(key): key for key in keys}
+        found = yield Step(tier.fetch, tier.async_fetch, list(row_keys))
+        for stored_key, value in found.items():
+            if row_count := len(self.missing.get(row_keys[stored_key], ())):
+                if self._batch.place(row_keys[stored_key], value.encoding):
+                    tier.keep(stored_key, value, self._site, row_count)
+                else:
+                    tier.count_unreadable(stored_key)
+
+    def _compute(self, flight: Flight, keys: Collection[Key]) -> Steps[None]:
+        """Run the function on one row for each key. Nothing is stored if the output is invalid."""
+        batch, missing = self._batch, self.missing
+        # `peek` fills in a row that another flight has stored since our miss.
+        computing = [key for key in keys if key in missing and not batch.peek(key)]
+        if not (count := len(computing)):
+            return
+        started_ns = time.monotonic_ns()
+        output = yield Step(self._call, self._call, [missing[key][0] for key in computing])
+        cost_ns = (time.monotonic_ns() - started_ns) // count
+        layout, columns = flatten(output)
+        rows = _core.Rows(layout, columns, count)
+        lengths = _required_lengths(columns, count, batch.padded_length)
+        needs_length = [length is not None for length in lengths]
+        batch.deliver(computing, rows, needs_length, self._ttl, cost_ns)
+        if flight.close():
+            for index, key in enumerate(computing):
+                flight.answers[key] = rows.flat(index), lengths[index]
 
 
 def _required_lengths(columns: Columns, count: int, padded: int | None) -> list[int | None]:

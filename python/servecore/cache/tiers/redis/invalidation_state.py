@@ -1,8 +1,10 @@
-"""What this host knows of the fleet's invalidations, kept in step with its store.
+"""This host's view of the fleet's invalidations, kept consistent with its local store.
 
-A name (of a model, a version or a function) gets a new random token whenever any host invalidates
-it, and the name ALL stands for every one. The processes that share a store share one board, in
-its segment, so that none of them fetches what another has invalidated.
+A name is the store's number for a model, a version or a function, and the name ALL covers them all.
+Whenever any host invalidates a name, the name gets a new random token on the server.
+
+The processes that share a store also share this state, in the store's segment. None of them can
+then fetch an entry that another has invalidated.
 """
 
 import contextlib
@@ -18,84 +20,92 @@ from servecore import _core
 from servecore.cache.shared import segment
 
 ALL = -1
-MOST_NAMES = 1024  # with tokens; one more invalidates everything, and starts again
+MAX_NAMES = 1024  # with more tokens than this, the hash is reset, which invalidates everything
 
-_MOST_PENDING = 256
-_MOST_RETIRED = 256
-_UNSETTLED = -1
-_LOCK_SECONDS = 2
-_CLAIM = 0
+_MAX_PENDING = 256
+_MAX_RETIRED = 256
+_UNSETTLED = -1  # the epoch of a state whose update has begun but not finished
+_LOCK_TIMEOUT_SECONDS = 2
+_CLAIM = 0  # the store's claim that serves as the lock between processes
 _FRAME = struct.Struct("<I8s")  # length, checksum
 
 Tokens = dict[int, bytes]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class State:
-    """Never changed in place. It holds for the store only while `epoch` is the store's latest."""
+class InvalidationState:
+    """An immutable snapshot. It is valid only while `epoch` is the store's latest epoch."""
 
     epoch: int = 0
     tokens: Tokens = dataclasses.field(default_factory=dict)
-    # Invalidated here and not yet on the server, each with the store's epoch at that time.
+    # Names invalidated here but not yet on the server, each with the store's epoch at the time.
     pending: dict[int, int] = dataclasses.field(default_factory=dict)
-    retired: tuple[bytes, ...] = ()  # tokens that were replaced, and must never come back
+    retired: tuple[bytes, ...] = ()  # replaced tokens; seeing one again means a server rollback
 
 
-class Board:
+class InvalidationTracker:
+    """Holds the `InvalidationState`, and applies each change to both the state and the store."""
+
     def __init__(self, store: _core.Store, *, offset: int | None) -> None:
-        """`offset` is the board's place in a shared store's segment."""
+        """`offset` is where a shared store's segment holds the state, or None for a private one."""
         self._store, self._offset = store, offset
         self._lock = threading.Lock()
-        self.state = State()  # may be out of date
+        self.state = InvalidationState()  # may be out of date
 
-    def read(self) -> State:
-        """Takes no lock, so the result may be unsettled."""
+    def read(self) -> InvalidationState:
+        """Return the latest state without locking. It may be in the middle of an update."""
         if self._offset is not None:
-            self.state = self._load() or State(_UNSETTLED)
+            self.state = self._load() or InvalidationState(_UNSETTLED)
         return self.state
 
-    def settled(self) -> State:
+    def settled(self) -> InvalidationState:
+        """Return a state that is consistent with the store, repairing it if necessary."""
         if (state := self.read()).epoch == self._store.latest_epoch():
             return state
         with self._locked() as state:
             return state
 
     def invalidate(self, names: Iterable[int]) -> None:
-        """Invalidate here, and remember to tell the server."""
+        """Invalidate the names in the store, and mark them as pending for the server."""
         names = set(names)
         with self._locked() as state:
             pending = state.pending | dict.fromkeys(names, state.epoch)
-            if len(pending) > _MOST_PENDING:
+            if len(pending) > _MAX_PENDING:
                 names, pending = {ALL}, {ALL: state.epoch}
             self._apply(dataclasses.replace(state, pending=pending), names)
 
-    def learn(self, basis: State, before: Tokens, after: Tokens) -> set[int]:
-        """Take what the server had before and after it was sent the pending names of `basis`.
+    def merge(self, basis: InvalidationState, before: Tokens, after: Tokens) -> set[int]:
+        """Apply the result of an exchange that sent the pending names of `basis` to the server.
 
-        Returns the names that other hosts had invalidated.
+        `before` and `after` are the server's tokens on either side of that write. Returns the names
+        that other hosts had invalidated.
         """
         with self._locked() as state:
-            if state.tokens != basis.tokens:  # another process was quicker, and may know better
+            if state.tokens != basis.tokens:  # another process has merged tokens that may be newer
                 return set()
             known = state.tokens
             changed = {name for name in known | before if known.get(name) != before.get(name)}
             pending = {n: at for n, at in state.pending.items() if basis.pending.get(n) != at}
-            # A server that was restored from a snapshot, or from a replica, forgets invalidations.
+            # A server restored from a snapshot or a replica may have lost invalidations.
             if any(token in state.retired for token in before.values()) or (
                 ALL not in changed and known.keys() - before.keys()
             ):
                 pending[ALL] = state.epoch
             replaced = {*known.values(), *before.values()} - {*after.values(), *state.retired}
-            retired = (*state.retired, *replaced)[-_MOST_RETIRED:]
+            retired = (*state.retired, *replaced)[-_MAX_RETIRED:]
             changed = {ALL} if ALL in changed else changed
-            self._apply(State(state.epoch, after, pending, retired), changed)
+            self._apply(InvalidationState(state.epoch, after, pending, retired), changed)
             return changed
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    def _apply(self, state: State, names: set[int]) -> State:
-        """Saves first, so that a kill or a stalled store leaves the state unsettled, never lost."""
+    def _apply(self, state: InvalidationState, names: set[int]) -> InvalidationState:
+        """Invalidate `names` in the store, and save the state.
+
+        The state is first saved as unsettled. If this process is killed or the store stalls, the
+        next process to take the lock sees that, and invalidates everything.
+        """
         if names:
             self._save(dataclasses.replace(state, epoch=_UNSETTLED))
         for name in names:
@@ -103,11 +113,11 @@ class Board:
         return self._save(dataclasses.replace(state, epoch=self._store.latest_epoch()))
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[State]:
+    def _locked(self) -> Iterator[InvalidationState]:
         with self._lock, self._claimed():
             state = self.state if self._offset is None else self._load()
-            if state is None:  # its writer was killed, and may have been adding any name
-                state = State(_UNSETTLED, pending={ALL: self._store.latest_epoch()})
+            if state is None:  # its writer was killed, and we cannot tell what it was invalidating
+                state = InvalidationState(_UNSETTLED, pending={ALL: self._store.latest_epoch()})
             if state.epoch != self._store.latest_epoch():
                 state = self._apply(state, {ALL})
             yield state
@@ -117,37 +127,37 @@ class Board:
         if self._offset is None:
             yield
             return
-        deadline = time.monotonic() + _LOCK_SECONDS
+        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
         try:
             while not self._store.claim(_CLAIM):
                 if time.monotonic() > deadline:
                     raise TimeoutError(
-                        f"the shared cache's invalidations were locked for {_LOCK_SECONDS} s: a "
-                        "process that is changing them may be stopped"
+                        f"the shared cache's invalidations were locked for {_LOCK_TIMEOUT_SECONDS} "
+                        "s: a process that is changing them may be stopped"
                     )
                 time.sleep(0.001)
             yield
         finally:
             self._store.unclaim(_CLAIM)
 
-    def _save(self, state: State) -> State:
+    def _save(self, state: InvalidationState) -> InvalidationState:
         if self._offset is not None:
             body = _core.encode((state.epoch, state.tokens, state.pending, state.retired))
             framed = _FRAME.pack(len(body), _checksum(body)) + body
-            assert len(framed) <= segment.BOARD_BYTES
+            assert len(framed) <= segment.INVALIDATIONS_BYTES
             os.pwrite(self._store.fileno(), framed, self._offset)
         self.state = state
         return state
 
-    def _load(self) -> State | None:
-        """Return None if the board is half written."""
+    def _load(self) -> InvalidationState | None:
+        """Read the state from the segment. Return None if it is only partly written."""
         assert self._offset is not None
-        framed = os.pread(self._store.fileno(), segment.BOARD_BYTES, self._offset)
+        framed = os.pread(self._store.fileno(), segment.INVALIDATIONS_BYTES, self._offset)
         length, checksum = _FRAME.unpack_from(framed)
         if length == 0:
-            return State()
+            return InvalidationState()
         body = framed[_FRAME.size : _FRAME.size + length]
-        return State(*_core.decode(body)) if checksum == _checksum(body) else None
+        return InvalidationState(*_core.decode(body)) if checksum == _checksum(body) else None
 
 
 def _checksum(body: bytes) -> bytes:

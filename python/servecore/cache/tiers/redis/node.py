@@ -1,4 +1,4 @@
-"""One server: its connections, and the circuit breaker that keeps requests away when it fails."""
+"""One Redis server: its connections, its circuit breaker, and a round trip to it."""
 
 import collections
 import contextlib
@@ -11,57 +11,58 @@ from typing import Any
 import redis
 from redis.exceptions import AskError, MovedError
 
-from servecore.cache.tiers.redis.pacing import paced
+from servecore.cache.tiers.redis.read_deadline import with_read_deadline
 from servecore.cache.tiers.redis.settings import describe_address
 
-Command = tuple[bytes, ...]  # its key, if it has one, comes second
+Command = tuple[bytes, ...]  # a command's key, if it has one, is its second element
 
 log = logging.getLogger("servecore.remote")
 
-_IDLE_CONNECTIONS = 16
-_SEND_BYTES = 1 << 20  # a socket's timeout covers one whole send
-_BYTES_PER_COMMAND = 500  # that take the server as long as a command does
-_QUIET_SECONDS = 60  # after a warning, for a server that keeps failing and recovering
+_MAX_IDLE_CONNECTIONS = 16
+_SEND_BYTES = 1 << 20  # sends are split up, because a socket's timeout covers one whole send
+_BYTES_PER_COMMAND = 500  # for the read deadline, a command counts as this many bytes of work
+_QUIET_SECONDS = 60  # a warning is logged again only after this long without that fault
 
 
 class Node:
     def __init__(self, options: dict[str, Any]) -> None:
         self.address = describe_address(options)
-        self.is_failing = False  # the breaker is open
+        self.is_failing = False  # the circuit breaker is open, so requests skip this node
         self._options = dict(options)
-        self._connection_class = paced(self._options.pop("connection_class"))
-        self._idle: collections.deque[Any] = collections.deque(maxlen=_IDLE_CONNECTIONS)
-        self._warned_at: dict[str, float] = {}
-        self._owes_good_news = False
+        self._connection_class = with_read_deadline(self._options.pop("connection_class"))
+        self._idle: collections.deque[Any] = collections.deque(maxlen=_MAX_IDLE_CONNECTIONS)
+        self._last_fault_at: dict[str, float] = {}
+        self._should_log_recovery = False
 
     def fail(self, error: Exception) -> None:
+        """Open the circuit breaker."""
         was_healthy, self.is_failing = not self.is_failing, True
         self.disconnect()
         if was_healthy and self.warn("is failing, and is left alone until it recovers", error):
-            self._owes_good_news = True
+            self._should_log_recovery = True
 
     def warn(self, what: str, error: Exception) -> bool:
         """Log a fault, unless it is a repeat. Returns whether it was logged."""
-        last, self._warned_at[what] = self._warned_at.get(what, -math.inf), time.monotonic()
-        if is_news := time.monotonic() - last > _QUIET_SECONDS:
+        last, self._last_fault_at[what] = self._last_fault_at.get(what, -math.inf), time.monotonic()
+        if is_new := time.monotonic() - last > _QUIET_SECONDS:
             log.warning("the remote cache at %s %s: %s", self.address, what, self.describe(error))
-        return is_news
+        return is_new
 
     def describe(self, error: Exception) -> str:
-        """A server may quote the command that it refuses, and so the password or its start."""
+        """Return an error's text without the password, which a server may have quoted."""
         text, password = str(error).partition(", with args")[0], self._options.get("password")
         return text.replace(password, "***") if password else text
 
     def probe(self) -> None:
-        """Close the breaker if the server answers."""
-        if Exchange(self, [(b"PING",)]).replies() is not None:
+        """Close the circuit breaker if the server answers a PING."""
+        if RoundTrip(self, [(b"PING",)]).replies() is not None:
             self.is_failing = False
-            if self._owes_good_news:
-                self._owes_good_news = False
+            if self._should_log_recovery:
+                self._should_log_recovery = False
                 log.info("the remote cache at %s has recovered", self.address)
 
     def take_connection(self) -> tuple[Any, bool]:
-        """Return a connection, and whether it was used before."""
+        """Return a connection, and whether it came from the pool of idle connections."""
         try:
             return self._idle.pop(), True
         except IndexError:
@@ -70,26 +71,26 @@ class Node:
         connection.socket_timeout = self._options["socket_timeout"]
         return connection, False
 
-    def give_back(self, connection: Any) -> None:
+    def release_connection(self, connection: Any) -> None:
         self._idle.append(connection)
 
     def disconnect(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._idle.pop().disconnect()  # in a forked child, this spares the parent's
+                self._idle.pop().disconnect()  # in a forked child, the parent's stays open
 
 
-class Exchange:
-    """One round trip. It is sent at once, so that several nodes can work at the same time."""
+class RoundTrip:
+    """Pipelined commands to one node. Creating it sends them, so nodes can work in parallel."""
 
-    def __init__(self, node: Node, commands: Sequence[Command], *, may_repeat: bool = True) -> None:
-        self._node, self._commands, self._may_repeat = node, commands, may_repeat
+    def __init__(self, node: Node, commands: Sequence[Command], *, may_retry: bool = True) -> None:
+        self._node, self._commands, self._may_retry = node, commands, may_retry
         self._error: Exception | None = None
-        self._was_used = False
+        self._was_pooled = False
         packed = b"".join([_pack(command) for command in commands])
         self._work_bytes = len(packed) + _BYTES_PER_COMMAND * len(commands)
         try:
-            self._connection, self._was_used = node.take_connection()
+            self._connection, self._was_pooled = node.take_connection()
             self._connection.send_packed_command(_pieces(packed), False)
         except Exception as error:
             self._error = error
@@ -99,12 +100,12 @@ class Exchange:
         if self._error is None:
             try:
                 return self._read()
-            except Exception as error:  # whatever a server sends, the request goes on
+            except Exception as error:  # nothing that a server sends may fail the user's request
                 self._error = error
-        # The server may just have closed a connection that lay idle.
-        if self._was_used and self._may_repeat and isinstance(self._error, redis.ConnectionError):
+        # The server may only have closed an idle connection, so retry once on a new one.
+        if self._was_pooled and self._may_retry and isinstance(self._error, redis.ConnectionError):
             self._node.disconnect()
-            return Exchange(self._node, self._commands, may_repeat=False).replies()
+            return RoundTrip(self._node, self._commands, may_retry=False).replies()
         self._node.fail(self._error)
         return None
 
@@ -114,20 +115,20 @@ class Exchange:
         for _ in self._commands:
             try:
                 reply = read()
-            except redis.ReadOnlyError:  # after a failover, the name may lead to another server
+            except redis.ReadOnlyError:  # after a failover, reconnecting may reach the new primary
                 raise
             except redis.ResponseError as error:
                 reply = _as_reply(error)
             replies.append(reply)
-        self._node.give_back(self._connection)
+        self._node.release_connection(self._connection)
         return replies
 
 
 def _as_reply(error: Exception) -> Exception:
-    """Older releases of redis-py recognize a redirection only in their own cluster client."""
-    code, _, place = str(error).partition(" ")
+    """Turn ASK and MOVED into their own error classes, which older redis-py releases do not do."""
+    code, _, target = str(error).partition(" ")
     kind = {"ASK": AskError, "MOVED": MovedError}.get(code)
-    return kind(place) if kind else error.with_traceback(None)
+    return kind(target) if kind else error.with_traceback(None)
 
 
 def _pack(command: Command) -> bytes:

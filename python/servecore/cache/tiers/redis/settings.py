@@ -1,4 +1,4 @@
-"""Where a remote tier is, and how long to wait for it."""
+"""`Redis`, the settings of a remote tier, and their translation into redis-py's options."""
 
 import dataclasses
 import math
@@ -21,9 +21,9 @@ class Redis:
     """A Redis or Valkey server, or any node of a cluster, for `Cache(remote=...)`.
 
     `url` is redis://, rediss:// or unix://, as in redis-py. A server that is silent for `timeout`
-    seconds is left alone until it recovers. Other hosts' invalidations act here within
-    `sync_seconds`. The server keeps an entry for at most `max_ttl` seconds. Writes beyond
-    `queue_size` bytes are dropped. Every key starts with `prefix`.
+    seconds is skipped until it recovers. Other hosts' invalidations take effect here within
+    `sync_seconds`. The server keeps an entry for at most `max_ttl` seconds. At most `queue_size`
+    bytes of writes wait to be sent, and any more are dropped. Every key starts with `prefix`.
     """
 
     url: str
@@ -55,20 +55,21 @@ def connection_options(remote: Redis) -> dict[str, Any]:
     connection = require("redis.connection", extra="redis")
     if not isinstance(remote.url, str):
         raise TypeError(f"url must be a str, not {type(remote.url).__name__}")
-    # A password with a raw "/", "?" or "#" ends up in other parts, so no message quotes any part.
+    # An unescaped "/", "?" or "#" spills the password into other parts of the URL, so the error
+    # message must not quote any part of it.
     try:
         options: dict[str, Any] = connection.parse_url(remote.url)
         parts = urlsplit(remote.url)
-        is_clear = not parts.fragment and all(map(_URL_OPTIONS.fullmatch, options))
-        is_clear &= "@" not in parts.query
-        is_clear &= parts.scheme == "unix" or bool(re.fullmatch(r"/?\d*", parts.path))
-        if is_clear:
+        is_valid = not parts.fragment and all(map(_URL_OPTIONS.fullmatch, options))
+        is_valid &= "@" not in parts.query
+        is_valid &= parts.scheme == "unix" or bool(re.fullmatch(r"/?\d*", parts.path))
+        if is_valid:
             options.setdefault("connection_class", connection.Connection)(
                 **{name: value for name, value in options.items() if name != "connection_class"}
             )
     except (TypeError, ValueError, connection.RedisError):
-        is_clear = False
-    if not is_clear:
+        is_valid = False
+    if not is_valid:
         raise ValueError(
             "the URL must be redis://[[user]:password@]host[:port][/db], the same with rediss:// "
             "and any ssl_... options in its query, or unix://path. Percent-encode a password, or "
@@ -76,7 +77,7 @@ def connection_options(remote: Redis) -> dict[str, Any]:
         )
     if "path" not in options:
         options = {"host": "localhost", "port": 6379} | options
-    if parts.scheme == "rediss":  # redis-py 5 would take any host's certificate
+    if parts.scheme == "rediss":  # by default, redis-py 5 does not check the host name
         options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
     if remote.password is not None:
         options["password"] = remote.password
@@ -84,11 +85,11 @@ def connection_options(remote: Redis) -> dict[str, Any]:
     return options | timeouts | {"protocol": 2}
 
 
-def fleet_of(remote: Redis, secret: bytes) -> bytes:
-    """Return 8 bytes that differ if two caches would not have the same remote entries."""
+def fleet_id(remote: Redis, secret: bytes) -> bytes:
+    """Return 8 bytes that identify the server, the database, the prefix and the secret."""
     options = connection_options(remote)
-    place = describe_address(options), options.get("db", 0), remote.prefix
-    return derive(secret, f"place {place}", 8)
+    location = describe_address(options), options.get("db", 0), remote.prefix
+    return derive(secret, f"place {location}", 8)
 
 
 def describe_address(options: dict[str, Any]) -> str:
