@@ -34,7 +34,7 @@ test-native: $(QUICK_NATIVE) $(SLOW_NATIVE)
 native-%: build/%/build.ninja
 	@echo "Compiling the C++ tests in build/$* (a minute or two the first time)."
 	$(BIN)/cmake --build build/$*
-	build/$*/native_tests
+	build/$*/native_tests $(ARGS)
 
 test-frameworks: install .venv/frameworks.group
 	$(PYTEST) tests/frameworks $(ARGS)

@@ -19,12 +19,12 @@ class Comparison:
     no_cache: Run
     whole_request: Run
     rows: Run
-    missed_rows_alone: Run  # The bare model on each row's first appearance: no cache does better.
+    missed_rows_alone: Run  # The model on only each row's first appearance: the best case.
     request_hit_rate: float
     row_hit_rate: float
 
     def wrong_answers(self) -> int:
-        """Counts the batches for which a cache's answer is not the uncached one."""
+        """Counts the batches whose cached answer differs from the uncached answer."""
         return sum(
             answer.shape != expected.shape or not np.allclose(answer, expected, 0, TOLERANCE)
             for run in (self.whole_request, self.rows)

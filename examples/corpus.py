@@ -5,11 +5,11 @@ from pydoc_data.topics import topics
 
 
 class UnreadableTextError(Exception):
-    """A file has no lines to give."""
+    """A file cannot be read, or has no text."""
 
 
 def file_lines(path: Path) -> list[str]:
-    """Returns the distinct lines of a UTF-8 file, blank ones aside."""
+    """Returns the distinct non-blank lines of a UTF-8 file."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -30,10 +30,10 @@ model_repository_agents {
 
 
 class Decrypt(sc.Agent):
-    """Hands on a copy of the model in which each `NAME.enc` has become `NAME`.
+    """Gives the backend a copy of the model in which each `NAME.enc` is decrypted to `NAME`.
 
-    A file is a nonce and then AES-GCM ciphertext. Its path is authenticated too, so it cannot be
-    passed off as another model's or another version's.
+    An encrypted file is a nonce followed by AES-GCM ciphertext. The file's path is authenticated
+    too, so a file that is moved to another model or version fails to decrypt.
     """
 
     def __init__(self, keys: Mapping[str, bytes]) -> None:
@@ -43,14 +43,14 @@ class Decrypt(sc.Agent):
         cipher = AESGCM(self._keys[model.parameters["key_id"]])
         copy = model.scratch()
         shutil.copytree(model.location, copy / model.name)
-        for sealed in list(copy.rglob("*.enc")):
-            label, data = sealed.relative_to(copy).as_posix(), sealed.read_bytes()
+        for encrypted in list(copy.rglob("*.enc")):
+            label, data = encrypted.relative_to(copy).as_posix(), encrypted.read_bytes()
             try:
                 plain = cipher.decrypt(data[:NONCE_BYTES], data[NONCE_BYTES:], label.encode())
             except InvalidTag:
                 raise ValueError(f"cannot decrypt {label}: wrong key, or altered file") from None
-            sealed.with_suffix("").write_bytes(plain)
-            sealed.unlink()
+            encrypted.with_suffix("").write_bytes(plain)
+            encrypted.unlink()
         return copy / model.name
 
 

@@ -1,6 +1,8 @@
-"""Classifies handwritten digits with two trainers and two shards, and then in one process.
+"""Trains a digit classifier on a parameter server, and then in one process for comparison.
 
-Each (pixel, brightness) pair is an id in an embedding table, and a dense layer reads their sum.
+There are two trainers and two shards. Each (pixel, brightness) pair is an id in an embedding table,
+and a dense layer reads the sum of an image's embeddings.
+
 The data is scikit-learn's copy of the UCI optical digits, by E. Alpaydin and C. Kaynak.
 """
 
@@ -32,7 +34,7 @@ def batches() -> Iterator[Tensor]:
         yield from torch.split(torch.randperm(len(train_ids), generator=order), BATCH)[:-1]
 
 
-def first_head() -> Tensor:
+def initial_head() -> Tensor:
     return torch.randn(DIM, 10, generator=torch.Generator().manual_seed(0)).div(DIM**0.5)
 
 
@@ -48,11 +50,11 @@ def accuracy(embedding: Callable[[Tensor], Tensor], head: Tensor) -> float:
 def train_on_shards(rank: int, addresses: list[str]) -> float:
     with ps.Client(addresses, rank=rank) as trainer:
         pixels = Embedding(trainer.table("pixels", dim=DIM, optimizer=ps.Adagrad(RATE), scale=0.05))
-        head = trainer.dense("head", init=first_head(), optimizer=ps.Adagrad(RATE))
+        head = trainer.dense("head", init=initial_head(), optimizer=ps.Adagrad(RATE))
         for batch in batches():
-            ours, weights = batch[rank::TRAINERS], torch.from_numpy(head.pull()).requires_grad_()
-            found = scores(pixels, weights, train_ids[ours])
-            torch.autograd.backward(nn.functional.cross_entropy(found, train_labels[ours]))
+            share, weights = batch[rank::TRAINERS], torch.from_numpy(head.pull()).requires_grad_()
+            logits = scores(pixels, weights, train_ids[share])
+            torch.autograd.backward(nn.functional.cross_entropy(logits, train_labels[share]))
             head.push(weights.grad)
             trainer.step()
         return accuracy(pixels, torch.from_numpy(head.pull()))
@@ -60,13 +62,13 @@ def train_on_shards(rank: int, addresses: list[str]) -> float:
 
 def train_locally() -> float:
     torch.manual_seed(0)
-    pixels, head = nn.Embedding(64 * LEVELS, DIM), first_head().requires_grad_()
+    pixels, head = nn.Embedding(64 * LEVELS, DIM), initial_head().requires_grad_()
     nn.init.uniform_(pixels.weight, -0.05, 0.05)
     optimizer = torch.optim.Adagrad([pixels.weight, head], lr=RATE)
     for batch in batches():
         optimizer.zero_grad()
-        found = scores(pixels, head, train_ids[batch])
-        torch.autograd.backward(nn.functional.cross_entropy(found, train_labels[batch]))
+        logits = scores(pixels, head, train_ids[batch])
+        torch.autograd.backward(nn.functional.cross_entropy(logits, train_labels[batch]))
         optimizer.step()
     return accuracy(pixels, head)
 

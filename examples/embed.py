@@ -19,7 +19,7 @@ from zipf import zipf_stream
 
 
 def show_single_requests(model: minilm.MiniLM, stream: list[str]) -> bool:
-    """Sends one line a request. Returns whether the cache left every answer unchanged."""
+    """Sends one line per request. Returns whether the cache left every answer unchanged."""
     cache = sc.Cache("64MiB")
 
     @cache.memoize(model="minilm")
@@ -35,7 +35,7 @@ def show_single_requests(model: minilm.MiniLM, stream: list[str]) -> bool:
     print_result("memoize", cached, plain, cache.stats().hit_rate)
     pairs = zip(plain.answers, cached.answers, strict=True)
     wrong = sum(not np.array_equal(expected, answer) for expected, answer in pairs)
-    return print_verdict(wrong, "exactly equal")
+    return print_equality(wrong, "exactly equal")
 
 
 def show_batches(result: batches.Comparison) -> bool:
@@ -47,10 +47,10 @@ def show_batches(result: batches.Comparison) -> bool:
     print_result("memoize_rows: each row", rows, plain, result.row_hit_rate)
     print_result("model alone on missed rows", floor, plain)
     print(f"  Row caching took {rows.seconds / floor.seconds:.2f}x the model's time on those rows.")
-    return print_verdict(result.wrong_answers(), f"equal to within {batches.TOLERANCE:g}")
+    return print_equality(result.wrong_answers(), f"equal to within {batches.TOLERANCE:g}")
 
 
-def print_verdict(wrong: int, equal: str) -> bool:
+def print_equality(wrong: int, equal: str) -> bool:
     print(f"  {wrong:,} answers DIFFER." if wrong else f"  Every answer is {equal}.", flush=True)
     return not wrong
 
@@ -85,7 +85,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--batches", type=count, default=50, help="requests of many lines (default: %(default)s)"
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the stream (default: %(default)s)")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="seed of the request stream (default: %(default)s)"
+    )
     return parser.parse_args()
 
 

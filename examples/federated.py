@@ -1,7 +1,7 @@
 """Trains a digit classifier on five client processes, each of which sees mostly two digits.
 
-It compares the result with the same network trained on all the data in one place, and exits with 1
-if it is more than 2 points worse. With --kill, one client is killed halfway.
+The result is compared with the same network trained centrally on all the data. Exits with 1 if the
+federated accuracy is more than 2 points lower. With --kill, one client is killed halfway.
 
 The data are the UCI "Optical Recognition of Handwritten Digits" (E. Alpaydin and C. Kaynak, 1998),
 as shipped with scikit-learn.
@@ -24,7 +24,7 @@ EPOCHS = 1  # in a round
 HIDDEN = 64
 BATCH = 32
 LEARNING_RATE = 0.5
-OWN_SHARE = 0.7  # of a digit's images go to one client, and the rest are scattered unevenly
+OWN_SHARE = 0.7  # This share of a digit's images goes to one client. The rest is spread unevenly.
 TOLERANCE = 0.02
 
 Weights = dict[str, NDArray[Any]]
@@ -64,8 +64,8 @@ def initial_weights() -> Weights:
 def forward(weights: Weights, images: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     hidden = np.maximum(images @ weights["hidden"] + weights["hidden_bias"], 0)
     logits = hidden @ weights["output"] + weights["output_bias"]
-    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return hidden, odds / odds.sum(axis=1, keepdims=True)
+    exponentials = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return hidden, exponentials / exponentials.sum(axis=1, keepdims=True)
 
 
 def accuracy(weights: Weights, data: Data) -> float:
@@ -88,9 +88,9 @@ def fit(weights: Weights, data: Data, epochs: int, seed: int) -> Weights:
     return weights
 
 
-def take_part(address: str, client_id: str, data: Data) -> None:
+def run_client(address: str, client_id: str, data: Data) -> None:
     def train(weights: Weights, config: dict[str, Any]) -> tuple[Weights, int, dict[str, float]]:
-        metrics = {"accuracy": accuracy(weights, data)}  # of the shared model, on this one's data
+        metrics = {"accuracy": accuracy(weights, data)}  # the global model on this client's data
         return fit(weights, data, config["epochs"], seed=config["round"]), len(data[1]), metrics
 
     fl.Client(address, client_id=client_id).run(train, report={"device": "cpu"})
@@ -105,10 +105,12 @@ def federate(shards: list[Data], *, kill: bool) -> Weights:
         deadline=60,
         config={"epochs": EPOCHS},
     ) as coordinator:
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or the clients' idle threads fight for cores
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Idle BLAS threads would compete for the cores.
         spawn = multiprocessing.get_context("spawn").Process
         processes = [
-            spawn(target=take_part, args=(coordinator.address, f"site-{index}", shard), daemon=True)
+            spawn(
+                target=run_client, args=(coordinator.address, f"site-{index}", shard), daemon=True
+            )
             for index, shard in enumerate(shards)
         ]
         for process in processes:

@@ -11,17 +11,23 @@ FILES = {"tokenizer.json": "tokenizer/1/tokenizer.json", "onnx/model.onnx": "min
 
 
 def fetch(repository: Path) -> None:
-    for source, place in FILES.items():
-        target = repository / place
+    for source, destination in FILES.items():
+        target = repository / destination
         target.parent.mkdir(parents=True, exist_ok=True)
-        # Renamed into place, so that an interrupted run leaves no part of a model.
+        # Copied and then renamed, so that an interrupted run leaves no partial model file.
         Path(shutil.copyfile(minilm.download(source), f"{target}.part")).replace(target)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     default = Path(__file__).parent / "models"
-    parser.add_argument("repository", nargs="?", type=Path, default=default, help="a copy of it")
+    parser.add_argument(
+        "repository",
+        nargs="?",
+        type=Path,
+        default=default,
+        help="a copy of examples/models to download into",
+    )
     repository = parser.parse_args().repository
     if not (repository / "embed" / "config.pbtxt").is_file():
         parser.error(f"{repository} is not a copy of {default}")

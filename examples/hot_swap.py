@@ -21,7 +21,7 @@ import servecore as sc
 CLIENTS = 4
 ITEMS = 64
 POLL_SECONDS = 0.05
-SWAP_DEADLINE_SECONDS = 30
+SWAP_DEADLINE_SECONDS = 60
 
 CONFIG = """
 backend: "python"
@@ -51,7 +51,7 @@ class TritonPythonModel:
 
 
 def train(version: int) -> NDArray[np.float32]:
-    """Stands in for training: each version has other scores, which a client can work out."""
+    """Stands in for training. Each version has different scores, which a client can recompute."""
     return np.random.default_rng(version).random(ITEMS, np.float32)
 
 
@@ -60,31 +60,36 @@ def publish(root: Path, source: Path, version: int) -> None:
     sc.publish(root, "ranker", weights, files={"model.py": source}, keep=2)
 
 
-def call_until(stop: threading.Event, repo: sc.Repository, seed: int) -> collections.Counter[str]:
-    """Counts one client's requests. Going back to an older version counts as stale too."""
-    tally: collections.Counter[str] = collections.Counter()
+def call_until(
+    stop: threading.Event, repo: sc.Repository, seed: int, versions_hit: set[int]
+) -> collections.Counter[str]:
+    """Runs one client and counts its requests. Going back to an older version counts as stale."""
+    counts: collections.Counter[str] = collections.Counter()
     random, newest = np.random.default_rng(seed), 0
     while not stop.wait(0.001):
         ids = random.integers(ITEMS, size=1)
-        tally["requests"] += 1
+        counts["requests"] += 1
         try:
             result = repo.infer("ranker", {"ids": ids})
         except sc.Error as error:
             print(f"error: {error}", file=sys.stderr)
-            tally["failed"] += 1
+            counts["failed"] += 1
             continue
         right = np.array_equal(result["scores"], train(result.version)[ids])
-        tally["stale"] += not right or result.version < newest
-        tally["cached"] += result.cached
+        counts["stale"] += not right or result.version < newest
+        counts["cached"] += result.cached
         newest = max(newest, result.version)
-    return tally
+        if result.cached:
+            versions_hit.add(result.version)
+    return counts
 
 
-def wait_until_served(repo: sc.Repository, version: int) -> None:
+def wait_for_hit(repo: sc.Repository, version: int, versions_hit: set[int]) -> None:
+    """Waits until some client has had a cached answer from `version`."""
     started = time.monotonic()
-    while repo.state("ranker", version) is not sc.ModelState.READY:
+    while version not in versions_hit:
         if time.monotonic() > started + SWAP_DEADLINE_SECONDS:
-            raise TimeoutError(f"version {version} is not being served: {repo.states('ranker')}")
+            raise TimeoutError(f"version {version} has had no hit: {repo.states('ranker')}")
         time.sleep(0.005)
     print(f"Version {version} is serving, {time.monotonic() - started:.2f} s after publishing.")
 
@@ -99,12 +104,14 @@ def swap_under_traffic(directory: Path, swaps: int) -> collections.Counter[str]:
         sc.Repository(root, cache=cache, control="poll", poll_seconds=POLL_SECONDS) as repo,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
-        clients = [pool.submit(call_until, stop, repo, seed) for seed in range(CLIENTS)]
+        versions_hit: set[int] = set()
+        clients = [
+            pool.submit(call_until, stop, repo, seed, versions_hit) for seed in range(CLIENTS)
+        ]
         try:
             for version in range(2, 2 + swaps):
                 publish(root, source, version)
-                wait_until_served(repo, version)
-                time.sleep(2 * POLL_SECONDS)  # Lets this version's answers be cached.
+                wait_for_hit(repo, version, versions_hit)
         finally:
             stop.set()
         return sum((client.result() for client in clients), collections.Counter())
@@ -115,9 +122,9 @@ def main() -> int:
     parser.add_argument("--swaps", type=int, default=10, help="(default: %(default)s)")
     swaps = parser.parse_args().swaps
     with tempfile.TemporaryDirectory() as directory:
-        tally = swap_under_traffic(Path(directory), swaps)
-    print(", ".join(f"{tally[what]} {what}" for what in ("requests", "cached", "failed", "stale")))
-    return 1 if tally["failed"] or tally["stale"] else 0
+        counts = swap_under_traffic(Path(directory), swaps)
+    print(", ".join(f"{counts[what]} {what}" for what in ("requests", "cached", "failed", "stale")))
+    return 1 if counts["failed"] or counts["stale"] else 0
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""A Ray of one node that listens on loopback alone, and contacts nothing else.
+"""Starts a one-node Ray that listens only on loopback, and contacts no other machine.
 
-Ray's own options are not enough for that, so this leans on its internals.
+Ray's public options are not enough for that, so this file also uses Ray's internals.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ import ray
 from ray._private import ray_constants
 
 HOST = "127.0.0.1"
-# Ray keeps one token for a process's life. If it saved that in HOME, a second start would lack it.
+# Ray keeps one auth token for the life of a process. By default it saves the token in HOME, but
+# each start here has a new HOME, so the token is passed in the environment.
 TOKEN = secrets.token_hex(32)
 
 
@@ -25,7 +26,7 @@ TOKEN = secrets.token_hex(32)
 def local_ray(cpus: int) -> Iterator[None]:
     """Starts Ray and connects this process to it. HOME is a scratch folder until the block ends."""
 
-    def keep_grpc_on_loopback() -> None:  # Nested, so that workers get it by value.
+    def keep_grpc_on_loopback() -> None:  # Nested, so that Ray pickles it by value.
         """Each Serve replica binds a gRPC port on every interface, and has no option for it."""
         from ray._common import tls_utils
 
@@ -44,7 +45,8 @@ def local_ray(cpus: int) -> Iterator[None]:
             "XDG_CACHE_HOME": os.getenv("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "RAY_AUTH_TOKEN": TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
-            # Or Ray, on Linux too, swaps 127.0.0.1 for the address that routes to a public server.
+            # Despite the name, this applies on Linux. Without it, Ray replaces 127.0.0.1 with the
+            # address of the interface that routes to the internet.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         stack.enter_context(mock.patch.dict(os.environ, environment))
@@ -53,7 +55,7 @@ def local_ray(cpus: int) -> Iterator[None]:
         ray.init(
             address="local",
             num_cpus=cpus,
-            resources={"TPU": 0},  # A TPU's type would be asked of a metadata server too.
+            resources={"TPU": 0},  # Otherwise Ray asks a metadata server for the TPU type.
             include_dashboard=False,
             object_store_memory=128 << 20,
             runtime_env={"worker_process_setup_hook": keep_grpc_on_loopback},

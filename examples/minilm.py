@@ -16,7 +16,7 @@ Embeddings = NDArray[np.float32]
 
 
 class DownloadError(Exception):
-    """The model is neither on this machine nor within reach."""
+    """The model is not on this machine, and cannot be downloaded."""
 
 
 class MiniLM:
@@ -24,7 +24,7 @@ class MiniLM:
 
     def __init__(self) -> None:
         tokenizer = Tokenizer.from_file(download("tokenizer.json"))
-        # The file pads every text to 128 tokens, which would slow the model and flatter the cache.
+        # The file pads every text to 128 tokens, which would exaggerate the cache's speed-up.
         tokenizer.padding = Padding(length=None)
         self._tokenizer = tokenizer.compile()
         self._session = onnxruntime.InferenceSession(

@@ -13,7 +13,7 @@ from minilm import Embeddings
 
 @dataclass
 class Run:
-    """A way to embed, the requests to give it and, after `replay`, what came of them."""
+    """An embedding function and its requests. `replay` fills in the answers and the time."""
 
     embed: Callable[[list[str]], Embeddings]
     requests: list[list[str]]
@@ -26,14 +26,14 @@ class Run:
 
 
 def replay(title: str, *runs: Run) -> None:
-    """Takes the runs through their requests in step, so a noisy moment slows all of them.
+    """Runs all the runs in lockstep, one request at a time, so that noise slows them equally.
 
-    They take each step in a new order, so none always inherits another's warm CPU caches.
-    An empty request costs nothing and has no answer.
+    The order changes at each step, so no run always benefits from another's warm CPU caches.
+    An empty request is skipped, and has no answer.
     """
     rng = random.Random(0)
     steps = range(len(runs[0].requests))
-    redraw_seconds = 0.1 if sys.stderr.isatty() else 5  # A log keeps every redraw.
+    redraw_seconds = 0.1 if sys.stderr.isatty() else 5  # A log file would keep every redraw.
     for step in tqdm(steps, desc=title, unit="request", leave=False, mininterval=redraw_seconds):
         for run in rng.sample(runs, len(runs)):
             if request := run.requests[step]:

@@ -1,7 +1,7 @@
-"""The manual's snippets run, a page at a time, and its links lead somewhere.
+"""The snippets in the docs run and print what they claim, and the links are not broken.
 
-support/manual.py has the rules. Snippets that need a GPU run in cuda/driver, and those that need
-another framework in frameworks/.
+support/manual.py says which snippets run, and how. Snippets that need a GPU run in cuda/driver/,
+and those that need another framework run in frameworks/.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import manual
 import numpy as np
 import pytest
 import redis_servers
-from waiting import LONG_DEADLINE
+from waiting import DEADLINE, LONG_DEADLINE
 
 import servecore as sc
 from servecore.models.config import parse_config
@@ -38,7 +38,7 @@ class TritonPythonModel:
 
 
 class Scratch(contextlib.ExitStack):
-    """A folder and an environment in which to follow a page."""
+    """A folder and an environment in which to run a page's snippets."""
 
     def __init__(self, folder):
         super().__init__()
@@ -54,7 +54,7 @@ class Scratch(contextlib.ExitStack):
         self.write(f"models/{name}/config.pbtxt", config)
         self.write(f"models/{name}/{version}/model.py", DOUBLING)
 
-    def follow(self, name, text):
+    def run_page(self, name, text):
         self.write(name, re.sub(r'shared="[^"]*"', f'shared="{self._cache_name}"', text))
         return subprocess.run(
             [sys.executable, "-W", "error", manual.__file__, name],
@@ -81,29 +81,33 @@ def only_config_in(name):
     return block.text
 
 
-# What a page takes for granted. Each may return the texts to follow in turn, in place of the page.
-SETTINGS = {}
+# These pages start servers or several processes.
+SLOW_PAGES = {"recipes.md", "remote.md", "rpc.md", "serving.md", "shared.md", "training.md"}
+
+# For each page, a function that creates what its snippets assume, such as a model repository. The
+# function may return a list of texts, each of which is then run in place of the page.
+SETUPS = {}
 
 
-def setting(function):
-    SETTINGS[f"{function.__name__}.md"] = function
+def page_setup(function):
+    SETUPS[f"{function.__name__}.md"] = function
 
 
-@setting
+@page_setup
 def agents(scratch, text):
     digest = hashlib.sha256(b"weights").hexdigest()
     scratch.add_model("ranker", only_config_in("agents.md").replace("9f86d0...", digest))
     scratch.write("models/ranker/1/weights.enc", "weights")
 
 
-@setting
+@page_setup
 def backends(scratch, text):
     scratch.write("models/ranker/config.pbtxt", 'backend: "linear"')
     (version := scratch.folder / "models/ranker/1").mkdir()
     np.save(version / "weights.npy", np.array([3.0, 4.0]))
 
 
-@setting
+@page_setup
 def models(scratch, text):
     scratch.add_model("ranker", version=7)
     scratch.add_model("double")
@@ -114,49 +118,50 @@ def models(scratch, text):
     return [text + python(ensemble)]
 
 
-@setting
+@page_setup
 def publishing(scratch, text):
     scratch.write("src/ranker.py", DOUBLING)
 
 
-@setting
+@page_setup
 def recipes(scratch, text):
     fetched = shutil.ignore_patterns("*.onnx", "*.json", "__pycache__")
     shutil.copytree(manual.ROOT / "examples", scratch.folder / "examples", ignore=fetched)
 
 
-@setting
+@page_setup
 def remote(scratch, text):
-    """A second host gets the first one's answer, however slow the machine."""
+    """A second host gets the first host's answer. The long timeout is for a slow machine."""
     server = scratch.enter_context(redis_servers.Server())
     scratch.environment |= {"REDIS_URL": server.url, "SERVECORE_CACHE_SECRET": "sixteen byte key"}
-    text = text.replace('["REDIS_URL"]', '["REDIS_URL"], timeout=30, sync_seconds=3600')
+    text = text.replace('["REDIS_URL"]', f'["REDIS_URL"], timeout={DEADLINE}, sync_seconds=3600')
     ask = "print(cache.get_or_compute(cache.key(1, model='m'), lambda: {!r}))  # first"
     return [text + python(ask.format(host)) for host in ("first", "second")]
 
 
-@setting
+@page_setup
 def serving(scratch, text):
     scratch.add_model("double")
 
 
-@setting
+@page_setup
 def shared(scratch, text):
     """A second process gets the first one's answer."""
     return [text + python(f"rank('cats')\nprint(cache.stats().hits)  # {hits}") for hits in (0, 1)]
 
 
-def has_light_snippets(page):
-    return any(block.runs and not block.heavy for block in manual.blocks(page))
+def pages_with_snippets():
+    for page in manual.PAGES:
+        if any(block.runs and not block.framework for block in manual.blocks(page)):
+            marks = [pytest.mark.slow] if page.name in SLOW_PAGES else []
+            yield pytest.param(page, id=page.name, marks=marks)
 
 
-@pytest.mark.parametrize(
-    "page", list(filter(has_light_snippets, manual.PAGES)), ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", list(pages_with_snippets()))
 def test_the_snippets_run_and_print_what_they_say(page, scratch):
-    whole, prepare = page.read_text(), SETTINGS.get(page.name, lambda *_: None)
+    whole, prepare = page.read_text(), SETUPS.get(page.name, lambda *_: None)
     for text in prepare(scratch, whole) or [whole]:
-        done = scratch.follow(page.name, text)
+        done = scratch.run_page(page.name, text)
         assert done.returncode == 0, done.stderr
 
 
@@ -166,13 +171,22 @@ def test_the_snippets_run_and_print_what_they_say(page, scratch):
         (python("print(1 + 1)  # 3"), "page.md:3 says '3', but printed ['2']"),
         (python("if False:\n    print(1)  # 1"), "page.md:4 says '1', but printed []"),
         (python("def f(): print(1)") + python("f()  # 2"), "page.md:7 says '2', but printed ['1']"),
-        (python("missing"), "NameError"),
         (python("address = '127.0.0.1:8000'"), "page.md:3 names {'127.0.0.1:8000'}"),
-        ("```sh\nservecore no-such-command\n```", "invalid choice"),
     ],
 )
-def test_a_wrong_snippet_fails(scratch, text, error):
-    done = scratch.follow("page.md", text)
+def test_a_wrong_snippet_fails(tmp_path, text, error):
+    (page := tmp_path / "page.md").write_text(text)
+    with pytest.raises(AssertionError, match=re.escape(error)):
+        manual.run_page(page)
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [(python("missing"), "NameError"), ("```sh\nservecore no-such-command\n```", "invalid choice")],
+    ids=["python", "sh"],
+)
+def test_a_snippet_that_raises_fails_its_page(scratch, text, error):
+    done = scratch.run_page("page.md", text)
     assert done.returncode == 1
     assert error in done.stderr
 
@@ -191,9 +205,9 @@ def anchors_in(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_links_lead_somewhere():
+def test_no_link_is_broken():
     broken = []
-    for page in manual.PAGES:
+    for page in [*manual.PAGES, manual.ROOT / "CONTRIBUTING.md"]:
         for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose_of(page)):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors_in(target)):

@@ -1,4 +1,4 @@
-"""The installed package is typed, and is a good guest in the process that imports it."""
+"""The package is typed, and importing it loads only NumPy and starts no thread."""
 
 import ast
 import importlib.metadata

@@ -1,7 +1,8 @@
-"""The whole loop: trainers publish, a server polls, clients ask, and three things go wrong.
+"""Online learning: trainers publish versions, a server polls for them, and clients send requests.
 
-Run it as `python examples/online`, with servecore[rpc,serve]. It exits with 1 if an answer is
-wrong, the corrupt version is served, or a request fails on any worker but the one that is killed.
+Three faults are injected: a trainer is killed, a server worker is killed, and a corrupt version is
+published. Run it as `python examples/online`, with servecore[rpc,serve]. It exits with 1 if an
+answer is wrong, the corrupt version is served, or a request fails on a worker that was not killed.
 """
 
 import argparse
@@ -19,12 +20,13 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from report import check_traffic
 from traffic import Connection, Traffic
-from verdict import judge
 
 import servecore as sc
 
 HERE = Path(__file__).parent
+WAIT_SECONDS = 120
 SHARD = "-m servecore ps --trainers=2 --on-lost=drop"
 SERVER = """-m servecore serve --workers=2 --http-port=0 --cache-config=local,size=16MiB
     --model-control-mode=poll --repository-poll-secs=0.2"""
@@ -66,10 +68,11 @@ def run(folder: Path) -> bool:
         os.kill(killed, signal.SIGKILL)
         wait_until(lambda: traffic.failures, "its stream to break")
         wait_until(traffic.add_worker, "its replacement")
-        say(f"  worker {traffic.workers[-1]} took its place")
+        say(f"  worker {traffic.workers[-1]} replaced it")
         wait_for_next_version(ranker, traffic)
 
-        with publishers_held(ranker):  # Or a good version might hide it from the next poll.
+        # Otherwise a newer, good version could appear before the server sees the corrupt one.
+        with publishing_blocked(ranker):
             corrupt = publish_corrupt(ranker)
             say(f"Publishing version {corrupt}, with one bit of its weights flipped")
             wait_until_refused(corrupt, traffic)
@@ -77,11 +80,11 @@ def run(folder: Path) -> bool:
 
     record = {"answers": traffic.answers, "failures": traffic.failures}
     (folder / "traffic.json").write_text(json.dumps(record, default=vars))
-    return judge(models, traffic, killed=killed, corrupt=corrupt)
+    return check_traffic(models, traffic, killed=killed, corrupt=corrupt)
 
 
 def wait_for_next_version(model: Path, traffic: Traffic) -> None:
-    """Wait until both live workers have served a hit of a version that is yet to be published."""
+    """Wait until both live workers have served a hit from a version published after this call."""
     last, live = newest_version(model), set(traffic.workers[-2:])
     wait_until(
         lambda: live <= {a.worker for a in traffic.answers if a.cached and a.version > last},
@@ -106,7 +109,7 @@ def wait_until_refused(version: int, traffic: Traffic) -> None:
 
 
 def publish_corrupt(model: Path) -> int:
-    """The copy would load and run: only its manifest shows the damage."""
+    """Publish a version with one flipped bit. It would load and run, but fails its manifest."""
     version = newest_version(model) + 1
     copy = shutil.copytree(model / str(version - 1), model / ".corrupt")
     weights = bytearray((copy / "model.safetensors").read_bytes())
@@ -117,7 +120,8 @@ def publish_corrupt(model: Path) -> int:
 
 
 @contextmanager
-def publishers_held(model: Path) -> Iterator[None]:
+def publishing_blocked(model: Path) -> Iterator[None]:
+    """Hold the lock on the model's folder that `publish` takes."""
     descriptor = os.open(model, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -138,7 +142,7 @@ def address_of(process: subprocess.Popen[str], scheme: str) -> str:
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + 50
+    deadline = time.monotonic() + WAIT_SECONDS
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")

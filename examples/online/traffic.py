@@ -1,4 +1,4 @@
-"""Steady streams of requests, with a record of what each got and from which worker."""
+"""Steady streams of requests, with a record of each answer and of the worker that gave it."""
 
 import http.client
 import json
@@ -28,7 +28,7 @@ class Failure:
 
 
 class Connection(http.client.HTTPConnection):
-    """Stays with the worker that accepted it."""
+    """A persistent connection, so all its requests go to the worker that accepted it."""
 
     def __init__(self, address: str) -> None:
         super().__init__(address, timeout=60)

@@ -1,4 +1,4 @@
-"""One trainer: `trainer.py RANK REPOSITORY SHARD...`. It learns and publishes until it is ended."""
+"""One trainer: `trainer.py RANK REPOSITORY SHARD...`. It trains and publishes until stopped."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ PUBLISH_SECONDS = 3
 
 
 def true_scores(ids: ArrayLike) -> NDArray[np.float32]:
-    """What there is to learn."""
+    """The function that the model learns."""
     return np.sin(np.asarray(ids, np.float32))
 
 
@@ -24,10 +24,10 @@ def train(rank: int, repository: str, shards: list[str]) -> None:
     with ps.Client(shards, rank=rank) as trainer:
         items = trainer.table("items", dim=DIM, optimizer=ps.SGD(0.05))
         dense = trainer.dense("w", init=np.full(DIM, 0.5, np.float32), optimizer=ps.SGD(1e-4))
-        # They take turns to publish, so that neither is needed.
+        # Both trainers publish, at staggered times, so new versions keep coming if one dies.
         due = time.monotonic() + PUBLISH_SECONDS * rank / trainer.trainers
         while True:
-            time.sleep(0.02)  # Stands for the wait for new examples.
+            time.sleep(0.02)  # Stands in for waiting for new training data.
             ids = random.integers(ITEMS, size=BATCH)
             rows, w = items.pull(ids), dense.pull()
             errors = rows @ w - true_scores(ids)

@@ -1,4 +1,4 @@
-"""sentence-transformers, caching each sentence alone: python examples/recipes/sentence_rows.py"""
+"""sentence-transformers, with one entry per sentence: python examples/recipes/sentence_rows.py"""
 
 from sentence_transformers import SentenceTransformer
 

@@ -14,7 +14,8 @@ from servecore.cache.cuda import compile_kernels, resolve_driver
 VERSION = 1000 * nvrtc.nvrtcVersion()[1]
 NEWEST = divmod(max(nvrtc.nvrtcGetSupportedArchs()[1]), 10)
 
-# Just enough of a driver to be asked for addresses. That of cuInit shows how it was asked for.
+# A driver that only resolves function addresses. The address that it gives for cuInit encodes the
+# ABI version and the flags of the request.
 STUB_DRIVER = """
 #include <cstring>
 
@@ -61,7 +62,11 @@ def resolve_with_stub(tmp_path, monkeypatch, run_python):
     return resolve_with_stub
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0), NEWEST], ids=str)
+@pytest.mark.parametrize(
+    "capability",
+    [(7, 5), *(pytest.param(c, marks=pytest.mark.slow) for c in [(9, 0), NEWEST])],
+    ids=str,
+)
 def test_kernels_compile_to_a_cubin(capability):
     cubin = compile_kernels(*capability)
     assert type(cubin) is bytes
@@ -84,7 +89,7 @@ def test_failed_compilation_names_the_call_and_shows_the_log(monkeypatch):
 
 
 @pytest.mark.skipif(has_driver(), reason="this machine has a CUDA driver")
-def test_no_driver_is_said_each_time():
+def test_missing_driver_is_reported_on_every_call():
     for _ in range(2):
         with pytest.raises(errors.CudaError, match="no CUDA driver"):
             resolve_driver(["cuInit"])
@@ -94,10 +99,12 @@ def test_functions_are_resolved_for_cuda_12_and_the_legacy_stream(resolve_with_s
     assert resolve_with_stub(VERSION, "cuInit") == "[120001]"
 
 
+@pytest.mark.slow
 def test_function_that_the_driver_lacks_is_named(resolve_with_stub):
     assert "found no cuMemAlloc" in resolve_with_stub(VERSION, "cuInit", "cuMemAlloc")
 
 
+@pytest.mark.slow
 def test_driver_too_old_for_the_compiler_is_refused(resolve_with_stub):
     older = VERSION - 1000
     assert f"the driver is for CUDA {older // 1000}" in resolve_with_stub(older, "cuInit")

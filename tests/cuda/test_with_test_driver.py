@@ -1,7 +1,7 @@
-"""Runs the tests in driver/, in a process whose CUDA driver is ours.
+"""Runs the tests in driver/ in a child process, with the test driver in place of CUDA's.
 
-A process installs one driver for good, so no other test may share it. To choose among the tests,
-set SERVECORE_TEST_ARGS, for example to "-k rows".
+A process cannot change its driver once it has one, so these tests cannot share a process with any
+others. To choose among them, set SERVECORE_TEST_ARGS, for example to "-k rows".
 """
 
 import os
@@ -12,14 +12,18 @@ import sys
 from pathlib import Path
 
 import pytest
+from waiting import LONG_DEADLINE
 
 FOLDER = Path(__file__).with_name("driver")
 
-# The two ways to export a tensor differ only in how its address, shape and stream are found.
-TESTS = {
-    "capsules": [FOLDER],
-    "exchange": [FOLDER / f"test_{name}.py" for name in ("round_trips", "keys", "rows", "memoize")],
-}
+# A tensor is exported either as a DLPack capsule or through DLPack's C exchange API. They differ
+# only in how the address, shape and stream are found, so the second is given fewer tests.
+EXCHANGE = [FOLDER / f"test_{name}.py" for name in ("round_trips", "keys", "rows", "memoize")]
+RUNS = [
+    pytest.param("capsules", [FOLDER, "-m", "not slow"], id="capsules"),
+    pytest.param("capsules", [FOLDER, "-m", "slow"], id="capsules, slow", marks=pytest.mark.slow),
+    pytest.param("exchange", EXCHANGE, id="exchange", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +37,8 @@ def library(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("export", TESTS)
-def test_cuda_tensors_are_cached_correctly_over_a_deferring_driver(library, export, tmp_path):
+@pytest.mark.parametrize(("export", "tests"), RUNS)
+def test_the_driver_tests_pass(library, export, tests, tmp_path):
     search = filter(None, [str(FOLDER / "support"), os.environ.get("PYTHONPATH")])
     environment = {
         "PYTHONPATH": os.pathsep.join(search),
@@ -44,12 +48,12 @@ def test_cuda_tensors_are_cached_correctly_over_a_deferring_driver(library, expo
     options = ["-q", "--tb=short", f"--basetemp={tmp_path}", "-p", "no:cacheprovider"]
     options += shlex.split(os.environ.get("SERVECORE_TEST_ARGS", ""))
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "driver_fixtures", *options, *TESTS[export]],
+        [sys.executable, "-m", "pytest", "-p", "driver_fixtures", *options, *tests],
         env=os.environ | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=300,
+        timeout=LONG_DEADLINE,
         check=False,
     )
     if done.returncode != 0:

@@ -1,4 +1,4 @@
-"""Runs examples/online once, and checks each promise from what it left on disk."""
+"""Runs examples/online once, and checks its claims against the files that it leaves."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "online"
 
-# The example, noting each process that it sends SIGKILL, and the versions that existed then.
+# Runs the example, and records each process that it kills and the newest version at that moment.
 WATCHED = f"""
 import json, os, runpy, signal, sys
 from pathlib import Path
@@ -35,14 +35,14 @@ sys.addaudithook(watch)
 runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
 """
 
-# Its verdict on the same run, with one thing falsified at a time.
+# Runs the example's own check on the same traffic, with one detail falsified at a time.
 FALSIFIED = f"""
 import dataclasses, json, sys
 from pathlib import Path
 
 sys.path.insert(0, {str(EXAMPLE)!r})
 from traffic import Answer, Failure, Traffic
-from verdict import judge
+from report import check_traffic
 
 answer = Answer(**json.loads(Path("traffic.json").read_text())["answers"][0])
 wrong = dataclasses.replace(answer, scores=[score + 1e-3 for score in answer.scores])
@@ -50,7 +50,7 @@ wrong = dataclasses.replace(answer, scores=[score + 1e-3 for score in answer.sco
 def passes(answer=answer, failed=1, corrupt=0):
     traffic = Traffic("")
     traffic.answers, traffic.failures = [answer], [Failure(failed, "reset")]
-    return judge(Path("models"), traffic, killed=1, corrupt=corrupt)
+    return check_traffic(Path("models"), traffic, killed=1, corrupt=corrupt)
 
 print([passes(), passes(answer=wrong), passes(failed=2), passes(corrupt=answer.version)])
 """
@@ -83,7 +83,7 @@ def scores(weights, ids):
     return (table[ids] * weights["w"]).sum(axis=1)
 
 
-# One test, or each of pytest-xdist's workers would run the example again.
+# This is one test, because each pytest-xdist worker would run a shared fixture again.
 def test_every_answer_is_right_through_two_kills_and_a_corrupt_version(tmp_path, run_python):
     printed, log = run_example(tmp_path), (tmp_path / "server.log").read_text()
     traffic = json.loads((tmp_path / "traffic.json").read_text())
@@ -93,19 +93,19 @@ def test_every_answer_is_right_through_two_kills_and_a_corrupt_version(tmp_path,
     served = {answer["version"] for answer in answers}
     hits = [answer for answer in answers if answer["cached"]]
 
-    # Each answer is that of the version that it names, and the versions differ.
+    # Each answer matches the weights of the version that it names, and those weights differ.
     for answer in answers:
         expected = scores(weights[answer["version"]], answer["ids"])
         assert np.float32(answer["scores"]).tobytes() == expected.tobytes(), answer
     assert len({scores(weights[v], np.arange(200)).tobytes() for v in served}) >= 4
 
-    # Several versions were hit, and workers hit what only another had computed.
+    # Several versions had hits, and one worker hit an entry that another worker computed.
     assert len({hit["version"] for hit in hits}) >= 4
     computed = {(a["worker"], a["version"], *a["ids"]) for a in answers if not a["cached"]}
     assert computed
     assert any((hit["worker"], hit["version"], *hit["ids"]) not in computed for hit in hits)
 
-    # A live trainer was killed. Both had published, and the other went on learning.
+    # A live trainer was killed. Both trainers had published, and the survivor went on training.
     trainer, worker = map(json.loads, (tmp_path / "kills").read_text().splitlines())
     (_, command, at_trainers_death), (killed, _, at_workers_death) = trainer, worker
     assert "trainer.py\x000\0" in command
@@ -115,14 +115,14 @@ def test_every_answer_is_right_through_two_kills_and_a_corrupt_version(tmp_path,
     assert min(late) > at_trainers_death
     assert not np.array_equal(*(weights[version]["w"] for version in late))
 
-    # A worker that was answering was killed and replaced, and only it failed any request.
+    # A worker that was answering was killed and replaced, and no other worker failed a request.
     assert re.findall(r"worker (\d+) ended with (\S+)", log) == [(str(killed), "-9")]
     assert killed in {answer["worker"] for answer in answers}
     assert [failure["worker"] for failure in failures] == [killed]
     live = {answer["worker"] for answer in answers} - {killed}
     assert len(live) == 2
 
-    # Both live workers met the corrupt version, refused it, and served a later one.
+    # Both live workers saw the corrupt version, refused it, and served a later one.
     (corrupt,) = (version for version, path in folders.items() if not is_intact(path))
     refusals = re.findall(rf"(\d+) ERROR passing over version {corrupt} .*SHA-256", log)
     assert set(map(int, refusals)) == live

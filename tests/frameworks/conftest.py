@@ -1,4 +1,4 @@
-"""Real frameworks on loopback: a local Ray, and a check of who listens where."""
+"""Fixtures for tests with real frameworks: a local Ray, and a check of listening addresses."""
 
 import contextlib
 import gc
@@ -17,7 +17,7 @@ os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 @pytest.fixture(scope="session")
 def examples():
-    """The folder, with its modules importable."""
+    """Return the examples folder, and make its modules importable."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(EXAMPLES)
         yield EXAMPLES
@@ -25,7 +25,7 @@ def examples():
 
 @pytest.fixture(scope="module")
 def local_ray(examples):
-    """The `ray` module, connected to a new node of 8 logical CPUs that keeps to loopback."""
+    """The `ray` module, connected to a new node of 8 logical CPUs that uses only loopback."""
     import ray
 
     from local_ray import local_ray
@@ -49,7 +49,7 @@ def descendants(pid):
 
 
 def parse_host(text):
-    """Read an address of /proc/net: 32-bit words in native byte order, and a port."""
+    """Return the host of a /proc/net address, which is 32-bit words in native byte order."""
     digits = text.partition(":")[0]
     words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
     host = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))

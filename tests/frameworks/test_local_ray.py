@@ -1,16 +1,19 @@
-"""The Ray that the other tests run on keeps to this machine."""
+"""The Ray that the other tests use listens only on loopback, and contacts no other machine."""
 
 import os
 
+from waiting import DEADLINE
+
 
 def test_tasks_run_in_workers_that_listen_on_loopback(local_ray, listening_hosts):
-    assert local_ray.get(local_ray.remote(lambda: os.getpid()).remote(), timeout=60) != os.getpid()
+    task = local_ray.remote(lambda: os.getpid()).remote()
+    assert local_ray.get(task, timeout=DEADLINE) != os.getpid()
     hosts = listening_hosts(os.getpid())
     assert hosts
     assert all(host.is_loopback for host in hosts), hosts
 
 
-def test_no_cloud_is_asked_who_we_are(local_ray, monkeypatch):
+def test_no_cloud_metadata_server_is_queried(local_ray, monkeypatch):
     from ray._common.usage import usage_lib
 
     asked = []

@@ -19,7 +19,7 @@ def run(local_ray):
 
 
 def training(fault=lambda trainer: None):
-    def train(trainer):  # Nested, so that workers get it by value.
+    def train(trainer):  # Nested, so that Ray pickles it by value.
         start = trainer.global_step
         items = trainer.table("items", dim=4, optimizer=ps.Adam(0.1))
         while (step := trainer.global_step) < 12:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import manual
 import pytest
+from waiting import LONG_DEADLINE
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "examples" / "recipes"
@@ -40,14 +41,17 @@ print("compared")
 
 
 def run(*command):
-    done = subprocess.run(command, cwd=RECIPES, capture_output=True, text=True, timeout=900)
+    # The deadline is long because a command may install packages or download the model.
+    done = subprocess.run(
+        command, cwd=RECIPES, capture_output=True, text=True, timeout=4 * LONG_DEADLINE
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 @pytest.fixture(scope="module")
 def python():
-    """An interpreter that sees our packages, under the older tokenizers that transformers needs."""
+    """An interpreter with our packages, and the tokenizers that transformers needs."""
     venv.create(OVERLAY, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": OVERLAY}))
     ours = (f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages())

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
-from waiting import LONG_DEADLINE
+from waiting import DEADLINE, LONG_DEADLINE
 
 import servecore as sc
 
@@ -28,8 +28,8 @@ class Server:
     cache: sc.Cache
 
     def ask(self, text):
-        """On a new connection, which any worker may take."""
-        response = httpx.post(self.url, json={"text": text}, timeout=60, trust_env=False)
+        """Send one request on a new connection, which any worker may accept."""
+        response = httpx.post(self.url, json={"text": text}, timeout=DEADLINE, trust_env=False)
         return response.raise_for_status().json()
 
     def ask_at_once(self, texts):
@@ -76,7 +76,7 @@ def server(request, examples, model):
 def stop(process):
     process.send_signal(signal.SIGINT)
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(60)
+        process.wait(DEADLINE)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
@@ -107,7 +107,7 @@ def test_new_and_known_texts_together_each_get_their_own_vector(server, model):
     assert server.cache.stats().inserts - before == len(texts)
 
 
-def test_it_listens_on_loopback_alone(server, listening_hosts):
+def test_the_server_listens_only_on_loopback(server, listening_hosts):
     hosts = listening_hosts(server.process.pid)
     assert hosts
     assert all(host.is_loopback for host in hosts), hosts

@@ -84,7 +84,7 @@ class CuPy:
 
 class Jax:
     def __init__(self):
-        # Or it takes most of the card's memory from the other libraries.
+        # Otherwise JAX reserves most of the GPU's memory, and the other libraries run out.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         self.jax = pytest.importorskip("jax")
         if self.jax.default_backend() != "gpu":
@@ -114,7 +114,7 @@ def library(request):
 
 
 @pytest.fixture(params=[Torch, CuPy])
-def streamed(request):
+def stream_library(request):
     """A library that has a current stream, and tensors that can be written to."""
     return request.param()
 
@@ -131,13 +131,13 @@ def cache(request):
 
 
 @pytest.fixture
-def noise():
-    """Return a host array that is unlike any other in this test."""
+def random_array():
+    """Return a function that makes a new random host array on each call."""
     rng = np.random.default_rng(0)
 
-    def noise(*shape, dtype="float32"):
+    def random_array(*shape, dtype="float32"):
         if dtype == "bfloat16":
             pytest.importorskip("ml_dtypes")
         return np.asarray(rng.integers(0, 2 if dtype == "bool" else 100, shape)).astype(dtype)
 
-    return noise
+    return random_array

@@ -11,7 +11,7 @@ xxhash = pytest.importorskip("xxhash")
 LEAF = 16384
 
 
-# Both sides of a stripe, a block, a leaf, a block of threads, and then many leaves.
+# Sizes around the boundaries of a stripe, a block, a leaf and a thread block, and one large size.
 SIZES = [1025, *(n + d for n in (1088, 2048, LEAF, 2 * LEAF, 9 * LEAF) for d in (-1, 0, 1)), 5**10]
 
 

@@ -56,9 +56,9 @@ def serve(tmp_path, pytorch):
     ("kind", "config"), [("export", ""), ("def", ON_DEVICE)], ids=["pytorch", "python"]
 )
 def test_outputs_are_where_the_inputs_were_and_are_cached(
-    serve, cache, library, pytorch, noise, assert_same, kind, config
+    serve, cache, library, pytorch, random_array, assert_same, kind, config
 ):
-    repo, x = serve(kind, CACHED + config, cache=cache), noise(2, 1200)
+    repo, x = serve(kind, CACHED + config, cache=cache), random_array(2, 1200)
     for cached in (False, True):
         outputs = repo.infer("m", {"x": library.upload(x)})
         assert (outputs.cached, outputs["y"].is_cuda) == (cached, True)
@@ -66,17 +66,17 @@ def test_outputs_are_where_the_inputs_were_and_are_cached(
         assert_same(repo.infer("m", {"x": x})["y"], x * 2)
 
 
-def test_a_python_model_gets_host_copies_by_default(serve, library, noise, assert_same):
-    x = noise(2, 1200)
+def test_a_python_model_gets_host_copies_by_default(serve, library, random_array, assert_same):
+    x = random_array(2, 1200)
     assert_same(serve("def").infer("m", {"x": library.upload(x)})["y"], x * 2)
 
 
-def test_a_wrong_tensor_is_refused(serve, library, noise):
+def test_a_wrong_tensor_is_refused(serve, library, random_array):
     repo = serve("def")
     with pytest.raises(sc.InvalidRequest, match="'x' has dtype bfloat16, but TYPE_FP32"):
-        repo.infer("m", {"x": library.upload(noise(2, 1200, dtype="bfloat16"))})
+        repo.infer("m", {"x": library.upload(random_array(2, 1200, dtype="bfloat16"))})
     with pytest.raises(sc.InvalidRequest, match=r"'x' has shape \[2, 7\]"):
-        repo.infer("m", {"x": library.upload(noise(2, 7))})
+        repo.infer("m", {"x": library.upload(random_array(2, 7))})
 
 
 @pytest.mark.parametrize("way", ["same thread", "ainfer", "host policy"])
@@ -84,23 +84,27 @@ def test_a_wrong_tensor_is_refused(serve, library, noise):
     ("kind", "config"), [("export", ""), ("async def", ON_DEVICE)], ids=["pytorch", "python"]
 )
 def test_a_model_on_any_thread_sees_an_input_that_is_still_queued(
-    serve, streamed, pytorch, noise, assert_same, kind, config, way
+    serve, stream_library, pytorch, random_array, assert_same, kind, config, way
 ):
     policies = {"gpu_0": {"cpu_cores": min(os.sched_getaffinity(0))}}
     repo = serve(kind, config, host_policies=policies if way == "host policy" else {})
-    new = noise(2, 1200)
-    x, source, side = streamed.upload(noise(2, 1200)), streamed.upload(new), streamed.stream()
+    new = random_array(2, 1200)
+    x, source, side = (
+        stream_library.upload(random_array(2, 1200)),
+        stream_library.upload(new),
+        stream_library.stream(),
+    )
 
     def infer():
         if way == "ainfer":
             return asyncio.run(repo.ainfer("m", {"x": x}))["y"]
         return repo.infer("m", {"x": x})["y"]
 
-    streamed.wait()
-    with streamed.on(side):
+    stream_library.wait()
+    with stream_library.on(side):
         infer()  # loading kernels may wait for the whole device, and so hide a race
-        streamed.delay()
+        stream_library.delay()
         x[:] = source
-        assert streamed.is_busy(side)
+        assert stream_library.is_busy(side)
         y = infer()
     assert_same(pytorch.download(y), new * 2)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 
-# Rows that go to the host, that are hashed at odd addresses, and that have many leaves and pieces.
+# Rows of 3 bytes are copied to the host. Rows of 1,025 are hashed at unaligned addresses. The
+# widest rows have many leaves, and are gathered in many pieces.
 @pytest.mark.parametrize("width", [3, 1025, 300_001])
-def test_only_new_rows_are_computed(cache, library, noise, assert_same, width):
-    rows, seen = noise(12, width, dtype="uint8"), []
+def test_only_new_rows_are_computed(cache, library, random_array, assert_same, width):
+    rows, seen = random_array(12, width, dtype="uint8"), []
 
     @cache.memoize_rows("x")
     def model(x):
@@ -37,16 +38,18 @@ def test_a_row_hits_at_another_padded_length(cache, library, assert_same):
     assert (total.cache_info().misses, total.cache_info().hits) == (2, 2)
 
 
-def test_rows_are_read_and_gathered_on_a_delayed_stream(cache, streamed, noise, assert_same):
-    rows = noise(24, 5000)
+def test_rows_are_read_and_gathered_on_a_delayed_stream(
+    cache, stream_library, random_array, assert_same
+):
+    rows = random_array(24, 5000)
     double = cache.memoize_rows("x")(lambda x: x + x)
-    source, x = streamed.upload(rows), streamed.upload(rows[::-1].copy())
-    side = streamed.stream()
-    streamed.wait()
-    with streamed.on(side):
+    source, x = stream_library.upload(rows), stream_library.upload(rows[::-1].copy())
+    side = stream_library.stream()
+    stream_library.wait()
+    with stream_library.on(side):
         double(source[::2])
-        streamed.delay()
+        stream_library.delay()
         x[:] = source
-        assert streamed.is_busy(side)
-        assert_same(streamed.download(double(x)), rows + rows)
+        assert stream_library.is_busy(side)
+        assert_same(stream_library.download(double(x)), rows + rows)
     assert double.cache_info().hits == 12

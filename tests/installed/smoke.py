@@ -1,6 +1,6 @@
-"""Uses an installed servecore, with no test runner. .ci/check-installs and cibuildwheel run this.
+"""Checks an installed servecore without a test runner. .ci/check-installs and cibuildwheel run it.
 
-With `--extras`, it also imports the parts that need them.
+With `--extras`, it also imports every subpackage, which needs the redis, rpc and serve extras.
 """
 
 import importlib

@@ -1,13 +1,15 @@
-"""Finds the manual's snippets, and runs them as a reader would: in order, in the working folder.
+"""Finds the code snippets in README.md and docs/, and runs them in order, as a reader would.
 
-- A `python` block runs, and those of one page share their variables. A comment after a `print`, or
-  after any other call that prints, is what it must print.
-- An `sh` block runs if it has a `servecore` command, but for its `pip` and `make` lines.
-  `servecore serve` gets a free port, which then stands for 8000, and runs until the page ends.
-- A block that names something in HEAVY is run alone, by other tests. It may use `sc`, and a
-  `cache` that the page has made.
+- Every `python` block runs, and the blocks of one page share their variables. A comment after a
+  `print`, or after any other call that prints, is the text that the call must print.
+- An `sh` block runs if it has a `servecore` command. Its `pip` and `make` lines are skipped.
+  `servecore serve` runs on a free port until the page ends, and later commands use that port in
+  place of 8000.
+- A block that mentions one of FRAMEWORKS is left out of its page's run. The tests that have that
+  framework run the block alone, with `sc` and a `cache` already defined.
 
-As a script: `manual.py PAGE` runs the others, and `manual.py PAGE LINE` the heavy one there.
+Snippets run in the working directory. As a script, `manual.py PAGE` runs a page, and
+`manual.py PAGE LINE` runs only the block that starts at that line.
 """
 
 import ast
@@ -30,7 +32,7 @@ import servecore as sc
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HEAVY = ("cupy", "litserve", "ray", "sentence_transformers")
+FRAMEWORKS = ("cupy", "litserve", "ray", "sentence_transformers")
 
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 _ADDRESS = re.compile(r"(?<=://)[^\s/\"']+|\b(?:\d+(?:\.\d+){3}|localhost)(?::\d+)?")
@@ -48,10 +50,10 @@ class Block:
         return f"{self.page.name}:{self.line}"
 
     @property
-    def heavy(self):
-        """The first of HEAVY that it names, or None."""
+    def framework(self):
+        """The first of FRAMEWORKS that the block mentions, or None."""
         code = _without_comments(self.text) if self.language == "python" else ""
-        return next((name for name in HEAVY if re.search(rf"\b{name}\b", code)), None)
+        return next((name for name in FRAMEWORKS if re.search(rf"\b{name}\b", code)), None)
 
     @property
     def runs(self):
@@ -71,14 +73,17 @@ def blocks(*pages):
 
 
 def needing(*modules):
-    return [block for block in blocks() if block.heavy in modules]
+    """Return the blocks that need one of these frameworks."""
+    found = [block for block in blocks() if block.framework in modules]
+    assert found, f"no snippet uses {modules}"  # pytest would skip a test that has no parameters
+    return found
 
 
 def _without_comments(text):
     return re.sub(r"(^| )# .*", "", text, flags=re.MULTILINE)
 
 
-class Reader(contextlib.ExitStack):
+class SnippetRunner(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         self._variables = {"__name__": "__main__"}
@@ -98,7 +103,7 @@ class Reader(contextlib.ExitStack):
         self.run(block)
 
     def _localized(self, block, text):
-        """Refuse to run anything against a socket that the page did not open."""
+        """Return `text` with the page's server address. Fail if it names any other socket."""
         named = set(_ADDRESS.findall(_without_comments(text)))
         others = named - {"127.0.0.1:0", self._server and _DEFAULT_ADDRESS}
         assert not others, f"{block} names {others}. Use port 0 of 127.0.0.1, or a variable."
@@ -106,7 +111,7 @@ class Reader(contextlib.ExitStack):
 
     def _run_command(self, command):
         if command[:2] == ["servecore", "serve"]:
-            from serving import Server  # which is slow to import
+            from serving import Server  # slow to import, and most pages do not need it
 
             flag, models = command[2].split("=")
             assert flag == "--model-repository"
@@ -120,7 +125,7 @@ class Reader(contextlib.ExitStack):
         subprocess.run([*program, *command[1:]], check=True)
 
     def _run_python(self, block, text):
-        source = "\n" * (block.line - 1) + text  # so that a traceback has the page's lines
+        source = "\n" * (block.line - 1) + text  # keeps the page's line numbers
         printed = defaultdict(list)
         self._variables["print"] = _recording(block.page, printed)
         exec(compile(source, block.page, "exec"), self._variables)
@@ -134,7 +139,7 @@ class Reader(contextlib.ExitStack):
 
 
 def _recording(page, printed):
-    """Return a `print` that notes its text under each line of the page that is running."""
+    """Return a `print` that records its text for each line of the page that is on the stack."""
 
     def record(*values, **options):
         print(*values, **options)
@@ -155,19 +160,20 @@ def _commands(text):
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
-def main(page, line=None):
-    def give_up(*_):
-        raise TimeoutError("the page hangs")  # Unlike a kill, this stops its server.
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(LONG_DEADLINE)
-    with Reader() as reader:
+def run_page(page, line=None):
+    with SnippetRunner() as runner:
         for block in blocks(Path(page)):
             if str(block.line) == line:
-                reader.run_alone(block)
-            elif line is None and block.runs and not block.heavy:
-                reader.run(block)
+                runner.run_alone(block)
+            elif line is None and block.runs and not block.framework:
+                runner.run(block)
+
+
+def _time_out(*_):
+    raise TimeoutError("the page hangs")  # Unlike a kill, an exception stops the page's server.
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    signal.signal(signal.SIGALRM, _time_out)
+    signal.alarm(LONG_DEADLINE)
+    run_page(*sys.argv[1:])

@@ -1,14 +1,14 @@
-"""What cannot be done is refused with a message that says why."""
+"""An impossible use of CUDA raises an error that names the cause."""
 
 import cupy
 import fake_driver
 import pytest
-from samples import KIB, assert_holds, get, noise, on_device, put
+from samples import KIB, assert_holds, get, on_device, put, random_array
 
 import servecore as sc
 from servecore.errors import CudaError
 
-X = noise((6, 2 * KIB))
+X = random_array((6, 2 * KIB))
 
 USES = {
     "small key": lambda cache, x: cache.key(x[0, :8], model="m"),
@@ -36,27 +36,27 @@ def test_arena_that_does_not_fit_names_the_call_and_its_size():
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_use_during_capture_is_refused_and_leaves_the_capture_intact(either, use):
+def test_use_during_capture_is_refused_and_leaves_the_capture_intact(each_cache, use):
     x = on_device(X)
-    put(either, 0, x)
-    get(either, 0)
+    put(each_cache, 0, x)
+    get(each_cache, 0)
     with cupy.cuda.Stream() as side, side.capturing(), pytest.raises(CudaError, match="captur"):
-        use(either, x)
-    assert len(either) == 1
-    assert_holds(get(either, 0), X)
+        use(each_cache, x)
+    assert len(each_cache) == 1
+    assert_holds(get(each_cache, 0), X)
 
 
-def test_first_use_during_capture_leaves_the_capture_intact(either):
+def test_first_use_during_capture_leaves_the_capture_intact(each_cache):
     x = on_device(X)
     with cupy.cuda.Stream() as side, side.capturing(), pytest.raises(CudaError, match="captur"):
-        put(either, 0, x)
+        put(each_cache, 0, x)
 
 
-def test_capture_on_another_stream_is_left_intact(either):
-    put(either, 0, on_device(X))
-    hit = get(either, 0)
+def test_capture_on_another_stream_is_left_intact(each_cache):
+    put(each_cache, 0, on_device(X))
+    hit = get(each_cache, 0)
     with cupy.cuda.Stream().capturing():
-        either.stats()
-        assert put(either, 1, "host")
-        assert get(either, 1) == "host"
+        each_cache.stats()
+        assert put(each_cache, 1, "host")
+        assert get(each_cache, 1) == "host"
     assert_holds(hit, X)

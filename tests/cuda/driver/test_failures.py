@@ -4,14 +4,15 @@ import cupy
 import fake_driver
 import numpy as np
 import pytest
-from samples import KIB, assert_holds, get, noise, on_device, put
+from samples import KIB, assert_holds, get, on_device, put, random_array
 
 from servecore import _core
 from servecore.errors import CudaError
 
-ROWS = noise((6, 2 * KIB))
+ROWS = random_array((6, 2 * KIB))
 
-# Each prepare_ function returns an operation, and a check that is told whether it raised.
+# Each prepare_ function returns an operation and a check. The check is told whether the operation
+# raised.
 
 
 def prepare_put(cache, parts):
@@ -59,7 +60,7 @@ def assert_all_hold(found, parts):
         assert_holds(array, *part)
 
 
-FEW = [(noise(3 * KIB), 0), (noise(40), 0), (noise(2 * KIB), 1)]
+FEW = [(random_array(3 * KIB), 0), (random_array(40), 0), (random_array(2 * KIB), 1)]
 MANY = [(row, 0) for row in ROWS]
 SCENARIOS = {
     "put of few": (prepare_put, FEW),
@@ -70,7 +71,8 @@ SCENARIOS = {
     "rows": (prepare_rows, np.concatenate([ROWS, ROWS[:, ::-1]])),
 }
 
-# Cleaning up has no one to report to, and a copy can do without page-locking.
+# These failures need not raise. Cleanup has no caller to report to, and a copy also works without
+# page-locked memory.
 MAY_BE_SILENT = {
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"),
     *("cuEventQuery", "cuEventSynchronize", "cuEventDestroy"),
@@ -95,7 +97,7 @@ def attempt(cache, scenario, function, nth):
         assert function in MAY_BE_SILENT
     check(message is not None)
 
-    # Work that a failure left queued would now land in, or read from, another entry.
+    # Work that a failure left queued would now write to, or read from, another entry.
     cache.evict(len(cache))
     put(cache, "next", on_device(~ROWS))
     fake_driver.finish_all()
@@ -105,6 +107,7 @@ def attempt(cache, scenario, function, nth):
     return calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCENARIOS)
 def test_failure_of_any_call_is_named_and_leaves_no_trace(open_cache, scenario):
     cache = open_cache("1MiB")
@@ -125,8 +128,8 @@ def test_failure_of_any_call_is_named_and_leaves_no_trace(open_cache, scenario):
             raise
 
 
-def test_failure_to_get_staging_memory_is_named_and_passes(either):
-    flip = either.memoize_rows("x")(lambda x: x[:, ::-1])
+def test_failure_to_get_staging_memory_is_named_and_recovered_from(each_cache):
+    flip = each_cache.memoize_rows("x")(lambda x: x[:, ::-1])
     x = on_device(ROWS)
     flip(x)
     with fake_driver.failing("cuMemHostAlloc"), pytest.raises(CudaError, match="cuMemHostAlloc"):
@@ -134,17 +137,17 @@ def test_failure_to_get_staging_memory_is_named_and_passes(either):
             with cupy.cuda.Stream():  # each gather stays pending, and holds its buffer
                 flip(x)
     assert_holds(flip(x), ROWS[:, ::-1])
-    either.clear()
+    each_cache.clear()
     fake_driver.finish_all()
-    assert either.stats().used_bytes == 0
+    assert each_cache.stats().used_bytes == 0
 
 
-def test_entry_survives_a_library_that_is_out_of_memory(either, monkeypatch):
+def test_entry_survives_a_library_that_is_out_of_memory(each_cache, monkeypatch):
     def refuse(shape, dtype):
         raise RuntimeError("CUDA out of memory")  # as PyTorch's and JAX's errors are
 
-    put(either, 0, on_device(ROWS))
+    put(each_cache, 0, on_device(ROWS))
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="out of memory"):
         patch.setattr(cupy, "empty", refuse)
-        get(either, 0)
-    assert_holds(get(either, 0), ROWS)
+        get(each_cache, 0)
+    assert_holds(get(each_cache, 0), ROWS)

@@ -8,7 +8,7 @@ import cupy
 import fake_driver
 import pytest
 from fake_driver import library
-from samples import assert_holds, noise, on_device
+from samples import assert_holds, on_device, random_array
 
 
 def call(name, *arguments):
@@ -25,23 +25,23 @@ def context():
 
 
 def test_work_is_not_done_until_its_own_stream_is_waited_for():
-    x = on_device(noise(64))
+    x = on_device(random_array(64))
     with cupy.cuda.Stream() as side:
-        x.set(noise(64, seed=1))
-    assert_holds(x, noise(64))
+        x.set(random_array(64, seed=1))
+    assert_holds(x, random_array(64))
     side.synchronize()
-    assert_holds(x, noise(64, seed=1))
+    assert_holds(x, random_array(64, seed=1))
 
 
 def test_cpu_cannot_read_device_memory():
-    x = on_device(noise(64))
+    x = on_device(random_array(64))
     reader, writer = os.pipe()
     with open(reader), open(writer):
         assert ctypes.CDLL(None).write(writer, c_size_t(x._address()), 64) == -1
 
 
 def test_copy_that_outlives_its_memory_is_reported(context):
-    x, scratch = on_device(noise(64)), c_size_t()
+    x, scratch = on_device(random_array(64)), c_size_t()
     assert call("cuMemAlloc", byref(scratch), 64) == 0
     assert call("cuMemcpyAsync", x._address(), scratch, 64, 0) == call("cuMemFree", scratch) == 0
     fake_driver.finish_all()

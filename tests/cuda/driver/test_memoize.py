@@ -6,13 +6,14 @@ import threading
 import cupy
 import pytest
 from cupy import Stream
-from samples import KIB, assert_holds, noise, on_device
+from samples import KIB, assert_holds, on_device, random_array
+from waiting import DEADLINE, eventually
 
-X = noise(20 * KIB)
+X = random_array(20 * KIB)
 
 
-def test_function_runs_once_for_equal_tensors_on_any_stream(either):
-    @either.memoize
+def test_function_runs_once_for_equal_tensors_on_any_stream(each_cache):
+    @each_cache.memoize
     def flip(x):
         return cupy.ascontiguousarray(x[::-1])
 
@@ -22,10 +23,10 @@ def test_function_runs_once_for_equal_tensors_on_any_stream(either):
     assert (flip.cache_info().hits, flip.cache_info().misses) == (2, 2)
 
 
-def test_coroutines_share_one_computation(either):
+def test_coroutines_share_one_computation(each_cache):
     calls = []
 
-    @either.memoize
+    @each_cache.memoize
     async def flip(x):
         calls.append(None)
         await asyncio.sleep(0)
@@ -43,12 +44,12 @@ def test_coroutines_share_one_computation(either):
 @pytest.mark.parametrize("by_rows", [False, True], ids=["whole", "rows"])
 def test_each_waiter_gets_its_own_copy_on_its_own_stream(open_cache, threads, size, by_rows):
     cache, proceed, calls = open_cache(size), threading.Event(), []
-    host = noise((2, 20 * KIB))
+    host = random_array((2, 20 * KIB))
 
     @(cache.memoize_rows("x") if by_rows else cache.memoize)
     def compute(x):
         calls.append(None)
-        assert proceed.wait(30)
+        assert proceed.wait(DEADLINE)
         return cupy.asarray(~host)
 
     def ask():
@@ -59,6 +60,7 @@ def test_each_waiter_gets_its_own_copy_on_its_own_stream(open_cache, threads, si
             side.synchronize()
 
     callers = [threads.start(ask) for _ in range(3)]
+    eventually(lambda: cache.stats().misses >= len(callers) * (len(host) if by_rows else 1))
     threads.settle()
     proceed.set()
     for caller in callers:

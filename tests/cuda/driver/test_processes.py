@@ -2,18 +2,22 @@
 
 import textwrap
 
+import pytest
+
+pytestmark = pytest.mark.slow  # each test starts an interpreter
+
 PRELUDE = """
 import os, sys
 import cupy, fake_driver
 import servecore as sc
-from samples import assert_holds, get, noise, on_device, put
+from samples import assert_holds, get, random_array, on_device, put
 from servecore.errors import CudaError
 
 device = None if sys.argv[1] == "None" else sys.argv[1]
-host = noise((6, 2048))
+host = random_array((6, 2048))
 x = on_device(host)
 
-def refusal(action):
+def error_of(action):
     try:
         action()
     except CudaError as error:
@@ -37,7 +41,7 @@ def test_failure_in_setting_up_is_named_and_can_be_retried(run_python, device):
 
         for function in sys.argv[2:]:
             with fake_driver.failing(function):
-                assert function in (message := refusal(use)), (function, message)
+                assert function in (message := error_of(use)), (function, message)
         use()
         assert fake_driver.counts()["live device bytes"] == 0
     """
@@ -58,7 +62,7 @@ def test_forked_child_is_refused_and_never_calls_the_driver(run_python, device):
                 lambda: cache.key(x, model="m"),
                 lambda: sc.Cache("1MiB", device="cuda:0"),
             ):
-                assert "fork" in (message := refusal(action)), message
+                assert "fork" in (message := error_of(action)), message
             if device is None:
                 assert get(cache, "host") == "answer"
                 assert put(cache, "large", bytes(900_000))

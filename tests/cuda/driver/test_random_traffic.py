@@ -1,4 +1,4 @@
-"""Random operations on several streams never give an answer that a dict would not."""
+"""Random operations on several streams give the same answers as a dict would."""
 
 import random
 from collections import OrderedDict
@@ -6,13 +6,15 @@ from collections import OrderedDict
 import cupy
 import fake_driver
 import pytest
-from samples import KIB, assert_holds, get, noise, on_device, put
+from samples import KIB, assert_holds, get, on_device, put, random_array
 
 
 def response_to(request, generation):
     rng = random.Random(request * 1000 + generation)
     sizes = rng.choices([0, 1, 500, 3 * KIB, 9 * KIB], k=rng.choice([1, 2, 7]))
-    return [(noise(size, seed=rng.getrandbits(32)), int(rng.random() < 0.1)) for size in sizes]
+    return [
+        (random_array(size, seed=rng.getrandbits(32)), int(rng.random() < 0.1)) for size in sizes
+    ]
 
 
 def run_traffic(cache, seed, requests, steps):
@@ -47,7 +49,7 @@ def assert_empties(cache):
     assert cache.stats().used_bytes == 0
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_hits_are_what_was_stored(open_cache, seed):
     cache = open_cache("128KiB")
     run_traffic(cache, seed, range(20), steps=400)
@@ -55,6 +57,7 @@ def test_hits_are_what_was_stored(open_cache, seed):
     assert_empties(cache)
 
 
+@pytest.mark.slow
 def test_hits_are_what_was_stored_with_many_threads(open_cache, threads):
     cache = open_cache("256KiB")
     threads.map(lambda n: run_traffic(cache, n, range(n * 6, n * 6 + 6), steps=150), range(4))
@@ -70,7 +73,7 @@ def test_arena_of_equal_entries_is_an_exact_lru(arena):
             assert_holds(get(arena, request), model[request])
             continue
         assert get(arena, request) is None
-        model[request] = noise(32 * KIB, seed=step)
+        model[request] = random_array(32 * KIB, seed=step)
         assert put(arena, request, cupy.asarray(model[request]))
         if len(model) > 8:
             model.popitem(last=False)

@@ -5,7 +5,7 @@ import asyncio
 import cupy
 import numpy as np
 import pytest
-from samples import KIB, assert_holds, noise
+from samples import KIB, assert_holds, random_array
 
 import servecore as sc
 
@@ -34,12 +34,12 @@ WAYS = {
 
 
 @pytest.mark.parametrize("ask", WAYS.values(), ids=WAYS)
-def test_hit_equals_the_models_answer_on_any_stream(either, tmp_path, ask):
+def test_hit_equals_the_models_answer_on_any_stream(each_cache, tmp_path, ask):
     (tmp_path / "m/1").mkdir(parents=True)
     (tmp_path / "m/config.pbtxt").write_text(CONFIG)
     (tmp_path / "m/1/model.py").write_text(MODEL)
-    host = noise(4 * KIB)
-    with sc.Repository(tmp_path, cache=either) as repo:
+    host = random_array(4 * KIB)
+    with sc.Repository(tmp_path, cache=each_cache) as repo:
         for x, cached in (host, False), (host, True), (np.flip(host), False):
             with cupy.Stream():
                 result = ask(repo, {"x": cupy.asarray(x)})

@@ -5,7 +5,7 @@ import fake_driver
 import ml_dtypes
 import numpy as np
 import pytest
-from samples import KIB, assert_holds, get, noise, on_device, put
+from samples import KIB, assert_holds, get, on_device, put, random_array
 
 import servecore as sc
 
@@ -19,31 +19,31 @@ VIEWS = {
 }
 
 
-def test_every_dtype_comes_back(either):
+def test_every_dtype_comes_back(each_cache):
     dtypes = [bool, "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16]
     for number, dtype in enumerate(dtypes):
-        assert put(either, number, cupy.asarray(noise((3, 70), dtype)))
-        assert_holds(get(either, number), noise((3, 70), dtype))
+        assert put(each_cache, number, cupy.asarray(random_array((3, 70), dtype)))
+        assert_holds(get(each_cache, number), random_array((3, 70), dtype))
 
 
-def test_every_shape_comes_back(either):
+def test_every_shape_comes_back(each_cache):
     for shape in [(), (0,), (3, 0, 2), (1,), (511,), (513,), (1025,), (2, 3, 4, 5), (700_001,)]:
-        assert put(either, shape, cupy.asarray(noise(shape)))
-        assert_holds(get(either, shape), noise(shape))
+        assert put(each_cache, shape, cupy.asarray(random_array(shape)))
+        assert_holds(get(each_cache, shape), random_array(shape))
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_strided_tensor_is_stored_and_keyed_in_logical_order(either, view):
-    host = noise((41, 53), np.float32)
-    assert put(either, view(cupy.asarray(host)), view(cupy.asarray(host)))
-    assert_holds(get(either, cupy.asarray(view(host))), view(host))
+def test_strided_tensor_is_stored_and_keyed_in_logical_order(each_cache, view):
+    host = random_array((41, 53), np.float32)
+    assert put(each_cache, view(cupy.asarray(host)), view(cupy.asarray(host)))
+    assert_holds(get(each_cache, cupy.asarray(view(host))), view(host))
 
 
-def test_tree_mixes_the_host_and_two_devices(either, assert_same):
-    a, b, c = (noise(size, seed=size) for size in (3000, 7, 5001))
+def test_tree_mixes_the_host_and_two_devices(each_cache, assert_same):
+    a, b, c = (random_array(size, seed=size) for size in (3000, 7, 5001))
     tree = {"near": [on_device(a), "text", on_device(b)], "host": c, "far": (on_device(c, 1), 2.5)}
-    assert put(either, tree, tree)
-    found = get(either, tree)
+    assert put(each_cache, tree, tree)
+    found = get(each_cache, tree)
     assert_holds(found["near"].pop(), b)
     assert_holds(found["near"].pop(0), a)
     assert_holds(found["far"][0], c, device=1)
@@ -51,39 +51,42 @@ def test_tree_mixes_the_host_and_two_devices(either, assert_same):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_many_tensors_in_one_response_come_back(either, devices):
-    hosts = [noise(size, seed=size) for size in (1, 0, 17, 600_001, 512, 33, 4099, 2, 90, 8, 5, 64)]
-    assert put(either, "many", [on_device(host, n % devices) for n, host in enumerate(hosts)])
-    for n, (found, host) in enumerate(zip(get(either, "many"), hosts, strict=True)):
+def test_many_tensors_in_one_response_come_back(each_cache, devices):
+    hosts = [
+        random_array(size, seed=size)
+        for size in (1, 0, 17, 600_001, 512, 33, 4099, 2, 90, 8, 5, 64)
+    ]
+    assert put(each_cache, "many", [on_device(host, n % devices) for n, host in enumerate(hosts)])
+    for n, (found, host) in enumerate(zip(get(each_cache, "many"), hosts, strict=True)):
         assert_holds(found, host, n % devices)
 
 
 @pytest.mark.parametrize("copy", [True, False])
-def test_caller_owns_its_hit(either, copy):
-    put(either, 0, cupy.asarray(noise(KIB)))
-    get(either, 0, copy=copy).set(noise(KIB, seed=1))
+def test_caller_owns_its_hit(each_cache, copy):
+    put(each_cache, 0, cupy.asarray(random_array(KIB)))
+    get(each_cache, 0, copy=copy).set(random_array(KIB, seed=1))
     fake_driver.finish_all()
-    assert_holds(get(either, 0), noise(KIB))
+    assert_holds(get(each_cache, 0), random_array(KIB))
 
 
-def test_borrowed_host_array_outlives_the_cache_that_held_its_device_sibling(either):
-    put(either, 0, (noise(KIB), cupy.asarray(noise(KIB, seed=1))))
-    borrowed, copied = get(either, 0, copy=False)
-    either.close()
-    assert borrowed.tobytes() == noise(KIB).tobytes()
-    assert_holds(copied, noise(KIB, seed=1))
+def test_borrowed_host_array_outlives_the_cache_that_held_its_device_sibling(each_cache):
+    put(each_cache, 0, (random_array(KIB), cupy.asarray(random_array(KIB, seed=1))))
+    borrowed, copied = get(each_cache, 0, copy=False)
+    each_cache.close()
+    assert borrowed.tobytes() == random_array(KIB).tobytes()
+    assert_holds(copied, random_array(KIB, seed=1))
 
 
-def test_second_put_keeps_the_first_response(either):
-    assert all(put(either, 0, cupy.asarray(noise(KIB, seed=seed))) for seed in (0, 1))
-    assert_holds(get(either, 0), noise(KIB))
+def test_second_put_keeps_the_first_response(each_cache):
+    assert all(put(each_cache, 0, cupy.asarray(random_array(KIB, seed=seed))) for seed in (0, 1))
+    assert_holds(get(each_cache, 0), random_array(KIB))
 
 
-def test_each_byte_is_copied_once_each_way_and_never_through_pageable_memory(either, device):
-    x = on_device(noise(64 * KIB))
+def test_each_byte_is_copied_once_each_way_and_never_through_pageable_memory(each_cache, device):
+    x = on_device(random_array(64 * KIB))
     with fake_driver.counting() as calls:
-        put(either, 0, x)
-        get(either, 0)
+        put(each_cache, 0, x)
+        get(each_cache, 0)
     moved = [calls[f"bytes {way}"] for way in ("to host", "from host", "within devices")]
     assert moved == ([0, 0, 2 * x.nbytes] if device else [x.nbytes, x.nbytes, 0])
     assert calls["pageable copies"] == 0
@@ -95,7 +98,7 @@ def test_each_byte_is_copied_once_each_way_and_never_through_pageable_memory(eit
     ids=["not locked", "at another address"],
 )
 def test_host_cache_works_where_kernels_cannot_reach_its_memory(obstacle):
-    hosts = [noise(2 * KIB, seed=seed) for seed in range(6)]
+    hosts = [random_array(2 * KIB, seed=seed) for seed in range(6)]
     with sc.Cache("1MiB") as cache, obstacle():
         assert put(cache, 0, [cupy.asarray(host) for host in hosts])
         for found, host in zip(get(cache, 0), hosts, strict=True):
@@ -104,7 +107,7 @@ def test_host_cache_works_where_kernels_cannot_reach_its_memory(obstacle):
 
 def test_host_tensors_never_call_the_driver():
     with fake_driver.counting() as calls, sc.Cache("1MiB") as cache:
-        put(cache, noise(4 * KIB), noise(4 * KIB))
-        assert get(cache, noise(4 * KIB)) is not None
+        put(cache, random_array(4 * KIB), random_array(4 * KIB))
+        assert get(cache, random_array(4 * KIB)) is not None
         cache.stats()
     assert +calls == {}

@@ -1,4 +1,4 @@
-"""Turns each text's token vectors into one: their mean without padding, scaled to length 1."""
+"""Averages each text's token vectors, ignoring padding, and scales the mean to length 1."""
 
 from typing import Any
 

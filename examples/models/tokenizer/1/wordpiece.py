@@ -1,4 +1,4 @@
-"""Turns texts into token ids, cut to 128 and padded to the batch's longest."""
+"""Turns texts into token ids, truncated to 128 tokens and padded to the batch's longest text."""
 
 from pathlib import Path
 from typing import Any

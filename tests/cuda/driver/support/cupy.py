@@ -1,4 +1,4 @@
-"""As much of CuPy as the cache and its tests use, over the test driver's memory.
+"""A fake CuPy on the test driver's memory, with only what the cache and its tests use.
 
 Every operation is queued on the current stream. With SERVECORE_TEST_EXPORT=exchange, arrays offer
 DLPack's C exchange API and no capsules.

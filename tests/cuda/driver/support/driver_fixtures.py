@@ -2,15 +2,15 @@
 
 import contextlib
 import gc
-import time
 
 import fake_driver
 import pytest
+from waiting import eventually
 
 import servecore as sc
 
-# Events and staging buffers are not here, because they may be kept for reuse.
-NEVER_KEPT = ("live device bytes", "live registered bytes", "live contexts", "live arrays")
+# The counts that a test must not increase. Events and staging buffers may be kept for reuse.
+MUST_NOT_LEAK = ("live device bytes", "live registered bytes", "live contexts", "live arrays")
 
 
 def pytest_collection_finish():
@@ -18,7 +18,7 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _driver_is_used_well():
+def _check_for_misuse_and_leaks():
     """Fail a test that misuses the driver, or whose caches leave anything behind."""
     before = fake_driver.counts()
     yield
@@ -26,7 +26,7 @@ def _driver_is_used_well():
     fake_driver.finish_all()
     assert fake_driver.take_misuses() == []
     after = fake_driver.counts()
-    assert {name: after[name] for name in NEVER_KEPT if after[name] > before[name]} == {}
+    assert {name: after[name] for name in MUST_NOT_LEAK if after[name] > before[name]} == {}
 
 
 @pytest.fixture(params=[None, "cuda:0"], ids=["host", "device"])
@@ -45,8 +45,8 @@ def open_cache(device):
 
 
 @pytest.fixture
-def either(open_cache):
-    """A host cache, and then a device cache."""
+def each_cache(open_cache):
+    """Runs the test twice: with a host cache, and with a device cache."""
     return open_cache("4MiB")
 
 
@@ -57,13 +57,6 @@ def arena():
 
 
 @pytest.fixture(scope="session")
-def until_blocked():
-    """Return once a thread is waiting for a stalled stream."""
-
-    def until_blocked():
-        deadline = time.monotonic() + 5
-        while fake_driver.counts()["waiters"] == 0:
-            assert time.monotonic() < deadline, "no thread waited, or it held the GIL"
-            time.sleep(0.001)
-
-    return until_blocked
+def wait_until_blocked():
+    """Wait until some thread is blocked on a stalled stream."""
+    return lambda: eventually(lambda: fake_driver.counts()["waiters"])

@@ -1,6 +1,6 @@
-"""Installs the test driver in this process, and lets tests watch and steer it.
+"""Installs the test driver in this process, and lets tests inspect and control it.
 
-It proves nothing about a GPU. See native/driver.cc.
+The driver runs on the CPU, so these tests prove nothing about a real GPU. See native/driver.cc.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ servecore.cache.cuda.compile_kernels = lambda major, minor: f"sm_{major}{minor}"
 
 
 def finish_all():
-    """Do all the queued work, on the newest stream first."""
+    """Run all queued work, starting with the newest stream."""
     library.finish_all()
 
 
@@ -52,7 +52,7 @@ def take_misuses():
 
 
 def counts():
-    """Return the calls to each function and kernel, the bytes copied, and what is live."""
+    """Return counts of the calls to each function and kernel, bytes copied, and live resources."""
     lines = (line.split("=") for line in library.list_counts().decode().splitlines())
     return Counter({name: int(value) for name, value in lines})
 
@@ -118,7 +118,7 @@ class Stream:
         return self._marked(capturing=True)
 
     def stalled(self):
-        """Block whoever waits for this stream, as a long kernel would."""
+        """Block any thread that waits for this stream, as a long kernel would."""
         return self._marked(stalled=True)
 
     @contextlib.contextmanager

@@ -6,7 +6,7 @@ import numpy as np
 KIB = 1024
 
 
-def noise(shape, dtype=np.uint8, *, seed=0):
+def random_array(shape, dtype=np.uint8, *, seed=0):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     data = np.random.default_rng(seed).integers(0, 2 if dtype is bool else 256, size, np.uint8)
     return data.view(dtype).reshape(shape)
@@ -29,7 +29,7 @@ def get(cache, request, **options):
 
 
 def assert_holds(array, host, device=0):
-    """Wait for the current stream alone, and compare."""
+    """Assert that `array` equals `host`. Only the current stream is waited for."""
     __tracebackhide__ = True
     assert type(array) is cupy.ndarray, type(array)
     found, expected = (array.device.id, array.dtype, array.shape), (device, host.dtype, host.shape)

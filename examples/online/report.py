@@ -1,4 +1,4 @@
-"""Says what the traffic got, and whether that keeps the promises."""
+"""Prints a summary of the traffic, and checks it for wrong answers and unexpected failures."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from trainer import true_scores
 import servecore as sc
 
 
-def judge(models: Path, traffic: Traffic, *, killed: int, corrupt: int) -> bool:
+def check_traffic(models: Path, traffic: Traffic, *, killed: int, corrupt: int) -> bool:
     answers = traffic.answers
     versions = sorted({answer.version for answer in answers})
     hits = sum(answer.cached for answer in answers)
