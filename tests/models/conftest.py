@@ -1,4 +1,4 @@
-"""Fixtures for model tests: real models on disk, and a probe that watches and stalls them."""
+"""Fixtures for model tests: real models on disk, and a probe that records and pauses them."""
 
 import collections
 import contextlib
@@ -14,8 +14,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-import waiting
-from waiting import DEADLINE
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 
@@ -54,30 +53,30 @@ class TritonPythonModel:
 """
 
 
-class Gate:
-    """Stalls whoever passes through it until it is opened."""
+class Pause:
+    """Blocks the thread that reaches it until the test calls `resume`."""
 
     def __init__(self):
-        self._reached, self._opened = threading.Event(), threading.Event()
+        self._reached, self._resumed = threading.Event(), threading.Event()
 
-    def pass_through(self):
+    def block(self):
         self._reached.set()
-        assert self._opened.wait(2 * DEADLINE)
+        assert self._resumed.wait(2 * DEADLINE)
 
     def wait_until_reached(self):
         assert self._reached.wait(DEADLINE)
 
-    def open(self):
-        self._opened.set()
+    def resume(self):
+        self._resumed.set()
 
 
 class Probe:
-    """Records events such as "load m/1", and can stall or fail the next one of a name."""
+    """Records events such as "load m/1", and can pause or fail an event's next occurrence."""
 
     def __init__(self):
         self.events = []
         self._actions = collections.defaultdict(collections.deque)
-        self._gates = []
+        self._pauses = []
 
     def __call__(self, event):
         self.events.append(event)
@@ -90,10 +89,10 @@ class Probe:
     def on(self, event, action):
         self._actions[event].append(action)
 
-    def hold(self, event):
-        self._gates.append(gate := Gate())
-        self.on(event, gate.pass_through)
-        return gate
+    def pause_at(self, event):
+        self._pauses.append(pause := Pause())
+        self.on(event, pause.block)
+        return pause
 
     def fail(self, event, message="out of luck"):
         def fail():
@@ -107,9 +106,9 @@ class Probe:
     def seen(self, prefix):
         return [event for event in self.events if event.startswith(prefix)]
 
-    def open_gates(self):
-        for gate in self._gates:
-            gate.open()
+    def resume_all(self):
+        for pause in self._pauses:
+            pause.resume()
 
 
 @pytest.fixture
@@ -121,13 +120,8 @@ def probe(monkeypatch):
     return probe
 
 
-@pytest.fixture(scope="session")
-def eventually():
-    return waiting.eventually
-
-
 class Loaded:
-    """What a plain loader returns."""
+    """The model object that `open_lifecycle`'s default loader returns."""
 
     def __init__(self, probe, name, version):
         self.probe, self.label, self.closes = probe, f"{name}/{version}", 0
@@ -149,11 +143,11 @@ def open_lifecycle(probe):
             return stack.enter_context(sc.Lifecycle(loader, **options))
 
         yield open_lifecycle
-        probe.open_gates()
+        probe.resume_all()
 
 
 @pytest.fixture
-def life(open_lifecycle):
+def lifecycle(open_lifecycle):
     return open_lifecycle()
 
 
@@ -183,8 +177,8 @@ class Folder:
         return self.root / relative
 
     def write(self, relative, content):
-        """Replace a file in one step, so that no poll sees half of it."""
-        path, staged = self / relative, self._base / "staged"
+        """Replace a file atomically, so that no poll sees half of it. Any thread may call this."""
+        path, staged = self / relative, self._base / f"staged-{threading.get_ident()}"
         staged.write_bytes(content.encode() if isinstance(content, str) else content)
         path.parent.mkdir(parents=True, exist_ok=True)
         return staged.replace(path)
@@ -216,7 +210,7 @@ class Folder:
         return sc.publish(self.root, name, weights(scale), files=files, **options)
 
     def corrupt(self, name, version):
-        """Leave a published version loadable, but not as it was published."""
+        """Make a published version fail its manifest, while leaving it loadable."""
         self.write(f"{name}/{version}/model.safetensors", safetensors.numpy.save(weights(-1)))
 
     def remove(self, relative):
@@ -230,7 +224,7 @@ class Folder:
 def folder(tmp_path, probe):
     with contextlib.ExitStack() as stack:
         yield Folder(tmp_path, stack)
-        probe.open_gates()
+        probe.resume_all()
 
 
 @pytest.fixture(scope="session")
@@ -248,7 +242,7 @@ def ask():
 
 @pytest.fixture(scope="session")
 def ready():
-    """The versions of a model that are READY."""
+    """Return a function that lists a model's READY versions."""
 
     def ready(repo, name="m"):
         states = repo.states(name).items()
@@ -270,20 +264,23 @@ def load_error():
 
 
 @pytest.fixture
-def let_polls_pass(folder, eventually):
-    """Return after several polls, each shown by a new version of another model being served."""
+def wait_for_polls(folder):
+    """Wait until polling has loaded four successive versions of an unrelated model.
 
-    def let_polls_pass(repo):
+    By then, any load that earlier changes to the folder would cause has been started.
+    """
+
+    def wait_for_polls(repo):
         for _ in range(4):
             version = folder.publish("clock", 0)
             eventually(lambda v=version: repo.state("clock", v) is sc.ModelState.READY)
 
-    return let_polls_pass
+    return wait_for_polls
 
 
 @pytest.fixture
 def spy(probe):
-    """A backend that keeps what it is given. It answers `y = x`, unless `respond` is replaced."""
+    """A backend that records its specs and requests. Its `respond` answers `y = x`."""
 
     class Spy(sc.models.Backend):
         specs, requests, respond = [], [], staticmethod(lambda inputs: {"y": inputs["x"].copy()})

@@ -1,4 +1,4 @@
-"""Folders of tensors with a manifest, written whole: versions and checkpoints. Not public."""
+"""Atomic writes of checksummed folders, for model versions and checkpoints. Not public."""
 
 from servecore.artifacts.folders import check_name as check_name
 from servecore.artifacts.folders import commit as commit

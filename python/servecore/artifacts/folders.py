@@ -1,8 +1,9 @@
-"""Numbered folders, written whole.
+"""Creates and prunes numbered folders atomically.
 
-A writer fills a hidden staging folder, syncs it and renames it into place. It holds a flock on that
-folder meanwhile, so one that nobody holds was left by a dead writer. A flock on the parent orders
-the short steps: making a staging folder, taking a number and pruning.
+A writer fills a hidden staging folder, syncs it to disk, and renames it to its number. The writer
+holds a flock on the staging folder throughout, so an unlocked staging folder was left by a writer
+that died, and can be deleted. A second flock, on the parent folder, serialises three short steps:
+creating a staging folder, choosing the next number, and pruning.
 """
 
 import contextlib
@@ -17,14 +18,14 @@ from pathlib import Path
 from servecore.artifacts.manifest import MANIFEST_NAME, sync
 from servecore.errors import InvalidRequest
 
-LOCK_SECONDS = 60.0
+_LOCK_TIMEOUT_SECONDS = 60.0
 
-_STAGING = ".servecore-staging-"
-_NUMBER = re.compile(r"0|[1-9][0-9]*")
+_STAGING_PREFIX = ".servecore-staging-"
+_VERSION_NAME = re.compile(r"0|[1-9][0-9]*")
 
 
 def check_name(name: object) -> None:
-    """Raise InvalidRequest unless `name` can only mean a visible folder directly in its parent."""
+    """Raise InvalidRequest unless `name` is a single path component with no leading dot."""
     if not isinstance(name, str) or not re.fullmatch(r"[^./\0][^/\0]*", name):
         raise InvalidRequest(
             f"{name!r} is not a valid name: it must be a str that names one folder, "
@@ -33,15 +34,17 @@ def check_name(name: object) -> None:
 
 
 def version_numbers(model_folder: Path) -> list[int]:
-    """Return, in order, the subfolders that are plain integers with no leading zero."""
+    """Return, sorted, the numbers of the subfolders named by an integer with no leading zero."""
     with os.scandir(model_folder) as entries:
-        return sorted(int(e.name) for e in entries if _NUMBER.fullmatch(e.name) and e.is_dir())
+        return sorted(
+            int(e.name) for e in entries if _VERSION_NAME.fullmatch(e.name) and e.is_dir()
+        )
 
 
 @contextlib.contextmanager
 def locked(folder: Path, *, seconds: float | None = None) -> Iterator[None]:
-    """Exclude other threads and processes from a folder, or raise TimeoutError."""
-    seconds = LOCK_SECONDS if seconds is None else seconds
+    """Hold an exclusive flock on a folder. Raises TimeoutError after waiting `seconds` for it."""
+    seconds = _LOCK_TIMEOUT_SECONDS if seconds is None else seconds
     deadline = time.monotonic() + seconds
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -54,34 +57,42 @@ def locked(folder: Path, *, seconds: float | None = None) -> Iterator[None]:
             time.sleep(0.002)
         yield
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it with a forked child.
+        # Closing alone would not release the lock if a forked child shares the descriptor.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 
 @contextlib.contextmanager
 def staging(parent: Path) -> Iterator[Path]:
-    """Lend a hidden folder in `parent`, making that if need be, and clear up after dead writers."""
+    """Yield a new staging folder in `parent`, and delete whatever is left of it afterwards.
+
+    Creates `parent` if it is missing, and deletes the staging folders of writers that died.
+    """
     absent = [folder for folder in (parent, *parent.parents) if not folder.exists()]
     parent.mkdir(parents=True, exist_ok=True)
     for folder in absent:
         sync(folder.parent)
-    stage = parent / (_STAGING + os.urandom(8).hex())
+    stage = parent / (_STAGING_PREFIX + os.urandom(8).hex())
     with contextlib.ExitStack() as stack:
-        with locked(parent):  # So that nobody lists a new staging folder before it is locked.
-            others = [name for name in os.listdir(parent) if name.startswith(_STAGING)]
+        # Under the parent's lock, no other writer can see the new folder before it is locked.
+        with locked(parent):
+            other_stages = [name for name in os.listdir(parent) if name.startswith(_STAGING_PREFIX)]
             stage.mkdir()
             stack.enter_context(locked(stage))
         stack.callback(shutil.rmtree, stage, ignore_errors=True)
-        for name in others:
-            # It may be in use, gone already or another user's, and none of those stops us.
+        for name in other_stages:
+            # Skip a folder that is in use, is already gone, or belongs to another user.
             with contextlib.suppress(OSError), locked(parent / name, seconds=0):
                 shutil.rmtree(parent / name)
         yield stage
 
 
 def commit(sealed: Path, parent: Path) -> int:
-    """Rename a sealed folder to the next number, and return that. Requires: `parent`'s lock."""
-    taken = [int(name) for name in os.listdir(parent) if _NUMBER.fullmatch(name)]
+    """Rename a sealed folder to the next version number, and return that number.
+
+    Requires: `parent`'s lock.
+    """
+    taken = [int(name) for name in os.listdir(parent) if _VERSION_NAME.fullmatch(name)]
     version = max(taken, default=0) + 1
     sealed.rename(parent / str(version))
     sync(parent)
@@ -89,12 +100,13 @@ def commit(sealed: Path, parent: Path) -> int:
 
 
 def prune(parent: Path, keep: int, stage: Path) -> None:
-    """Move all but the newest `keep` versions that have a manifest into a staging folder.
+    """Move old versions into the staging folder `stage`, to be deleted with it.
 
-    Requires: `parent`'s lock, and `keep >= 1`, so that the highest number stays taken.
+    The newest `keep` versions stay. Versions without a manifest are neither counted nor moved.
+    Requires: `parent`'s lock, and `keep >= 1`, so that the highest number is never reused.
     """
     folders = [parent / str(version) for version in version_numbers(parent)]
-    ours = [folder for folder in folders if os.path.isfile(folder / MANIFEST_NAME)]
-    for folder in ours[:-keep]:
+    published = [folder for folder in folders if os.path.isfile(folder / MANIFEST_NAME)]
+    for folder in published[:-keep]:
         folder.rename(stage / folder.name)
-    sync(parent)  # They must be gone for good before any of their files is.
+    sync(parent)  # The renames must be on disk before any of the versions' files is deleted.

@@ -1,4 +1,4 @@
-"""A folder's manifest: the size and SHA-256 of each file."""
+"""Writes and verifies a folder's manifest, which lists the size and SHA-256 of each file."""
 
 import hashlib
 import json
@@ -8,8 +8,8 @@ from pathlib import Path
 from servecore.errors import Error
 
 MANIFEST_NAME = "servecore-manifest.json"
-FORMAT = 1
-BYTECODE = "__pycache__"  # Python writes it beside a model.py, so it is no part of an artifact.
+_FORMAT = 1
+BYTECODE = "__pycache__"  # Manifests ignore it, since Python may write it beside a model.py.
 
 
 class CorruptArtifact(Error, ValueError):
@@ -17,20 +17,23 @@ class CorruptArtifact(Error, ValueError):
 
 
 def file_digest(path: str | os.PathLike[str], algorithm: str = "sha256") -> str:
-    """Return a file's hex digest, reading it a piece at a time."""
+    """Return a file's hex digest, without holding the whole file in memory."""
     with open(path, "rb") as file:
-        # Otherwise a FIPS system refuses MD5.
+        # A FIPS system refuses MD5 unless usedforsecurity is False.
         digest = hashlib.new(algorithm, usedforsecurity=False)
         return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def verify(folder: Path) -> bool:
-    """Return True if a folder matches its manifest and False if it has none, or raise."""
+    """Return True if a folder matches its manifest, or False if it has no manifest.
+
+    Raises CorruptArtifact if the folder does not match, or cannot be read.
+    """
     if not os.path.lexists(folder / MANIFEST_NAME):
         return False
     try:
-        listed, found = _read_manifest(folder / MANIFEST_NAME), _contents(folder)
-        # Only what was found in the folder is opened, so a manifest cannot point outside it.
+        listed, found = _read_manifest(folder / MANIFEST_NAME), _list_files(folder)
+        # Only files found by listing the folder are opened, so a manifest cannot point outside it.
         if missing := listed.keys() - found.keys():
             raise CorruptArtifact(f"{folder}: {min(missing)} is in the manifest but is missing")
         if unlisted := found.keys() - listed.keys():
@@ -56,19 +59,19 @@ def _read_manifest(path: Path) -> dict[str, tuple[int, str]]:
             raise ValueError("not a regular file")
         manifest = json.loads(path.read_bytes())
         version = manifest["format"]
-        if version == FORMAT:
+        if version == _FORMAT:
             return {name: (f["size"], f["sha256"]) for name, f in manifest["files"].items()}
-        if not version > FORMAT:
+        if not version > _FORMAT:
             raise ValueError(f"unknown format {version}")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise CorruptArtifact(f"{path} is unreadable: {type(error).__name__}: {error}") from None
     raise CorruptArtifact(
-        f"{path} has format {version}, and this servecore reads format {FORMAT}. Upgrade servecore."
+        f"{path} has format {version}, and this servecore reads format {_FORMAT}. Upgrade servecore."
     )
 
 
-def _contents(folder: Path, prefix: str = "") -> dict[str, os.DirEntry[str]]:
-    """Return what a manifest accounts for, by relative name. Links are not followed."""
+def _list_files(folder: Path, prefix: str = "") -> dict[str, os.DirEntry[str]]:
+    """Return the files that a manifest must list, by relative path. A symlink is a file."""
     found: dict[str, os.DirEntry[str]] = {}
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -76,26 +79,26 @@ def _contents(folder: Path, prefix: str = "") -> dict[str, os.DirEntry[str]]:
             if entry.name == BYTECODE or name == MANIFEST_NAME:
                 continue
             if entry.is_dir(follow_symlinks=False):
-                found |= _contents(Path(entry), f"{name}/")
+                found |= _list_files(Path(entry), f"{name}/")
             else:
                 found[name] = entry
     return found
 
 
 def seal(folder: Path) -> None:
-    """Write a folder's manifest, and put all that it holds on the disk."""
+    """Write a folder's manifest, then fsync the folder and everything in it."""
     files = {
         name: {"size": entry.stat().st_size, "sha256": file_digest(entry)}
-        for name, entry in sorted(_contents(folder).items())
+        for name, entry in sorted(_list_files(folder).items())
     }
-    manifest = json.dumps({"format": FORMAT, "files": files}, indent=2)
+    manifest = json.dumps({"format": _FORMAT, "files": files}, indent=2)
     (folder / MANIFEST_NAME).write_text(manifest + "\n", encoding="ascii")
     for path in (*folder.rglob("*"), folder):
         sync(path)
 
 
 def sync(path: Path) -> None:
-    """Put a file's bytes, or a folder's names, on the disk."""
+    """Fsync a file or a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Tensors in safetensors files."""
+"""Writes NumPy arrays and PyTorch tensors to safetensors files."""
 
 import dataclasses
 import json
@@ -18,7 +18,7 @@ _STREAMED_DTYPES = {"<f4": "F32", "<f8": "F64", "<i8": "I64"}
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Stream:
-    """A tensor too large to hold, given as its consecutive parts."""
+    """A tensor too large to hold in memory. `parts` yields its elements in C order."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Stream:
 
 
 def to_arrays(tensors: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-    """Return the tensors as `save_arrays` needs them, or raise InvalidRequest naming one."""
+    """Convert tensors for `save_arrays`. Raises InvalidRequest for one that cannot be stored."""
     if not isinstance(tensors, Mapping):
         raise InvalidRequest(f"tensors must map names to tensors, not be {type(tensors).__name__}")
     safetensors = require("safetensors", extra="models")
@@ -41,16 +41,18 @@ def to_arrays(tensors: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
             raise InvalidRequest(f"{name!r} cannot name a tensor: use a str, but not __metadata__")
         try:
             arrays[name] = to_array(tensor)
-            save({name: np.empty(0, arrays[name].dtype)})  # Its dtypes vary with its version.
+            # Each release of safetensors supports different dtypes, so try this one.
+            save({name: np.empty(0, arrays[name].dtype)})
         except (TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
             raise InvalidRequest(f"cannot store tensor {name!r}: {error}") from error
     return arrays
 
 
 def to_array(tensor: Any) -> NDArray[Any]:
+    """Return a NumPy array or a PyTorch tensor as a C-contiguous NumPy array."""
     if (torch := imported("torch")) and isinstance(tensor, torch.Tensor):
         name = str(tensor.dtype).removeprefix("torch.")
-        if name == "bfloat16" or name.startswith("float8_"):  # NumPy has none of its own.
+        if name == "bfloat16" or name.startswith("float8_"):  # NumPy lacks these dtypes.
             bits = tensor.detach().resolve_neg().view(getattr(torch, f"int{8 * tensor.itemsize}"))
             tensor = bits.numpy(force=True).view(
                 getattr(require("ml_dtypes", extra="models"), name)
@@ -78,14 +80,14 @@ def save_arrays(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
         require("safetensors.numpy", extra="models").save_file(arrays, path)
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
-    path.chmod(mode)  # safetensors may put a file in its place that only we can read.
+    path.chmod(mode)  # safetensors may replace the file with one that only its owner can read.
 
 
 def save_streams(streams: Mapping[str, Stream], path: Path) -> None:
-    """Write a safetensors file a part at a time, which its library cannot."""
+    """Write a safetensors file part by part, which the safetensors library cannot do."""
     ordered = sorted(streams.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     header, end = {}, 0
-    for name, stream in ordered:  # widest first, so that each is aligned
+    for name, stream in ordered:  # The widest dtype is first, so every tensor is aligned.
         offsets = [end, end := end + stream.nbytes]
         dtype = _STREAMED_DTYPES[stream.dtype.str]
         header[name] = {"dtype": dtype, "shape": stream.shape, "data_offsets": offsets}

@@ -10,20 +10,21 @@ from servecore.artifacts import folders
 from servecore.artifacts.manifest import BYTECODE, MANIFEST_NAME, seal, sync
 from servecore.errors import InvalidConfig, InvalidRequest
 
-WEIGHTS_NAME = "model.safetensors"
+_WEIGHTS_NAME = "model.safetensors"
 CONFIG_NAME = "config.pbtxt"
 
 StrPath = str | os.PathLike[str]
-Plan = dict[PurePosixPath, Path | bytes]  # each file of a version, and what goes in it
+_Plan = dict[PurePosixPath, Path | bytes]  # each file's path in the version, and its source
 
-_WEIGHTS = PurePosixPath(WEIGHTS_NAME)
-_NAME_MAX = 255
+_WEIGHTS = PurePosixPath(_WEIGHTS_NAME)
+_MAX_NAME_BYTES = 255
 
 
 class Publisher:
-    """Checks its arguments at once, so that a mistake is found before anything is written.
+    """Publishes versions of one model.
 
-    `config` is pbtxt text or a Path to it, and is not parsed.
+    The constructor checks the arguments, so that a mistake raises before anything is written.
+    `config` is pbtxt text or a Path to a pbtxt file. It is written as given, without being parsed.
     """
 
     def __init__(
@@ -41,24 +42,29 @@ class Publisher:
             raise InvalidRequest(f"keep must be None or an int of at least 1, not {keep!r}")
         self._model, self._keep = Path(repository, name).absolute(), keep
         self._config = None if config is None else _config_text(config)
-        self._plan = _plan({} if files is None else files, has_tensors=has_tensors)
+        self._plan = _plan_files({} if files is None else files, has_tensors=has_tensors)
 
     def publish(
         self,
         write_weights: Callable[[Path], object],
         has_config: Callable[[Path], bool] | None = None,
     ) -> int:
-        """Return the new number. `has_config` says if a model's config means the same already."""
+        """Write the next version, and return its number.
+
+        `write_weights(path)` writes model.safetensors, unless `files` supplies that file.
+        `has_config(model_folder)` says whether the config on disk is already equivalent to the new
+        one, and so can stay. By default the two texts are compared.
+        """
         model = self._model
         with folders.staging(model) as stage:
             folder = stage / "version"
             folder.mkdir()
             if _WEIGHTS not in self._plan:
-                write_weights(folder / WEIGHTS_NAME)
+                write_weights(folder / _WEIGHTS_NAME)
             _write_files(self._plan, folder)
             seal(folder)
             with folders.locked(model):
-                # First, so that no reader sees the version without it.
+                # The config goes first, so that no reader sees the new version with the old config.
                 self._replace_config(stage, has_config or self._has_same_text)
                 version = folders.commit(folder, model)
                 if self._keep is not None:
@@ -73,7 +79,8 @@ class Publisher:
         return (model / CONFIG_NAME).read_text(encoding="utf-8-sig") == self._config
 
     def _replace_config(self, stage: Path, has_config: Callable[[Path], bool]) -> None:
-        # A new file would reload every version. One that is absent or broken is replaced.
+        # Leave an equivalent config untouched, since a polling repository would see a rewrite as a
+        # change. A missing or unparsable config is replaced.
         with contextlib.suppress(ValueError, FileNotFoundError):
             if self._config is None or has_config(self._model):
                 return
@@ -84,6 +91,7 @@ class Publisher:
 
 
 def refuse_path_as_text(config: object) -> None:
+    """Raise InvalidConfig for a str that is evidently a config's path rather than its text."""
     if isinstance(config, str) and config.endswith(".pbtxt") and "\n" not in config:
         raise InvalidConfig(f"a str is taken as a config's text. Pass pathlib.Path({config!r}).")
 
@@ -97,13 +105,13 @@ def _config_text(config: StrPath) -> str:
     return config
 
 
-def _plan(files: Mapping[str, StrPath | bytes], *, has_tensors: bool) -> Plan:
-    """List every file to be written."""
+def _plan_files(files: Mapping[str, StrPath | bytes], *, has_tensors: bool) -> _Plan:
+    """Check `files`, and expand its folders into the individual files to write."""
     if not isinstance(files, Mapping):
         raise InvalidRequest(
             f"files must map names to paths or bytes, not be {type(files).__name__}"
         )
-    plan: Plan = {}
+    plan: _Plan = {}
     for name, source in files.items():
         if not (found := list(_expand(_check_target(name), source))):
             raise InvalidRequest(f"files: {name} is to come from {source!r}, which holds no files")
@@ -116,7 +124,7 @@ def _plan(files: Mapping[str, StrPath | bytes], *, has_tensors: bool) -> Plan:
             raise InvalidRequest("files['.'] must be a folder")
         top = target.parts[0]
         own_weights = target == _WEIGHTS and not has_tensors
-        if top in (MANIFEST_NAME, WEIGHTS_NAME) and not own_weights:
+        if top in (MANIFEST_NAME, _WEIGHTS_NAME) and not own_weights:
             raise InvalidRequest(f"files cannot hold {top}, which publish writes")
         if clash := next((folder for folder in target.parents if folder in plan), None):
             raise InvalidRequest(f"files gives {clash} as a file, and as the folder of {target}")
@@ -129,7 +137,7 @@ def _check_target(name: object) -> PurePosixPath:
     target = PurePosixPath(name)
     if target.is_absolute() or ".." in target.parts:
         raise InvalidRequest(f"files: {name!r} must be relative, and stay in the version's folder")
-    if any("\0" in part or len(os.fsencode(part)) > _NAME_MAX for part in target.parts):
+    if any("\0" in part or len(os.fsencode(part)) > _MAX_NAME_BYTES for part in target.parts):
         raise InvalidRequest(f"files: {name!r} has a NUL, or is too long for a file's name")
     if BYTECODE in target.parts:
         raise InvalidRequest(f"files: {name!r} is refused, because manifests leave out bytecode")
@@ -137,7 +145,7 @@ def _check_target(name: object) -> PurePosixPath:
 
 
 def _expand(target: PurePosixPath, source: object) -> Iterator[tuple[PurePosixPath, Path | bytes]]:
-    """Yield the files that one source stands for. Links are followed, so a version has none."""
+    """Yield each file of a source. Symlinks are followed, so a version never contains one."""
     if isinstance(source, bytes | bytearray | memoryview):
         yield target, bytes(source)
     elif not isinstance(source, str | os.PathLike):
@@ -158,7 +166,7 @@ def _expand(target: PurePosixPath, source: object) -> Iterator[tuple[PurePosixPa
         )
 
 
-def _write_files(plan: Plan, folder: Path) -> None:
+def _write_files(plan: _Plan, folder: Path) -> None:
     for target, content in plan.items():
         path = folder / target
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A model's files: which there are, whether they have changed, and a digest of what they hold."""
+"""Lists a model's files, detects changes to them, and digests their contents."""
 
 import dataclasses
 import hashlib
@@ -12,12 +12,15 @@ from typing import NamedTuple
 from servecore import artifacts
 from servecore.artifacts import CONFIG_NAME
 
-# Timestamps may be this coarse, so a file written so lately could change again and keep its stamp.
-_TIMESTAMP_SLACK_NS = 2_000_000_000
+# The coarsest timestamps that a file system may have. A file that changed less than this long ago
+# can change again and keep the same timestamps.
+_TIMESTAMP_RESOLUTION_NS = 2_000_000_000
 
 
 class FileStamp(NamedTuple):
-    path: str  # from the model's folder
+    """What `stat` says about a file. A different stamp means that the file may have changed."""
+
+    path: str  # relative to the model's folder
     size: int
     inode: int
     modified_ns: int
@@ -29,18 +32,19 @@ Stamps = tuple[FileStamp, ...]
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Snapshot:
-    """Equal snapshots of a folder mean that nothing in it was written, added or removed."""
+    """The stamps of a model's files at one moment. Compare two snapshots to detect a change."""
 
     config: Stamps
-    shared: Stamps  # whatever is outside the version folders
+    shared: Stamps  # files outside the version folders, which belong to every version
     versions: dict[int, Stamps]
 
     def only(self, versions: Iterable[int]) -> "Snapshot":
+        """Return this snapshot without any version that is not in `versions`."""
         kept = {version: self.versions[version] for version in versions if version in self.versions}
         return dataclasses.replace(self, versions=kept)
 
     def first_difference(self, other: "Snapshot") -> str | None:
-        """Return the path of a file that is not the same in both."""
+        """Return the path of a file that differs between the two snapshots, or None."""
         differing = set(self.stamps()) ^ set(other.stamps())
         return min(differing).path if differing else None
 
@@ -50,7 +54,7 @@ class Snapshot:
 
 
 def snapshot(folder: Path) -> Snapshot:
-    """Raises OSError if the folder cannot be read."""
+    """Stamp the files in a model's folder. Raises OSError if the folder cannot be read."""
     numbers = artifacts.version_numbers(folder)
     shared = [
         name
@@ -65,32 +69,34 @@ def snapshot(folder: Path) -> Snapshot:
     )
 
 
-def _walk(folder: Path, path: str, above: tuple[tuple[int, int], ...] = ()) -> Iterator[FileStamp]:
-    """Follows links, as a backend would, but not around a loop."""
+def _walk(
+    folder: Path, path: str, ancestors: tuple[tuple[int, int], ...] = ()
+) -> Iterator[FileStamp]:
+    """Stamp the files at or below `path`. Follows symlinks, as a backend would, but not cycles."""
     full = os.path.join(folder, path)
     try:
-        found = os.stat(full)
-        inside = sorted(os.listdir(full)) if stat.S_ISDIR(found.st_mode) else []
-    except FileNotFoundError:  # a dangling link, or removed since it was listed
+        status = os.stat(full)
+        children = sorted(os.listdir(full)) if stat.S_ISDIR(status.st_mode) else []
+    except FileNotFoundError:  # a dangling symlink, or a file removed since it was listed
         return
-    place = found.st_dev, found.st_ino
-    if stat.S_ISREG(found.st_mode):
-        yield FileStamp(path, found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns)
-    elif place not in above and os.path.basename(path) != "__pycache__":
-        for name in inside:
-            yield from _walk(folder, f"{path}/{name}", (*above, place))
+    file_id = status.st_dev, status.st_ino
+    if stat.S_ISREG(status.st_mode):
+        yield FileStamp(path, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+    elif file_id not in ancestors and os.path.basename(path) != "__pycache__":
+        for name in children:
+            yield from _walk(folder, f"{path}/{name}", (*ancestors, file_id))
 
 
 class Contents:
-    """The digests of some versions' files, and the means to tell that they still hold."""
+    """Digests the files of a snapshot, and can later tell whether those files have changed."""
 
     def __init__(self, folder: Path, files: Snapshot) -> None:
         self._folder, self._files = folder, files
-        self._taken_ns = time.time_ns()
+        self._created_ns = time.time_ns()
         self._digests: dict[FileStamp, str] = {}
 
     def digest(self, version: int) -> str:
-        """Covers the names and bytes of the version's files and of the shared ones."""
+        """Return a digest of the names and bytes of one version's files and the shared files."""
         combined = hashlib.sha256()
         for stamp in (*self._files.shared, *self._files.versions[version]):
             if stamp not in self._digests:
@@ -99,19 +105,22 @@ class Contents:
         return combined.hexdigest()
 
     def changed_file(self) -> str | None:
-        """Return a file that was written, added or removed since the snapshot."""
+        """Return a file that was written, added or removed since the snapshot, or None."""
         now = snapshot(self._folder).only(self._files.versions)
         return self._files.first_difference(now) or self._altered_file(now)
 
     def altered_file(self) -> str | None:
-        """Return a digested file that is gone or has other bytes."""
+        """Return a file that was digested and is now missing or has different bytes, or None.
+
+        Unlike `changed_file`, this allows new files, and rewrites that leave the same bytes.
+        """
         return self._altered_file(snapshot(self._folder))
 
     def _altered_file(self, now: Snapshot) -> str | None:
         present = set(now.stamps())
         for stamp, digest in self._digests.items():
-            if stamp in present and stamp.changed_ns < self._taken_ns - _TIMESTAMP_SLACK_NS:
-                continue
+            if stamp in present and stamp.changed_ns < self._created_ns - _TIMESTAMP_RESOLUTION_NS:
+                continue  # It is old enough that any later write would have changed its stamp.
             path = self._folder / stamp.path
             if not path.is_file() or artifacts.file_digest(path) != digest:
                 return stamp.path
@@ -119,7 +128,7 @@ class Contents:
 
 
 def confined(folder: Path, relative: str) -> Path:
-    """Return a path that a config names. Raises ValueError if it leads out of the folder."""
+    """Return `folder / relative`. Raises ValueError if that resolves to outside `folder`."""
     path = folder / relative
     if not path.resolve().is_relative_to(folder.resolve()):
         raise ValueError(f"{relative!r} is outside the model's folder")

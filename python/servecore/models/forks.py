@@ -1,4 +1,4 @@
-"""A forked child has its parent's models, but none of the threads that served them."""
+"""Support for `fork`: a child inherits its parent's models, but not the threads that ran them."""
 
 import os
 import weakref
@@ -9,25 +9,26 @@ from servecore.errors import ModelUnavailable
 
 Owner = TypeVar("Owner")
 
-_repairs: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_callbacks: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
 class Forked(ModelUnavailable):
-    """A request needs a thread that stayed in the parent."""
+    """A request in a forked child needs a thread that exists only in the parent."""
 
 
 def lost(what: str) -> Forked:
+    """Return the error to raise when `what`, such as a thread, did not survive a fork."""
     return Forked(f"{what} did not survive a fork; make a repository in each worker")
 
 
 def repair_in_child(owner: Owner, repair: Callable[[Owner], None]) -> None:
-    """Call `repair(owner)` in each forked child, for as long as the owner lives."""
-    _repairs[owner] = repair
+    """Call `repair(owner)` in each forked child. Holds only a weak reference to `owner`."""
+    _callbacks[owner] = repair
 
 
-def _repair_all() -> None:
-    for owner, repair in list(_repairs.items()):
+def _run_callbacks() -> None:
+    for owner, repair in list(_callbacks.items()):
         repair(owner)
 
 
-os.register_at_fork(after_in_child=_repair_all)
+os.register_at_fork(after_in_child=_run_callbacks)

@@ -1,10 +1,10 @@
-"""The order of an agent chain's hooks, and the locations that agents hand on."""
+"""The order of an agent chain's hooks, and the folders that agents pass to the next one."""
 
 import shutil
 import types
 
 import pytest
-from waiting import DEADLINE
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 
@@ -141,7 +141,7 @@ def test_agent_needs_no_hooks(folder, ask):
 def test_unknown_agent_fails_the_load_by_name(repo, folder, probe, load_error):
     folder.configure("m", chain("a", "notary"))
     assert "notary" in load_error(repo)
-    assert probe.events in ([], ["a LOAD", "a LOAD_FAIL"])
+    assert probe.events == []
 
 
 def test_agent_is_found_by_entry_point(folder, probe, agent_class, install_plugin):
@@ -268,15 +268,15 @@ def test_scratch_stays_private_when_a_public_folder_is_copied_over_it(repo, scra
     assert any(path.stat().st_mode & 0o077 == 0 for path in (scratches[0], scratches[0].parent))
 
 
-def test_scratch_lasts_until_the_model_is_finalised(repo, probe, scratches, eventually):
+def test_scratch_lasts_until_the_model_is_finalised(repo, probe, scratches):
     repo.load("m").result(DEADLINE)
-    gate = probe.hold("close m/1")
+    pause = probe.pause_at("close m/1")
     with repo.acquire("m"):
         unloaded = repo.unload("m")
         eventually(lambda: repo.state("m", 1) is sc.ModelState.UNLOADING)
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     assert (scratches[0] / "1/model.py").exists()
-    gate.open()
+    pause.resume()
     unloaded.result(DEADLINE)
     assert not scratches[0].exists()
 
@@ -291,20 +291,20 @@ def test_cache_identity_is_of_the_files_after_the_last_agent(folder, agents, cac
     folder.add("m", config=chain("a") + "response_cache { enable: true }")
     repos = []
     for number, scale in enumerate([2, 2, 3]):
-        place = folder.add(f".place{number}", scale=scale).parent
-        agents["a"].move = lambda model, place=place: place
+        location = folder.add(f".place{number}", scale=scale).parent
+        agents["a"].move = lambda model, location=location: location
         repos.append(folder.open(agents=agents, cache=cache))
     answers = [(answer.scale, answer.cached) for answer in map(ask, repos)]
     assert answers == [(2, False), (2, True), (3, False)]
 
 
-def test_polling_an_idle_model_runs_no_agent(folder, agents, scratches, let_polls_pass):
+def test_polling_an_idle_model_runs_no_agent(folder, agents, scratches, wait_for_polls):
     folder.add("m", config=chain("a"))
-    let_polls_pass(folder.open(agents=agents, control="poll", poll_seconds=0.01))
+    wait_for_polls(folder.open(agents=agents, control="poll", poll_seconds=0.01))
     assert len(scratches) == 1
 
 
-def test_agent_that_works_in_place_does_not_keep_polling_busy(folder, agents, ask, let_polls_pass):
+def test_agent_that_works_in_place_does_not_keep_polling_busy(folder, agents, ask, wait_for_polls):
     def unpack(model):
         (model.location / "1/unpacked.txt").write_text("always the same")
 
@@ -312,6 +312,6 @@ def test_agent_that_works_in_place_does_not_keep_polling_busy(folder, agents, as
     folder.add("m", config=chain("a"))
     repo = folder.open(agents=agents, control="poll", poll_seconds=0.01)
     for _ in range(3):
-        let_polls_pass(repo)
+        wait_for_polls(repo)
     assert ask(repo).scale == 1
     assert len(agents["a"].loads) <= 2

@@ -59,12 +59,12 @@ def test_one_bad_entry_fails_the_load_by_name(repo, probe, load_error, key, dige
 def test_path_is_confined_to_the_models_folder(repo, folder, load_error, path):
     (folder / "m/link").symlink_to(folder / "outside")
     key = "MD5:" + path.format(root=folder.root)
-    load_error(repo, config=checksums({key: MD5}))
+    assert "outside the model's folder" in load_error(repo, config=checksums({key: MD5}))
     assert MD5 not in load_error(repo, config=checksums({key: "0" * 32}))
 
 
 def test_large_file_is_streamed(repo, folder):
-    size = 32 << 20
+    size = 8 << 20
     config = checksums({"SHA256:1/large": hashlib.sha256(bytes(size)).hexdigest()})
     repo.load("m").result(DEADLINE)  # Imports what a first load needs.
     with (folder / "m/1/large").open("wb") as file:

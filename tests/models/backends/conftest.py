@@ -9,8 +9,8 @@ import servecore as sc
 from servecore.models import InstanceSpec
 
 
-class Shelf:
-    """An explicit repository, opened at the first load."""
+class ExplicitRepository:
+    """Writes models into a repository with `control="explicit"`, opened at the first load."""
 
     def __init__(self, root):
         self.root, self.options, self.repo = root, {}, None
@@ -34,14 +34,14 @@ class Shelf:
         self.start(files, config, name).result(DEADLINE)
         return lambda **inputs: self.repo.infer(name, inputs)
 
-    def refusal(self, files, config=""):
+    def load_error(self, files, config=""):
         """Return why a model fails to load."""
         error = self.start(files, config).exception(DEADLINE)
         assert isinstance(error, sc.ModelUnavailable)
         return str(error)
 
     def spec(self, filename, content, **fields):
-        """For what a repository does not show, or cannot ask for without a GPU."""
+        """Write a model file, and return a spec with which to construct a backend directly."""
         self.write({f"1/{filename}": content})
         location = self.root / "m"
         return InstanceSpec(
@@ -52,11 +52,11 @@ class Shelf:
 
 
 @pytest.fixture
-def shelf(tmp_path):
-    shelf = Shelf(tmp_path / "models")
-    yield shelf
-    if shelf.repo is not None:
-        shelf.repo.close()
+def models(tmp_path):
+    models = ExplicitRepository(tmp_path / "models")
+    yield models
+    if models.repo is not None:
+        models.repo.close()
 
 
 @pytest.fixture(scope="session")
@@ -85,6 +85,6 @@ def model_py():
 
 
 @pytest.fixture(scope="session")
-def said():
+def answer_of():
     """Read the answer of a `model_py` model."""
     return lambda outputs: outputs["answer"].item().decode()

@@ -8,6 +8,7 @@ import threading
 import ml_dtypes
 import numpy as np
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
@@ -47,9 +48,9 @@ KEEP_ARGS = "def initialize(self, args): self.args = args"
 
 
 @pytest.fixture
-def load(shelf, model_py):
+def load(models, model_py):
     def load(body, config="", **parts):
-        return shelf.load({"1/model.py": model_py(body, **parts)}, config)
+        return models.load({"1/model.py": model_py(body, **parts)}, config)
 
     return load
 
@@ -58,7 +59,7 @@ def respond(tensors):
     return f"return [pb.InferenceResponse([{tensors}])]"
 
 
-def test_a_triton_model_runs_unchanged(shelf, assert_same):
+def test_a_triton_model_runs_unchanged(models, assert_same):
     config = """
         backend: "python"
         input [{ name: "A" data_type: TYPE_INT32 dims: 1 },
@@ -67,23 +68,23 @@ def test_a_triton_model_runs_unchanged(shelf, assert_same):
                 { name: "DIFFERENCE" data_type: TYPE_INT32 dims: 1 }]
     """
     inputs = {"A": np.array([5], np.int32), "B": np.array([3], np.int32)}
-    result = shelf.load({"1/model.py": ADD_SUB}, config)(**inputs)
+    result = models.load({"1/model.py": ADD_SUB}, config)(**inputs)
     assert_same(dict(result), {"SUM": np.array([8.0]), "DIFFERENCE": np.array([2], np.int32)})
-    assert list(shelf.repo.infer("m", inputs, outputs=["SUM"])) == ["SUM"]
+    assert list(models.repo.infer("m", inputs, outputs=["SUM"])) == ["SUM"]
 
 
-def test_initialize_gets_tritons_arguments_and_defaults(shelf, load, said):
+def test_initialize_gets_tritons_arguments_and_defaults(models, load, answer_of):
     body = "answer = json.dumps(self.args | {'dir': pb.get_model_dir()})"
-    args = json.loads(said(load(body, methods=KEEP_ARGS)()))
+    args = json.loads(answer_of(load(body, methods=KEEP_ARGS)()))
     config = json.loads(args.pop("model_config"))
     assert args == {
         "model_instance_kind": "CPU",
         "model_instance_name": "m_0_0",
         "model_instance_device_id": "0",
-        "model_repository": str(shelf.root / "m"),
+        "model_repository": str(models.root / "m"),
         "model_version": "1",
         "model_name": "m",
-        "dir": str(shelf.root / "m/1"),
+        "dir": str(models.root / "m/1"),
     }
     assert (config["name"], config["max_batch_size"], config["parameters"]) == ("m", 0, {})
     assert config["input"] == config["output"] == []
@@ -93,7 +94,7 @@ def test_initialize_gets_tritons_arguments_and_defaults(shelf, load, said):
     ]
 
 
-def test_model_config_has_numbers_as_numbers_and_parameters_as_strings(load, said):
+def test_model_config_has_numbers_as_numbers_and_parameters_as_strings(load, answer_of):
     text = """
         input { name: "x" data_type: TYPE_FP32 dims: [-1, 4] reshape { shape: [-1, 2, 2] }
                 optional: true }
@@ -101,7 +102,9 @@ def test_model_config_has_numbers_as_numbers_and_parameters_as_strings(load, sai
         parameters { key: "empty" value { string_value: "" } }
         version_policy { specific { versions: 1 } }
     """
-    config = json.loads(said(load("answer = self.args['model_config']", text, methods=KEEP_ARGS)()))
+    config = json.loads(
+        answer_of(load("answer = self.args['model_config']", text, methods=KEEP_ARGS)())
+    )
     assert config["input"][0]["dims"] == [-1, 4]
     assert config["input"][0]["reshape"] == {"shape": [-1, 2, 2]}
     assert config["version_policy"] == {"specific": {"versions": [1]}}
@@ -132,9 +135,9 @@ def test_auto_complete_config_decides_what_is_accepted(load):
         ("dynamic_batching()", "model_transaction_policy({'decoupled': True})", "", "decoupled"),
     ],
 )
-def test_a_bad_completion_fails_the_load(shelf, model_py, old, new, config, cause):
+def test_a_bad_completion_fails_the_load(models, model_py, old, new, config, cause):
     source = model_py("", methods=COMPLETE.replace(old, new))
-    assert cause in shelf.refusal({"1/model.py": source}, config)
+    assert cause in models.load_error({"1/model.py": source}, config)
 
 
 @pytest.mark.parametrize(
@@ -149,21 +152,21 @@ def test_a_bad_completion_fails_the_load(shelf, model_py, old, new, config, caus
         ("from triton_python_backend_utils import MetricFamily", "MetricFamily"),
     ],
 )
-def test_a_broken_model_fails_the_load_with_the_cause(shelf, source, cause):
-    assert cause in shelf.refusal({"1/model.py": source})
+def test_a_broken_model_fails_the_load_with_the_cause(models, source, cause):
+    assert cause in models.load_error({"1/model.py": source})
 
 
-def test_finalize_runs_once_and_only_after_a_successful_initialize(shelf, model_py, caplog):
+def test_finalize_runs_once_and_only_after_a_successful_initialize(models, model_py, caplog):
     finalize = "def finalize(self): pb.Logger.log_error('finalized')\n"
     failing = model_py("", methods=finalize + "def initialize(self, args): 1 / 0")
-    assert "division by zero" in shelf.refusal({"1/model.py": failing})
-    shelf.load({"1/model.py": model_py("", methods=finalize)})
+    assert "division by zero" in models.load_error({"1/model.py": failing})
+    models.load({"1/model.py": model_py("", methods=finalize)})
     assert caplog.messages.count("finalized") == 0
-    shelf.repo.unload("m").result(60)
+    models.repo.unload("m").result(DEADLINE)
     assert caplog.messages.count("finalized") == 1
 
 
-def test_a_request_carries_parameters_and_wanted_outputs(shelf, load, said):
+def test_a_request_carries_parameters_and_wanted_outputs(models, load, answer_of):
     load("""
         answer = json.dumps([
             json.loads(request.parameters()), request.requested_output_names(),
@@ -174,9 +177,9 @@ def test_a_request_carries_parameters_and_wanted_outputs(shelf, load, said):
     """)
     parameters = {"k": 3, "greedy": True, "stop": "é"}
     inputs = {"x": np.ones((1, 2), np.float32)}
-    result = shelf.repo.infer("m", inputs, outputs=["answer"], parameters=parameters)
+    result = models.repo.infer("m", inputs, outputs=["answer"], parameters=parameters)
     expected = [parameters, ["answer"], "", 0, False, [["x", [1, 2], 11, True]], None]
-    assert json.loads(said(result)) == expected
+    assert json.loads(answer_of(result)) == expected
 
 
 def failing(error):
@@ -208,9 +211,9 @@ def test_a_failed_request_names_the_cause(load, body, error, cause):
         load(body)()
 
 
-def test_hasattr_finds_what_is_unsupported_absent(load, said):
+def test_hasattr_finds_what_is_unsupported_absent(load, answer_of):
     body = "answer = hasattr(pb, 'load_model'), hasattr(request, 'trace'), hasattr(pb, 'Logger')"
-    assert said(load(body)()) == "(False, False, True)"
+    assert answer_of(load(body)()) == "(False, False, True)"
 
 
 def test_a_model_may_write_to_its_inputs_and_reuse_its_outputs(load):
@@ -237,12 +240,12 @@ def test_strings_arrive_and_leave_as_bytes(load):
     assert (result["fixed"].dtype, result["fixed"].tolist()) == (object, [[b"\xc3\xa9"]])
 
 
-def test_byte_tensors_serialize_as_length_then_bytes(load, said):
+def test_byte_tensors_serialize_as_length_then_bytes(load, answer_of):
     infer = load("""
         data = pb.serialize_byte_tensor(np.array([b"ab", ""], object))
         answer = data, pb.deserialize_bytes_tensor(data).tolist()
     """)
-    assert said(infer()) == str((b"\2\0\0\0ab\0\0\0\0", [b"ab", b""]))
+    assert answer_of(infer()) == str((b"\2\0\0\0ab\0\0\0\0", [b"ab", b""]))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int64, ml_dtypes.bfloat16])
@@ -276,7 +279,7 @@ def test_the_logger_writes_to_logging(load, caplog):
     assert {record.filename for record in records} == {"model.py"}
 
 
-def test_async_execute_keeps_one_loop_whoever_calls(shelf, model_py, said):
+def test_async_execute_keeps_one_loop_whoever_calls(models, model_py, answer_of):
     body = """
         await asyncio.sleep(0)
         if request.inputs():
@@ -285,14 +288,14 @@ def test_async_execute_keeps_one_loop_whoever_calls(shelf, model_py, said):
         answer = self.task.get_loop() is asyncio.get_running_loop() and not self.task.done()
     """
     source = model_py(body, top="import asyncio").replace("def execute", "async def execute")
-    infer = shelf.load({"1/model.py": source})
+    infer = models.load({"1/model.py": source})
 
     async def from_a_running_loop():
         return infer()
 
-    assert said(infer()) == said(asyncio.run(from_a_running_loop())) == "True"
+    assert answer_of(infer()) == answer_of(asyncio.run(from_a_running_loop())) == "True"
     with pytest.raises(sc.InferenceError, match="exit"):
         infer(x=np.ones(1))
-    assert said(infer()) == "True"
-    shelf.repo.unload("m").result(60)
+    assert answer_of(infer()) == "True"
+    models.repo.unload("m").result(DEADLINE)
     assert "servecore-m_0_0" not in [thread.name for thread in threading.enumerate()]

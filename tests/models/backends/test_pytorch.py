@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from waiting import DEADLINE
 
 import servecore as sc
 from servecore.models.backends.pytorch import PyTorchBackend
@@ -106,36 +107,36 @@ def firsts(outputs):
     [("Right left", "left", "Right"), ("B__1 A__0", "A__0", "B__1"), ("q p", "q", "p")],
     ids=["by name", "by index", "in order"],
 )
-def test_inputs_follow_tritons_conventions(shelf, saved, inputs, left, right):
-    infer = shelf.load(saved(Subtract), config(inputs, "minus plus"))
+def test_inputs_follow_tritons_conventions(models, saved, inputs, left, right):
+    infer = models.load(saved(Subtract), config(inputs, "minus plus"))
     assert firsts(infer(**{right: pair(1), left: pair(5)})) == {"minus": 4, "plus": 6}
 
 
-def test_outputs_may_be_picked_by_index(shelf, saved):
-    infer = shelf.load(saved(Subtract), config("a b", "PLUS__1 MINUS__0"))
+def test_outputs_may_be_picked_by_index(models, saved):
+    infer = models.load(saved(Subtract), config("a b", "PLUS__1 MINUS__0"))
     assert firsts(infer(a=pair(5), b=pair(1))) == {"PLUS__1": 6, "MINUS__0": 4}
 
 
-def test_asking_for_one_output_does_not_renumber_it(shelf, saved):
-    shelf.load(saved(Subtract), config("a b", "minus plus"))
-    result = shelf.repo.infer("m", {"a": pair(5), "b": pair(1)}, outputs=["plus"])
+def test_asking_for_one_output_does_not_renumber_it(models, saved):
+    models.load(saved(Subtract), config("a b", "minus plus"))
+    result = models.repo.infer("m", {"a": pair(5), "b": pair(1)}, outputs=["plus"])
     assert firsts(result) == {"plus": 6}
 
 
-def test_dicts_go_in_and_out_by_key(shelf, saved):
-    infer = shelf.load(saved(Named), config("B a", "difference sum"))
+def test_dicts_go_in_and_out_by_key(models, saved):
+    infer = models.load(saved(Named), config("B a", "difference sum"))
     assert firsts(infer(a=pair(5), B=pair(1))) == {"difference": 4, "sum": 6}
 
 
-def test_with_no_config_requests_use_forwards_names(shelf, saved):
-    infer = shelf.load(saved(Subtract))
+def test_with_no_config_requests_use_forwards_names(models, saved):
+    infer = models.load(saved(Subtract))
     assert firsts(infer(Right=pair(1), left=pair(5))) == {"OUTPUT__0": 4, "OUTPUT__1": 6}
     with pytest.raises(sc.InvalidRequest, match=r"unknown input 'a'.*\(left, Right\)"):
         infer(a=pair(5), b=pair(1))
     with pytest.raises(sc.InvalidRequest, match="'Right'"):
         infer(left=pair(5))
     with pytest.raises(sc.InvalidRequest, match="no output 'plus'"):
-        shelf.repo.infer("m", {"left": pair(5), "Right": pair(1)}, outputs=["plus"])
+        models.repo.infer("m", {"left": pair(5), "Right": pair(1)}, outputs=["plus"])
 
 
 @pytest.mark.parametrize(
@@ -146,20 +147,20 @@ def test_with_no_config_requests_use_forwards_names(shelf, saved):
         ("A__0 B__0", "'B__0' has the same index"),
     ],
 )
-def test_inputs_that_do_not_fit_forward_fail_the_load(shelf, saved, inputs, cause):
-    assert cause in shelf.refusal(saved(Subtract), config(inputs, "y"))
+def test_inputs_that_do_not_fit_forward_fail_the_load(models, saved, inputs, cause):
+    assert cause in models.load_error(saved(Subtract), config(inputs, "y"))
 
 
-def test_failures_in_forward_and_missing_outputs_are_the_models(shelf, saved):
-    infer = shelf.load(saved(Subtract), config("a b", "Y__2"))
+def test_failures_in_forward_and_missing_outputs_are_the_models(models, saved):
+    infer = models.load(saved(Subtract), config("a b", "Y__2"))
     with pytest.raises(sc.InferenceError, match="no output 'Y__2'"):
         infer(a=pair(5), b=pair(1))
     with pytest.raises(sc.InferenceError, match="size"):
         infer(a=pair(5), b=np.ones(3, np.float32))
 
 
-def test_nothing_is_shared_with_the_caller(shelf, saved):
-    infer = shelf.load(saved(Leaky), config("x y", "more same weight"))
+def test_nothing_is_shared_with_the_caller(models, saved):
+    infer = models.load(saved(Leaky), config("x y", "more same weight"))
     x, y = pair(1), pair(2)[::-1]
     x.flags.writeable = False
     for _ in range(2):
@@ -170,62 +171,62 @@ def test_nothing_is_shared_with_the_caller(shelf, saved):
     assert (x.tolist(), y.tolist()) == ([1, 1], [2, 2])
 
 
-def test_bfloat16_goes_in_and_out(shelf, saved, assert_same):
-    infer = shelf.load(saved(Double), config("x", "y", "TYPE_BF16"))
+def test_bfloat16_goes_in_and_out(models, saved, assert_same):
+    infer = models.load(saved(Double), config("x", "y", "TYPE_BF16"))
     x = np.array([1.5, -(2.0**100)], ml_dtypes.bfloat16)
     assert_same(infer(x=x)["y"], np.array([3, -(2.0**101)], ml_dtypes.bfloat16))
 
 
-def test_the_file_may_have_any_name(shelf, saved):
+def test_the_file_may_have_any_name(models, saved):
     (content,) = saved(Subtract).values()
     text = 'platform: "pytorch_libtorch" default_model_filename: "net.bin"'
     assert (
-        shelf.load({"1/net.bin": content}, text)(left=pair(5), Right=pair(1))["OUTPUT__0"][0] == 4
+        models.load({"1/net.bin": content}, text)(left=pair(5), Right=pair(1))["OUTPUT__0"][0] == 4
     )
 
 
-def test_models_load_in_parallel_and_leave_the_warning_filters_alone(shelf, saved):
+def test_models_load_in_parallel_and_leave_the_warning_filters_alone(models, saved):
     files = saved(Subtract)
-    shelf.load(files)
+    models.load(files)
     before = list(warnings.filters)
-    for load in [shelf.start(files, name=f"m{number}") for number in range(8)]:
-        load.result(60)
+    for load in [models.start(files, name=f"m{number}") for number in range(8)]:
+        load.result(DEADLINE)
     assert warnings.filters == before
 
 
-def test_an_export_keeps_its_keywords_and_constants(shelf):
-    infer = shelf.load(exported(Keywords, torch.ones(2), 3, bias=torch.ones(2)))
+def test_an_export_keeps_its_keywords_and_constants(models):
+    infer = models.load(exported(Keywords, torch.ones(2), 3, bias=torch.ones(2)))
     assert firsts(infer(bias=pair(1), x=pair(5))) == {"OUTPUT__0": 16}
 
 
-def test_a_script_runs_in_eval_mode_and_may_have_optional_inputs(shelf):
+def test_a_script_runs_in_eval_mode_and_may_have_optional_inputs(models):
     optional = 'input { name: "bias" data_type: TYPE_FP32 dims: 2 optional: true }'
-    infer = shelf.load(scripted(Defaults), config("x", "y") + optional)
+    infer = models.load(scripted(Defaults), config("x", "y") + optional)
     assert (infer(x=pair(5))["y"][0], infer(x=pair(5), bias=pair(1))["y"][0]) == (5, 6)
 
 
-def test_a_script_takes_and_gives_lists_of_strings(shelf):
-    infer = shelf.load(scripted(Shout), config("words", "loud", "TYPE_STRING"))
+def test_a_script_takes_and_gives_lists_of_strings(models):
+    infer = models.load(scripted(Shout), config("words", "loud", "TYPE_STRING"))
     assert infer(words=np.array(["é", "b"]))["loud"].tolist() == ["é!".encode(), b"b!"]
 
 
-def test_a_state_dict_is_refused_with_the_reason(shelf):
+def test_a_state_dict_is_refused_with_the_reason(models):
     torch.save(Leaky().state_dict(), buffer := io.BytesIO())
-    assert "torch.save has no program" in shelf.refusal({"1/model.pt": buffer.getvalue()})
+    assert "torch.save has no program" in models.load_error({"1/model.pt": buffer.getvalue()})
 
 
-def test_an_unknown_setting_fails_by_name(shelf):
-    shelf.options["backend_config"] = {"pytorch": {"threads": 2}}
-    assert "no setting 'threads'" in shelf.refusal(scripted(Double))
+def test_an_unknown_setting_fails_by_name(models):
+    models.options["backend_config"] = {"pytorch": {"threads": 2}}
+    assert "no setting 'threads'" in models.load_error(scripted(Double))
 
 
-def test_a_gpu_instance_never_falls_back_to_the_cpu(shelf):
-    spec = shelf.spec("model.pt", scripted(Double)["1/model.pt"], gpu=torch.cuda.device_count())
+def test_a_gpu_instance_never_falls_back_to_the_cpu(models):
+    spec = models.spec("model.pt", scripted(Double)["1/model.pt"], gpu=torch.cuda.device_count())
     with pytest.raises(sc.Error, match="is for GPU"):
         PyTorchBackend(spec)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, "datetime64[s]", ">f4"], ids=str)
-def test_dtype_that_pytorch_cannot_take_is_the_requests_fault(shelf, dtype):
+def test_dtype_that_pytorch_cannot_take_is_the_requests_fault(models, dtype):
     with pytest.raises(sc.InvalidRequest, match="input 'x' has dtype"):
-        shelf.load(scripted(Double))(x=np.zeros(2, dtype))
+        models.load(scripted(Double))(x=np.zeros(2, dtype))

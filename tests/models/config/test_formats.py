@@ -1,4 +1,4 @@
-"""Every spelling of a config reads to one normal form, and a mistake says where it is."""
+"""Each format of a config parses to the same dict, and an error says where the mistake is."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Our table of fields says what Triton's own schema says, and real configs read the same."""
+"""The tables of fields match Triton's schema, and real configs parse as they do in Triton."""
 
 import json
 from pathlib import Path

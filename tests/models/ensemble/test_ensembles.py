@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 
@@ -53,7 +54,7 @@ def test_one_model_may_be_several_steps(folder, ensemble, ask):
     assert ask(folder.open()).scale == 8
 
 
-def test_only_the_steps_behind_the_wanted_outputs_run(folder, ensemble, probe):
+def test_only_the_steps_that_the_requested_outputs_need_run(folder, ensemble, probe):
     ensemble(step("a", "x", "y"), step("b", "x", "z"), config=tensor("output", "z"))
     repo = folder.open()
     assert repo.infer("m", X, outputs=["z"]) == {"z": [3]}
@@ -116,13 +117,13 @@ def test_an_ensemble_waits_for_members_that_are_behind_it_in_the_queue(folder, e
 def test_loading_brings_back_a_member_whose_unload_is_under_way(folder, ensemble, probe, ask):
     ensemble(*CHAIN)
     repo = folder.open(control="explicit", load_models="a")
-    closing, loading = probe.hold("close a/1"), probe.hold("load b/1")
+    closing, loading = probe.pause_at("close a/1"), probe.pause_at("load b/1")
     repo.unload("a")
     closing.wait_until_reached()
     load = repo.load("m")
     loading.wait_until_reached()
-    probe.open_gates()
-    load.result(30)
+    probe.resume_all()
+    load.result(DEADLINE)
     assert ask(repo).scale == 6
 
 
@@ -130,7 +131,7 @@ def test_loading_again_reloads_only_the_members_that_changed(folder, ensemble, p
     ensemble(*CHAIN)
     repo = folder.open()
     folder.add("a", scale=5)
-    repo.load("m").result(30)
+    repo.load("m").result(DEADLINE)
     assert ask(repo).scale == 15
     assert (probe.count("load a/1"), probe.count("load b/1")) == (2, 1)
 
@@ -156,7 +157,7 @@ def test_loading_again_reloads_only_the_members_that_changed(folder, ensemble, p
 def test_steps_that_cannot_run_fail_the_load_by_name(folder, ensemble, steps, reason):
     ensemble(*steps)
     with pytest.raises(sc.ModelUnavailable, match=reason):
-        folder.open(control="explicit").load("m").result(30)
+        folder.open(control="explicit").load("m").result(DEADLINE)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ def test_a_members_failure_is_the_ensembles_reason(folder, ensemble, probe):
     assert "'b'" in known.reason and "out of luck" in known.reason
 
 
-def test_polling_loads_an_ensemble_once_its_member_arrives(folder, ensemble, eventually, ask):
+def test_polling_loads_an_ensemble_once_its_member_arrives(folder, ensemble, ask):
     ensemble(step("late", "x", "y"))
     repo = folder.open(control="poll", poll_seconds=0.01)
     assert repo.state("m") is UNAVAILABLE
@@ -217,11 +218,11 @@ def test_an_ensemble_is_only_as_ready_as_its_members(folder, ensemble, cache, as
     ensemble(*CHAIN, config=CACHED)
     repo = folder.open(cache=cache)
     ask(repo)
-    repo.unload("b").result(30)
+    repo.unload("b").result(DEADLINE)
     assert repo.state("m") is UNAVAILABLE
     with pytest.raises(sc.ModelUnavailable, match=r"lacks a member.*'b'"):
         ask(repo)
-    repo.load("b").result(30)
+    repo.load("b").result(DEADLINE)
     assert (repo.state("m"), ask(repo).scale) == (READY, 6)
 
 
@@ -251,8 +252,8 @@ def test_members_have_their_own_answers_unless_fresh_ones_are_wanted(
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("control", ["explicit", "poll"])
-def test_replacing_a_member_retires_the_ensembles_answers(
-    folder, ensemble, cache, eventually, ask, control, version, depth
+def test_replacing_a_member_invalidates_the_ensembles_answers(
+    folder, ensemble, cache, ask, control, version, depth
 ):
     ensemble(*CHAIN, name="inner", config=CACHED)
     ensemble(*(CHAIN if depth == 1 else [step("inner", "x", "y")]), config=CACHED)
@@ -262,15 +263,13 @@ def test_replacing_a_member_retires_the_ensembles_answers(
     assert ask(repo).cached
     folder.add("b", version, scale=5)
     if control == "explicit":
-        repo.load("b").result(30)
+        repo.load("b").result(DEADLINE)
     eventually(lambda: ask(repo, "b").scale == 5)
     answer = ask(repo)
     assert (answer.scale, answer.cached) == (10, False)
 
 
-def test_members_with_no_files_of_their_own_are_told_apart_by_version(
-    folder, ensemble, cache, eventually, ask
-):
+def test_members_with_no_files_of_their_own_are_told_apart_by_version(folder, ensemble, cache, ask):
     class ByNumber(sc.models.Backend):
         def __init__(self, spec):
             super().__init__(spec)
@@ -290,28 +289,30 @@ def test_members_with_no_files_of_their_own_are_told_apart_by_version(
     assert ask(repo).scale == 2
 
 
-def test_reloading_an_unchanged_member_retires_them_too(folder, ensemble, cache, ask):
+def test_reloading_an_unchanged_member_invalidates_the_ensembles_answers(
+    folder, ensemble, cache, ask
+):
     ensemble(*CHAIN, name="inner")
     ensemble(step("inner", "x", "y"), config=CACHED)
     repo = folder.open(cache=cache)
     ask(repo)
-    repo.load("a").result(30)
+    repo.load("a").result(DEADLINE)
     assert [ask(repo).cached, ask(repo).cached] == [False, True]
 
 
 @pytest.mark.parametrize("scale", [3, 5])
 def test_a_request_keeps_its_members_through_a_swap_and_stores_nothing_stale(
-    folder, ensemble, cache, probe, threads, eventually, ask, scale
+    folder, ensemble, cache, probe, threads, ask, scale
 ):
     ensemble(*CHAIN, config=CACHED)
     repo = folder.open(cache=cache)
-    gate = probe.hold("infer a/1")
+    pause = probe.pause_at("infer a/1")
     slow = threads.start(ask, repo)
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     folder.add("b", scale=scale)
-    repo.load("b").result(30)
+    repo.load("b").result(DEADLINE)
     assert probe.count("close b/1") == 0
-    gate.open()
+    pause.resume()
     assert slow.result().scale == 6
     answer = ask(repo)
     assert (answer.scale, answer.cached) == (2 * scale, False)
@@ -334,7 +335,7 @@ def test_no_request_fails_or_mixes_versions_while_a_member_is_swapped(
     try:
         for scale in range(3, 9):
             folder.add("a", scale=scale)
-            repo.load("a").result(30)
+            repo.load("a").result(DEADLINE)
             assert ask(repo).scale == scale**2
     finally:
         done.set()

@@ -1,21 +1,23 @@
-"""Load threads against the interpreter's own events: thread switches and forks."""
+"""The load threads under frequent thread switches, and after a fork."""
 
 import os
 import sys
 
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
 
-def test_one_models_futures_complete_in_order():
+@pytest.mark.parametrize("rounds", [300, pytest.param(2000, marks=pytest.mark.slow)])
+def test_one_models_futures_complete_in_order(rounds):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
-        with sc.Lifecycle(lambda name, version: version) as life:
-            for _ in range(2000):
-                load = life.load("m")
-                life.unload("m").result(30)
+        with sc.Lifecycle(lambda name, version: version) as lifecycle:
+            for _ in range(rounds):
+                load = lifecycle.load("m")
+                lifecycle.unload("m").result(DEADLINE)
                 assert load.done()
     finally:
         sys.setswitchinterval(interval)
@@ -23,11 +25,11 @@ def test_one_models_futures_complete_in_order():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_load_in_a_forked_child_is_refused_and_does_not_hang():
-    with sc.Lifecycle(lambda name, version: version) as life:
-        life.load("m").result(30)
+    with sc.Lifecycle(lambda name, version: version) as lifecycle:
+        lifecycle.load("m").result(DEADLINE)
         if (child := os.fork()) == 0:
             try:
-                life.load("m").result(5)
+                lifecycle.load("m").result(DEADLINE)
             except sc.ModelUnavailable as error:
                 os._exit(0 if "fork" in str(error) else 2)
             finally:

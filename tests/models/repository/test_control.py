@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from waiting import DEADLINE
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 
@@ -51,7 +51,7 @@ def test_bad_option_is_named(folder, option, value):
 
 
 def test_missing_repository_is_named(tmp_path):
-    with pytest.raises((OSError, sc.Error), match="nowhere"), sc.Repository(tmp_path / "nowhere"):
+    with pytest.raises(FileNotFoundError, match="nowhere"), sc.Repository(tmp_path / "nowhere"):
         pass
 
 
@@ -86,7 +86,7 @@ def test_start_up_failure_is_reported_and_spares_other_models(
 
 
 @pytest.mark.parametrize("control", ["none", "poll"])
-def test_failed_start_up_load_keeps_nothing_alive(folder, probe, caplog, eventually, control):
+def test_failed_start_up_load_keeps_nothing_alive(folder, probe, caplog, control):
     def run_out_of_memory():
         weights = np.ones(8)
         watchers.append(weakref.ref(weights))
@@ -107,12 +107,12 @@ def test_failed_start_up_load_keeps_nothing_alive(folder, probe, caplog, eventua
 def test_start_up_loads_run_in_parallel(folder, probe, threads):
     for name in "ab":
         folder.add(name)
-    gates = [probe.hold("load a/1"), probe.hold("load b/1")]
+    pauses = [probe.pause_at("load a/1"), probe.pause_at("load b/1")]
     opened = threads.start(folder.open, load_threads=2)
-    for gate in gates:
-        gate.wait_until_reached()
+    for pause in pauses:
+        pause.wait_until_reached()
     assert not opened.done()
-    probe.open_gates()
+    probe.resume_all()
     opened.result()
 
 
@@ -126,9 +126,7 @@ def test_start_up_loads_run_in_parallel(folder, probe, threads):
         ('name: "someone_else"', "someone_else"),
     ],
 )
-def test_config_that_cannot_be_honoured_fails_the_load_by_name(
-    folder, probe, load_error, config, named
-):
+def test_unsupported_config_fails_the_load_by_name(folder, probe, load_error, config, named):
     folder.add("m", config=config)
     assert named in load_error(folder.open())
     assert probe.events == []
@@ -149,7 +147,7 @@ def test_ignored_field_warns_once_for_each_model(folder, ask):
         assert ask(repo, name).scale == 2
 
 
-def test_effective_config_has_what_the_model_file_tells(folder):
+def test_effective_config_is_completed_from_the_model_file(folder):
     folder.add("m", kind="onnx")
     repo = folder.open()
     repo.config("m")["input"].clear()
@@ -158,7 +156,7 @@ def test_effective_config_has_what_the_model_file_tells(folder):
     assert [(x["name"], x["data_type"]) for x in config["input"]] == [("x", "TYPE_FP32")]
 
 
-def test_acquired_version_answers_through_a_swap(folder, probe, ask, eventually):
+def test_acquired_version_answers_through_a_swap(folder, probe, ask):
     folder.add("m", 1)
     repo = folder.open()
     with repo.acquire("m") as model:
@@ -175,49 +173,49 @@ def test_inference_does_not_wait_on_a_load(folder, probe, ask):
     folder.add("m", 1)
     repo = folder.open(load_threads=1)
     folder.add("m", 2)
-    gate = probe.hold("load m/2")
+    pause = probe.pause_at("load m/2")
     repo.load("m")
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     assert ask(repo).scale == 1
     assert asyncio.run(repo.ainfer("m", REQUEST)).version == 1
 
 
 @pytest.fixture
 def busy(folder, probe, ask, threads):
-    """A repository with one request stalled in its model, the gate, and that request."""
+    """A repository with one request paused in its model, the pause, and that request's future."""
     folder.add("m", scale=3)
-    repo, gate = folder.open(), probe.hold("infer m/1")
+    repo, pause = folder.open(), probe.pause_at("infer m/1")
     request = threads.start(ask, repo)
-    gate.wait_until_reached()
-    return repo, gate, request
+    pause.wait_until_reached()
+    return repo, pause, request
 
 
-def test_unload_lets_running_and_queued_requests_finish(busy, probe, ask, threads, eventually):
-    repo, gate, running = busy
+def test_unload_lets_running_and_queued_requests_finish(busy, probe, ask, threads):
+    repo, pause, running = busy
     queued = threads.start(ask, repo)
     eventually(lambda: repo.inflight() == {("m", 1): 2})
     unloaded = repo.unload("m")
     eventually(lambda: repo.state("m", 1) is sc.ModelState.UNLOADING)
-    gate.open()
+    pause.resume()
     unloaded.result(DEADLINE)
     assert running.result().scale == queued.result().scale == 3
     assert probe.events == ["load m/1", "infer m/1", "infer m/1", "close m/1"]
 
 
 def test_stop_refuses_only_new_requests(busy, ask):
-    repo, gate, running = busy
+    repo, pause, running = busy
     repo.stop()
     with pytest.raises(sc.ModelUnavailable):
         ask(repo)
-    gate.open()
+    pause.resume()
     assert running.result().scale == 3
 
 
-def test_request_that_outlasts_close_is_named_and_answered(busy, probe, eventually):
-    repo, gate, running = busy
+def test_request_that_outlasts_close_is_named_and_answered(busy, probe):
+    repo, pause, running = busy
     with pytest.raises(TimeoutError, match=r"\bm\b.*1"):
         repo.close(timeout=0.05)
-    gate.open()
+    pause.resume()
     assert running.result().scale == 3
     eventually(lambda: probe.count("close m/1") == 1)
 
@@ -239,11 +237,11 @@ def either_repo(request, folder, cache):
 
 def test_ainfer_leaves_the_event_loop_free(either_repo, probe):
     async def main():
-        gate = probe.hold("infer m/1")
+        pause = probe.pause_at("infer m/1")
         task = asyncio.ensure_future(either_repo.ainfer("m", REQUEST, version=1, outputs=["y"]))
-        await asyncio.to_thread(gate.wait_until_reached)
+        await asyncio.to_thread(pause.wait_until_reached)
         assert not task.done()
-        gate.open()
+        pause.resume()
         return await task
 
     result = asyncio.run(main())
@@ -259,14 +257,14 @@ def test_ainfer_raises_what_infer_would(either_repo):
 
 def test_cancelled_ainfer_holds_the_model_until_it_stops_running(either_repo, probe):
     async def main():
-        gate = probe.hold("infer m/1")
+        pause = probe.pause_at("infer m/1")
         task = asyncio.ensure_future(either_repo.ainfer("m", REQUEST))
-        await asyncio.to_thread(gate.wait_until_reached)
+        await asyncio.to_thread(pause.wait_until_reached)
         task.cancel()
         await asyncio.wait([task], timeout=DEADLINE)
         assert either_repo.inflight() == {("m", 1): 1}
         unloaded = either_repo.unload("m")
-        gate.open()
+        pause.resume()
         await asyncio.to_thread(unloaded.result, DEADLINE)
 
     asyncio.run(main())

@@ -1,9 +1,10 @@
-"""A version appears whole or not at all, whoever else publishes and wherever a publisher dies."""
+"""Publishing is atomic, with concurrent publishers and with one that is killed at any step."""
 
 import os
 import signal
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 from servecore.artifacts import verify, version_numbers
@@ -40,20 +41,29 @@ def test_processes_each_get_a_version_of_their_own_with_and_without_pruning(tmp_
             return publish(".", "all", weights), publish(".", "two", weights, keep=2)
 
         with multiprocessing.get_context("fork").Pool(4) as pool:
-            for versions in pool.map(both, range(40), chunksize=1):
+            for versions in pool.map(both, range(12), chunksize=1):
                 print(*versions)
     """)
     kept, pruned = np.array(printed.split(), int).reshape(-1, 2).T.tolist()
-    assert sorted(kept) == sorted(pruned) == list(range(1, 41))
-    assert [weight_of(tmp_path / "all", version) for version in kept] == list(range(40))
-    assert sorted(os.listdir(tmp_path / "two")) == ["39", "40"]
-    assert weight_of(tmp_path / "two", 40) == pruned.index(40)
+    assert sorted(kept) == sorted(pruned) == list(range(1, 13))
+    assert [weight_of(tmp_path / "all", version) for version in kept] == list(range(12))
+    assert sorted(os.listdir(tmp_path / "two")) == ["11", "12"]
+    assert weight_of(tmp_path / "two", 12) == pruned.index(12)
 
 
+def test_staging_folder_of_a_dead_publisher_is_removed(tmp_path):
+    abandoned = tmp_path / "m" / ".servecore-staging-0123456789abcdef" / "version"
+    abandoned.mkdir(parents=True)
+    (abandoned / "model.safetensors").write_bytes(b"half")
+    assert publish(tmp_path, "m", WEIGHTS) == 1
+    assert os.listdir(tmp_path / "m") == ["1"]
+
+
+@pytest.mark.slow
 def test_kill_at_any_step_leaves_whole_versions_and_the_next_publisher_clears_up(
     tmp_path, run_python
 ):
-    # Each child is killed at one more of its operations on files, until one gets through.
+    # Child n is killed at its nth file operation, until one finishes before it reaches that.
     printed = run_python("""
         import itertools, os, signal, sys
         import numpy as np

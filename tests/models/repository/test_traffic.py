@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from waiting import DEADLINE
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 
@@ -19,16 +19,16 @@ KINDS = ["onnx", "python"]
 
 @pytest.fixture
 def traffic(threads):
-    """Call `send(random)` from four threads without pause, for the length of a block."""
+    """Call `send(rng)` repeatedly from four threads, for the length of a block."""
 
     @contextlib.contextmanager
     def traffic(send):
         stop = threading.Event()
 
         def client(seed):
-            chance = random.Random(seed)
+            rng = random.Random(seed)
             while not stop.wait(0.001):  # A busy loop would starve the loader of the GIL.
-                send(chance)
+                send(rng)
 
         clients = [threads.start(client, seed) for seed in range(4)]
         try:
@@ -41,15 +41,20 @@ def traffic(threads):
     return traffic
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("swaps", [10, slow(200)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_200_swaps_fail_no_request_and_mix_no_answers(folder, cache, traffic, eventually, kind):
+def test_swaps_fail_no_request_and_mix_no_answers(folder, cache, traffic, kind, swaps):
     """Odd steps add a version, and even steps put new weights under its number."""
     folder.add("m", 1, scale=0, kind=kind, config=CACHED)
     repo = folder.open(cache=cache)
     swapped, answered = [0], set()
 
-    def send(chance):
-        x, oldest = np.float32([1, chance.randrange(8)]), swapped[-1]
+    def send(rng):
+        x, oldest = np.float32([1, rng.randrange(8)]), swapped[-1]
         result = repo.infer("m", {"x": x})
         step = int(result["y"][0])
         assert step >= oldest
@@ -58,17 +63,18 @@ def test_200_swaps_fail_no_request_and_mix_no_answers(folder, cache, traffic, ev
         answered.add(step)
 
     with traffic(send) as clients:
-        for step in range(1, 201):
+        for step in range(1, swaps + 1):
             folder.add("m", 1 + (step + 1) // 2, scale=step, kind=kind)
             repo.load("m").result(DEADLINE)
             swapped.append(step)
             eventually(lambda: swapped[-1] in answered or any(c.done() for c in clients))
-    assert answered >= set(range(1, 201))
+        eventually(lambda: cache.stats("m").hits > 0 or any(c.done() for c in clients))
+    assert answered >= set(range(1, swaps + 1))
     assert cache.stats("m").hits > 0
     assert repo.inflight() == {}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2), slow(3)])
 def test_random_operations_end_as_they_would_one_by_one(folder, cache, probe, traffic, ready, seed):
     versions = [1, 2, 3]
     for kind in KINDS:
@@ -76,39 +82,44 @@ def test_random_operations_end_as_they_would_one_by_one(folder, cache, probe, tr
             folder.add(kind, version, kind=kind)
         folder.write(f"{kind}/4/notes.txt", "A version that cannot load.")
     repo = folder.open(cache=cache, control="explicit", load_threads=2)
+    answered = threading.Event()
 
-    def send(chance):
-        x, version = np.float32([chance.randrange(4)]), chance.choice([None, *versions])
-        name = chance.choice(KINDS)
+    def send(rng):
+        x, version = np.float32([rng.randrange(4)]), rng.choice([None, *versions])
+        name = rng.choice(KINDS)
         try:
             first = repo.infer(name, {"x": x}, version=version)
             held = repo.acquire(name, version)
         except (sc.ModelUnavailable, sc.ModelNotFound):
             return
         with held:
-            time.sleep(chance.random() / 200)  # Lets a swap happen under the handle.
+            time.sleep(rng.random() / 200)  # Lets a swap happen under the handle.
             second = held.infer({"x": x})
         for result in first, second:
             assert result["y"] == x * result.version
             assert version in (None, result.version)
+        answered.set()
 
-    chance, expected, pending = random.Random(seed), {kind: [] for kind in KINDS}, []
+    rng, expected, pending = random.Random(seed), {kind: [] for kind in KINDS}, []
     with traffic(send):
         for _ in range(60):
-            name = chance.choice(KINDS)
-            wanted = sorted(chance.sample([*versions, 4], chance.randrange(3)))
+            name = rng.choice(KINDS)
+            wanted = sorted(rng.sample([*versions, 4], rng.randrange(3)))
             config = f"{CACHED} version_policy {{ specific {{ versions: {wanted} }} }}"
             future = repo.load(name, config=config) if wanted else repo.unload(name)
             pending.append((future, 4 in wanted))
             if 4 not in wanted:
                 expected[name] = wanted
-            while pending and chance.random() < 0.6:
+            while pending and rng.random() < 0.6:
                 future, fails = pending.pop(0)
                 assert (future.exception(DEADLINE) is not None) is fails
             if not pending:
                 assert {kind: ready(repo, kind) for kind in KINDS} == expected
         assert [f.exception(DEADLINE) is not None for f, _ in pending] == [f for _, f in pending]
-    assert {kind: ready(repo, kind) for kind in KINDS} == expected
+        assert {kind: ready(repo, kind) for kind in KINDS} == expected
+        # The operations may have ended before any client found a ready version.
+        repo.load("onnx", config="version_policy { specific { versions: 1 } }").result(DEADLINE)
+        assert answered.wait(DEADLINE)
     repo.close()
     counts = collections.Counter(probe.events)
     for version in versions:
@@ -145,6 +156,7 @@ print(json.dumps({name: after[name] - before[name] for name in before}))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_500_load_cycles_leave_memory_and_threads_flat(folder, run_python, kind):
     folder.add("m", scale=3, kind=kind, config=CACHED)

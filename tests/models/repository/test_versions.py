@@ -83,6 +83,12 @@ def test_absent_model_is_not_found(folder, ask):
     assert repo.states() == {}
 
 
+def test_a_name_too_long_for_a_folder_is_not_found_and_not_remembered(open_spied):
+    repo = open_spied()
+    assert isinstance(repo.load("n" * 300).exception(DEADLINE), sc.ModelNotFound)
+    assert repo.failures() == {}
+
+
 def test_adding_a_version_leaves_the_others_loaded(folder, probe):
     folder.add("m", 1, config=ALL)
     repo = folder.open()
@@ -196,7 +202,7 @@ def publish_three(folder):
 
 
 @pytest.mark.parametrize(("policy", "served"), [("", [2]), (LATEST_TWO, [1, 2]), (ALL, [1, 2])])
-def test_start_up_passes_over_a_failed_manifest(
+def test_start_up_skips_a_version_that_fails_its_manifest(
     folder, publish_three, probe, ready, policy, served
 ):
     publish_three(policy)
@@ -225,7 +231,7 @@ def test_served_version_that_fails_its_manifest_goes_on_serving(folder, ask, loa
     assert ask(repo).scale == 2
 
 
-def test_published_version_with_a_file_missing_is_passed_over(folder, ask):
+def test_published_version_with_a_file_missing_is_skipped(folder, ask):
     folder.publish("m", 1)
     folder.publish("m", 2)
     folder.remove("m/2/model.safetensors")

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from waiting import DEADLINE
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 
@@ -28,7 +28,7 @@ def test_hit_equals_the_models_answer(repo, cache, probe, assert_same):
     assert (cache.stats("m").hits, cache.stats("m").misses, probe.count("infer m/1")) == (1, 1, 1)
 
 
-def test_every_way_in_shares_the_answer(repo, probe):
+def test_infer_ainfer_and_handles_share_answers(repo, probe):
     asyncio.run(repo.ainfer("m", {"x": X}))
     assert repo.infer("m", {"x": X}, version=1).cached
     assert asyncio.run(repo.ainfer("m", {"x": X})).cached
@@ -80,7 +80,7 @@ def test_strings_are_cached(serve_spied, spy, cache, assert_same):
     assert_same(dict(hit), dict(miss))
 
 
-def test_hit_does_not_excuse_a_bad_request(repo):
+def test_bad_request_is_refused_when_a_similar_one_is_cached(repo):
     repo.infer("m", {"x": X})
     for bad in X.view(np.int32), X.reshape(1, 2), object():
         with pytest.raises(sc.InvalidRequest, match=r"\bx\b"):
@@ -101,13 +101,13 @@ def test_answer_too_large_for_the_cache_is_still_given(folder, small_cache):
     assert len(small_cache) == 0
 
 
-def test_equal_requests_in_flight_share_one_computation(repo, probe, threads, eventually):
-    gate = probe.hold("infer m/1")
+def test_equal_requests_in_flight_share_one_computation(repo, probe, threads):
+    pause = probe.pause_at("infer m/1")
     calls = [threads.start(repo.infer, "m", {"x": X}) for _ in range(4)]
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     eventually(lambda: repo.inflight() == {("m", 1): 4})
     threads.settle()
-    gate.open()
+    pause.resume()
     results = [call.result() for call in calls]
     assert probe.count("infer m/1") == 1
     assert sorted(result.cached for result in results) == [False, True, True, True]
@@ -118,9 +118,9 @@ def test_equal_requests_in_flight_share_one_computation(repo, probe, threads, ev
 
 def test_hit_does_not_wait_for_a_busy_instance(repo, probe, ask, threads):
     ask(repo)
-    gate = probe.hold("infer m/1")
+    pause = probe.pause_at("infer m/1")
     threads.start(repo.infer, "m", {"x": X})
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     assert threads.start(ask, repo).result(DEADLINE).cached
 
 
@@ -156,20 +156,20 @@ def test_unloaded_model_gives_no_cached_answer(repo, ask):
 
 
 def test_old_weights_answer_in_flight_never_reaches_the_new(repo, folder, probe, ask, threads):
-    gate = probe.hold("infer m/1")
+    pause = probe.pause_at("infer m/1")
     slow = threads.start(ask, repo)
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     folder.add("m", scale=5)
     repo.load("m").result(DEADLINE)
     assert threads.start(ask, repo).result(DEADLINE).scale == 5
-    gate.open()
+    pause.resume()
     assert slow.result().scale == 3
     assert ask(repo).scale == 5
 
 
 @pytest.fixture(params=["new files", "unseen state"])
 def change_weights(request, folder, spy):
-    """Make later instances of the spy answer 5, through its files or behind our back."""
+    """Make later instances of the spy answer 5, with or without a change to the model's files."""
     unseen = {"scale": 1}
     load = spy.__init__
 

@@ -1,6 +1,6 @@
-"""The way of device tensors through a repository, with a stand-in for CuPy over host memory.
+"""Device tensors in a repository, using a fake CuPy that is backed by host memory.
 
-This shows who gets which tensor on which stream. It shows nothing about a GPU.
+These tests check which tensor each backend receives, and on which stream. None uses a GPU.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -204,10 +205,11 @@ def test_the_pytorch_backend_uses_device_memory_in_place(folder, x):
             return x.add_(1) * 2
 
     file = io.BytesIO()
-    torch.export.save(torch.export.export(Increment(), (torch.ones(2, 6),)), file)
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.save(torch.jit.script(Increment()), file)
     for name in ("pytorch", "as_if"):
         folder.configure(name, f'backend: "{name}"', signature="")
-        folder.write(f"{name}/1/model.pt2", file.getvalue())
+        folder.write(f"{name}/1/model.pt", file.getvalue())
     repo, before = folder.open(backends={"as_if": AsIfOnGpu}), x.get()
     for name, after in (("pytorch", before), ("as_if", before + 1)):
         assert repo.infer(name, {"x": x})["OUTPUT__0"].tolist() == (2 * before + 2).tolist()

@@ -6,6 +6,7 @@ import signal
 
 import numpy as np
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
@@ -27,7 +28,7 @@ def in_child(request):
     if (child := os.fork()) == 0:
         outcome = FAILED
         try:
-            signal.alarm(30)
+            signal.alarm(DEADLINE)
             request()
             outcome = ANSWERED
         except sc.ModelUnavailable as error:
@@ -62,9 +63,9 @@ def test_request_to_an_async_model_is_refused(folder):
 
 
 def test_request_for_an_instance_that_the_parent_was_using_is_refused(serve_spied, probe, threads):
-    repo, gate = serve_spied(), probe.hold("infer m/1")
+    repo, pause = serve_spied(), probe.pause_at("infer m/1")
     running = threads.start(repo.infer, "m", INPUTS)
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     assert in_child(lambda: repo.infer("m", INPUTS)) == REFUSED
-    gate.open()
+    pause.resume()
     running.result()

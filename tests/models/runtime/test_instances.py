@@ -53,20 +53,20 @@ def test_model_file_must_be_in_the_versions_folder(folder, load_error, filename)
 
 def test_each_instance_runs_one_request_at_a_time(serve_spied, spy, probe, ask, threads):
     repo = serve_spied(TWO_INSTANCES)
-    gates = [probe.hold("infer m/1") for _ in range(2)]
+    pauses = [probe.pause_at("infer m/1") for _ in range(2)]
     requests = [threads.start(ask, repo) for _ in range(3)]
-    for gate in gates:
-        gate.wait_until_reached()
+    for pause in pauses:
+        pause.wait_until_reached()
     threads.settle()
     assert len(spy.requests) == len({request.instance for request in spy.requests}) == 2
-    probe.open_gates()
+    probe.resume_all()
     assert [request.result().scale for request in requests] == [1, 1, 1]
 
 
 def test_request_goes_to_the_instance_that_is_free(serve_spied, probe, ask, threads):
-    repo, gate = serve_spied(TWO_INSTANCES), probe.hold("infer m/1")
+    repo, pause = serve_spied(TWO_INSTANCES), probe.pause_at("infer m/1")
     threads.start(ask, repo)
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     assert threads.start(lambda: [ask(repo).scale for _ in range(3)]).result(DEADLINE) == [1, 1, 1]
 
 
@@ -211,9 +211,9 @@ def test_unusable_warm_up_file_fails_the_load(open_spied, folder, load_error, na
 
 
 def test_version_is_not_served_until_it_is_warm(open_spied, probe, ask):
-    repo, gate = open_spied(warmup("zero_data: true")), probe.hold("infer m/1")
+    repo, pause = open_spied(warmup("zero_data: true")), probe.pause_at("infer m/1")
     repo.load("m")
-    gate.wait_until_reached()
+    pause.wait_until_reached()
     with pytest.raises(sc.ModelUnavailable):
         ask(repo)
 

@@ -1,4 +1,4 @@
-"""Requests and answers are held to the model's config."""
+"""Requests and responses are checked against the model's config."""
 
 import numpy as np
 import pytest
@@ -211,7 +211,7 @@ def test_model_cannot_see_the_order_of_a_requests_inputs(serve_spied, spy, signa
         assert "".join(name[0] for name in spy.requests[-1].inputs) == order
 
 
-AWKWARD = {
+UNREADABLE = {
     "float8": lambda: torch.ones(2).to(torch.float8_e4m3fn),
     "sparse": lambda: torch.ones(2).to_sparse(),
     "nested": lambda: torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged),
@@ -221,7 +221,7 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize("signature", [echoing("TYPE_FP32"), ""], ids=["config", "none"])
-@pytest.mark.parametrize("make", AWKWARD.values(), ids=AWKWARD)
+@pytest.mark.parametrize("make", UNREADABLE.values(), ids=UNREADABLE)
 def test_tensor_that_no_backend_can_read_is_named(serve_spied, cache, signature, make):
     repo = serve_spied("response_cache { enable: true }", signature=signature, cache=cache)
     with pytest.raises(sc.InvalidRequest, match="input 'x'"):

@@ -15,18 +15,23 @@ log = logging.getLogger("servecore")
 
 
 class AgentChain:
-    """The agents of one load. It ends with `fail`, or when the last version it loaded is closed."""
+    """The agents of one load.
+
+    `load` is followed by either `fail` or `complete`. After `complete`, the chain lasts until
+    `close_version` has been called for every version that the load put into service.
+    """
 
     def __init__(self) -> None:
-        self._seen: list[tuple[str, Agent, AgentModel]] = []
+        self._started: list[tuple[str, Agent, AgentModel]] = []
         self._lock = threading.Lock()
         self._completed = False
-        self._open = self._unfinished = 0  # versions that have not begun, and not ended, closing
+        self._open = 0  # versions that have not begun to close
+        self._unfinished = 0  # versions that have not finished closing
 
     def load(
         self, name: str, config: Config, location: Path, find_agent: Callable[[str], Agent]
     ) -> Path:
-        """Run each `on_load`, and return the location that the last one left."""
+        """Call each agent's `on_load`, and return the folder that the backend should load."""
         entries = config.get("model_repository_agents", {}).get("agents", [])
         agents = [find_agent(entry.get("name", "")) for entry in entries]
         for entry, agent in zip(entries, agents, strict=True):
@@ -36,7 +41,7 @@ class AgentChain:
                 parameters=dict(entry.get("parameters", {})),
                 location=location,
             )
-            self._seen.append((entry["name"], agent, model))
+            self._started.append((entry["name"], agent, model))
             try:
                 if (moved := agent.on_load(model)) is not None:
                     location = Path(moved).absolute()
@@ -48,25 +53,29 @@ class AgentChain:
         return location
 
     def fail(self) -> None:
-        self._tell("on_load_fail", reversed(self._seen))
+        """Report a failed load to the agents whose `on_load` was called."""
+        self._call_hook("on_load_fail", reversed(self._started))
         self._remove_scratch()
 
     def complete(self, versions: int) -> None:
-        """The load has put this many versions into service."""
+        """Report that the load has put this many versions into service.
+
+        If it loaded none, because none had changed, the unload hooks run at once.
+        """
         self._completed, self._open, self._unfinished = True, versions or 1, versions or 1
-        self._tell("on_load_complete", reversed(self._seen))
+        self._call_hook("on_load_complete", reversed(self._started))
         if versions == 0:
             self.close_version(lambda: None)
 
     def close_version(self, finalise: Callable[[], None]) -> None:
-        """Finalise one version, inside the unload hooks if it is the last."""
+        """Call `finalise` for one version, between the unload hooks if it is the last one."""
         if not self._completed:
             return finalise()
         with self._lock:
             self._open -= 1
             is_last = self._open == 0
         if is_last:
-            self._tell("on_unload", self._seen)
+            self._call_hook("on_unload", self._started)
         try:
             finalise()
         finally:
@@ -74,10 +83,10 @@ class AgentChain:
                 self._unfinished -= 1
                 is_last = self._unfinished == 0
             if is_last:
-                self._tell("on_unload_complete", reversed(self._seen))
+                self._call_hook("on_unload_complete", reversed(self._started))
                 self._remove_scratch()
 
-    def _tell(self, hook: str, agents: Iterable[tuple[str, Agent, AgentModel]]) -> None:
+    def _call_hook(self, hook: str, agents: Iterable[tuple[str, Agent, AgentModel]]) -> None:
         for name, agent, model in agents:
             try:
                 getattr(agent, hook)(model)
@@ -85,8 +94,8 @@ class AgentChain:
                 log.exception("agent %r failed in %s for model %r", name, hook, model.name)
 
     def _remove_scratch(self) -> None:
-        for _, _, model in self._seen:
+        for _, _, model in self._started:
             for folder in model._scratch:
                 shutil.rmtree(folder, ignore_errors=True)
-                if folder.exists():  # it may hold decrypted weights
+                if folder.exists():  # Worth an error, since it may hold decrypted weights.
                     log.error("could not remove %s, a scratch folder of %r", folder, model.name)

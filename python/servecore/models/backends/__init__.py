@@ -1,1 +1,1 @@
-"""What runs a model's files."""
+"""Backends, which load and run a model's files, and the code that they share."""

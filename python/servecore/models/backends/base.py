@@ -13,27 +13,28 @@ Tensors = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class InstanceSpec:
-    """What one instance of one version is to load."""
+    """Everything that a backend needs to load one instance of one version of a model."""
 
     name: str
     version: int
     instance_name: str
-    location: Path  # the model's folder, after the last agent
-    file: Path  # in the version's folder; it exists, unless the backend has no `filenames`
+    location: Path  # the model's folder, or the folder that an agent returned instead
+    file: Path  # the model file; known to exist unless the backend has no `filenames`
     config: Config  # this instance's own copy
     settings: Mapping[str, str]  # the repository's `backend_config` for this backend
     gpu: int | None  # the CUDA device, or None for the CPU
 
 
 class Backend(abc.ABC):
-    """One loaded instance of a model. Making it loads the model, and it runs one request at a time.
+    """One loaded instance of a model. The constructor loads the model.
 
-    `config` starts as the spec's. A backend that can tell the model's inputs, outputs or
-    `max_batch_size` fills in those that are missing.
+    An instance is given one request at a time. `self.config` starts as `spec.config`. If the model
+    file declares inputs, outputs or a `max_batch_size` that the config lacks, the constructor may
+    add them.
     """
 
-    filenames: ClassVar[tuple[str, ...]] = ()  # tried in order, unless the config names one
-    takes_device_tensors = False  # if not, a request's CUDA tensors arrive as NumPy arrays
+    filenames: ClassVar[tuple[str, ...]] = ()  # tried in order, unless the config names a file
+    takes_device_tensors = False  # if False, CUDA inputs are copied to NumPy arrays first
 
     def __init__(self, spec: InstanceSpec) -> None:
         self.config = spec.config
@@ -47,11 +48,14 @@ class Backend(abc.ABC):
     def infer(
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
     ) -> Tensors:
-        """Return NumPy arrays or CUDA tensors that the caller may keep; leave the inputs unchanged.
+        """Run one request, and return its outputs as NumPy arrays or CUDA tensors.
 
-        Inputs fit the config; strings are object arrays of bytes. CUDA tensors, in and out, are
-        ordered on their library's current stream. `outputs` names what is wanted, and is empty
-        only if the config declares none and all are wanted.
+        The inputs have been checked against the config, and must not be modified. String inputs are
+        object arrays of bytes. The caller keeps the outputs, so their memory must not be reused.
+        Work on CUDA inputs and outputs is ordered on their library's current stream.
+
+        `outputs` names the outputs to return. It is empty only if the config declares no outputs
+        and the request names none; then return them all.
         """
 
     def close(self) -> None:  # noqa: B027

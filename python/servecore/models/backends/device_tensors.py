@@ -1,4 +1,4 @@
-"""What serving does to a CUDA tensor of PyTorch, CuPy or JAX, on the current stream."""
+"""Operations on the CUDA tensors of PyTorch, CuPy and JAX. All use the current stream."""
 
 import sys
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ def on_device(value: object) -> bool:
 
 
 def host_copies(tensors: Tensors) -> Tensors:
+    """Return `tensors` with each device tensor replaced by a NumPy copy."""
     return {name: gpu.to_host(x) if on_device(x) else x for name, x in tensors.items()}
 
 
@@ -24,7 +25,7 @@ def is_torch(value: object) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """Return a PyTorch parameter's tensor, and any other value as it is."""
+    """Unwrap a `torch.nn.Parameter` to an ordinary tensor. Return any other value unchanged."""
     if type(value) is not np.ndarray and is_torch(value):
         return value.detach() if type(value) is sys.modules["torch"].nn.Parameter else value
     return value
@@ -37,17 +38,17 @@ def is_dense(tensor: Any) -> bool:
 
 
 def exportable(tensor: Any) -> Any:
-    """Return a device tensor in a form that any consumer of DLPack can take."""
+    """Return a device tensor, or a copy of it, that any DLPack consumer can accept."""
     if is_torch(tensor):
         return tensor.detach()
-    # CuPy allows negative strides, on which PyTorch aborts the process.
+    # CuPy allows negative strides, which make PyTorch abort the process.
     if is_jax_array(tensor) or (tensor.flags.c_contiguous and min(tensor.strides, default=0) >= 0):
         return tensor
     return own_copy(tensor)
 
 
 def own_copy(tensor: Any) -> Any:
-    """Return a tensor that nothing else can write to."""
+    """Return a copy that nothing else can write to. A JAX array is immutable, so is not copied."""
     if is_jax_array(tensor):
         return tensor
     with gpu.device_context(tensor):
@@ -56,14 +57,14 @@ def own_copy(tensor: Any) -> Any:
 
 def to_dlpack(tensor: Any, stream: int | None, **options: Any) -> Any:
     tensor = exportable(tensor)
-    if stream is None:  # the consumer may read it on any stream
+    if stream is None:  # The consumer names no stream, so it may read on any.
         wait_for([tensor])
     with gpu.device_context(tensor):
         return tensor.__dlpack__(stream=stream, **options)
 
 
 def wait_for(values: Iterable[Any]) -> None:
-    """Return once the device tensors among `values` are finished."""
+    """Block until the kernels that write the device tensors among `values` have finished."""
     for tensor in filter(on_device, map(plain, values)):
         if is_jax_array(tensor):
             tensor.block_until_ready()

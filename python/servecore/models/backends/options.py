@@ -1,4 +1,4 @@
-"""A backend's options, from the repository's settings and the model's `parameters`."""
+"""Parses a backend's options, from the repository's settings and the model's `parameters`."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -9,23 +9,23 @@ from servecore.models.backends.base import InstanceSpec
 
 logger = logging.getLogger("servecore.models")
 
-Parser = Callable[[str], Any]  # raises ValueError, saying what it expected
+Parser = Callable[[str], Any]  # raises ValueError, whose message is the expected form
 
 
-def count(text: str) -> int:
+def parse_count(text: str) -> int:
     if not (text.isascii() and text.isdigit()):
         raise ValueError("a whole number, 0 or more")
     return int(text)
 
 
-def flag(text: str) -> bool:
+def parse_flag(text: str) -> bool:
     if text.lower() not in ("0", "1", "false", "true", "off", "on"):
         raise ValueError("0, 1, false or true")
     return text.lower() in ("1", "true", "on")
 
 
-def choice(*values: str) -> Parser:
-    """Return a parser for Triton's way of choosing: by position, from 0."""
+def choice_parser(*values: str) -> Parser:
+    """Return a parser that selects a value by its index, from "0", as Triton's options do."""
 
     def parse(text: str) -> str:
         if text not in map(str, range(len(values))):
@@ -50,7 +50,7 @@ def read_options(backend: str, spec: InstanceSpec, known: Mapping[str, Parser]) 
         if key in known:
             given.append(("parameter", key, value.get("string_value", "")))
         else:
-            # Parameters are free-form: they may be there for a client.
+            # Only warn: parameters are free-form, and this one may be meant for a client.
             logger.warning("%s: the %s backend ignores the parameter %r", spec.name, backend, key)
     options = {}
     for kind, key, value in given:

@@ -1,4 +1,4 @@
-"""Between NumPy and PyTorch, bfloat16 included."""
+"""Converts between NumPy arrays and PyTorch tensors, including bfloat16."""
 
 import importlib
 import sys
@@ -20,7 +20,7 @@ def import_torch() -> Any:
 
 
 def to_torch(torch: Any, array: NDArray[Any]) -> Any:
-    """Return a tensor with memory of its own."""
+    """Copy an array into a new CPU tensor."""
     array = np.array(array, order="C")
     if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -28,7 +28,7 @@ def to_torch(torch: Any, array: NDArray[Any]) -> Any:
 
 
 def from_torch(tensor: Any) -> NDArray[Any]:
-    """Return an array with memory of its own, from a tensor on any device."""
+    """Copy a tensor on any device into a new array."""
     return np.array(view_of(tensor), order="C")
 
 

@@ -1,4 +1,4 @@
-"""Triton's model configuration, read and written by protobuf, which is imported on first use."""
+"""Reads and writes Triton's model configuration. Imports protobuf on first use."""
 
 from servecore.models.config.formats import (
     format_config,

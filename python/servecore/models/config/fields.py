@@ -1,7 +1,8 @@
-"""The fields of Triton's ModelConfig, as a table.
+"""The messages and enums of Triton's model_config.proto, as tables that `schema.py` compiles.
 
-A field is `NUMBER NAME TYPE`, then the name of its oneof if it is in one. `T[]` is repeated and
-`K>V` is a map. A type is looked up from its message outwards, as in a .proto file.
+A field is written `NUMBER NAME TYPE`, followed by the name of its oneof if it belongs to one. `T[]`
+is a repeated field and `K>V` is a map. As in a .proto file, a type's name is looked up in the
+enclosing message first, and then in each outer scope.
 """
 
 # The values of each enum, numbered from zero.
@@ -24,7 +25,7 @@ ENUMS = {
         CONTROL_SEQUENCE_CORRID""",
 }
 
-# A message comes before those nested in it.
+# A message must be listed before the messages nested in it.
 MESSAGES = {
     "ModelConfig": """
         1 name string, 2 platform string, 3 version_policy ModelVersionPolicy,

@@ -1,4 +1,4 @@
-"""Turns pbtxt, JSON and dicts into one normal form, and that into pbtxt."""
+"""Converts a config between pbtxt, JSON and dicts, checking it against Triton's schema."""
 
 import difflib
 import io
@@ -19,10 +19,11 @@ _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(\w+)"
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a config.pbtxt, or the one in a model's folder, as Triton's JSON has it.
+    """Read a config.pbtxt, given its path or its model's folder, as a dict.
 
-    Fields keep their names and are left out at their defaults. Enums and 64-bit integers are strs.
-    Raises InvalidConfig, with the file and line.
+    The dict follows protobuf's JSON mapping, with the field names of the .proto file: fields at
+    their default values are left out, and enums and 64-bit integers are strs. Raises InvalidConfig,
+    naming the file and line.
     """
     file = Path(path)
     try:
@@ -38,7 +39,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def parse_config(config: Mapping[str, Any] | str) -> dict[str, Any]:
-    """Check a dict, JSON text or pbtxt text, and return it in the form that `read_config` does."""
+    """Check a dict, JSON text or pbtxt text, and return a dict like `read_config`'s."""
     return _to_dict(_to_message(config))
 
 
@@ -51,15 +52,19 @@ def format_config(config: Mapping[str, Any] | str) -> str:
 
 
 def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a config as Triton's HTTP API has it: with every plain field, and ints as numbers."""
-    return _spelt_out(_to_message(config))
+    """Return a config in the form that Triton's HTTP API reports.
+
+    Fields at their default values are included, and 64-bit integers are numbers. Messages that are
+    not set are still left out.
+    """
+    return _to_dict_with_defaults(_to_message(config))
 
 
-def _spelt_out(message: Any) -> dict[str, Any]:
+def _to_dict_with_defaults(message: Any) -> dict[str, Any]:
     def plain(field: Any, value: Any) -> Any:
         if field.enum_type and value in field.enum_type.values_by_number:
             return field.enum_type.values_by_number[value].name
-        return _spelt_out(value) if field.message_type else value
+        return _to_dict_with_defaults(value) if field.message_type else value
 
     found: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
@@ -67,7 +72,7 @@ def _spelt_out(message: Any) -> dict[str, Any]:
         if field.message_type and field.message_type.GetOptions().map_entry:
             item = field.message_type.fields_by_name["value"]
             found[field.name] = {str(key): plain(item, value[key]) for key in sorted(value)}
-        elif field.default_value == []:  # So it is repeated.
+        elif field.default_value == []:  # a repeated field
             found[field.name] = [plain(field, item) for item in value]
         elif not field.has_presence or message.HasField(field.name):
             found[field.name] = plain(field, value)
@@ -112,7 +117,7 @@ def _from_json(text: str) -> Any:
     try:
         _check_nesting(json.loads(text), protobuf.model_config.DESCRIPTOR, "ModelConfig")
         return protobuf.json_format.Parse(text, protobuf.model_config())
-    # Older protobufs let some values of the wrong type through to Python's own errors.
+    # Older releases of protobuf raise TypeError or ValueError for some values of the wrong type.
     except (protobuf.json_format.ParseError, TypeError, ValueError) as error:
         raise InvalidConfig(f"config: {_explain(str(error))}") from None
     except RecursionError:
@@ -120,7 +125,10 @@ def _from_json(text: str) -> Any:
 
 
 def _check_nesting(value: object, message: Any, where: str) -> None:
-    """Refuse anything but a dict for a message. Protobuf would take a str's letters for fields."""
+    """Raise TypeError if a message is given as anything but a dict.
+
+    Given a str, protobuf would take each letter for a field name, and report a misleading error.
+    """
     if not isinstance(value, dict):
         names = ", ".join(field.name for field in message.fields) or "none"
         raise TypeError(f"{where} must be a dict (its fields: {names}), not {value!r}")
@@ -134,10 +142,10 @@ def _check_nesting(value: object, message: Any, where: str) -> None:
             if inner is None or not isinstance(child, dict):
                 continue
             children = {f"[{key!r}]": item for key, item in child.items()}
-        elif isinstance(child, list) and field.default_value == []:  # So it is repeated.
+        elif isinstance(child, list) and field.default_value == []:  # a repeated field
             children = {f"[{index}]": item for index, item in enumerate(child)}
-        for place, item in children.items():
-            _check_nesting(item, inner, f"{where}.{field.name}{place}")
+        for subscript, item in children.items():
+            _check_nesting(item, inner, f"{where}.{field.name}{subscript}")
 
 
 def _from_pbtxt(text: str, source: str) -> Any:

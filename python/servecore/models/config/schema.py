@@ -1,6 +1,7 @@
-"""Builds the ModelConfig class from the table, so that no generated code pins protobuf.
+"""Builds the ModelConfig protobuf class at run time, from the tables in `fields.py`.
 
-The pool is private: the same names in the default pool would clash with tritonclient's.
+Generated code would tie the package to particular versions of protobuf. The class has a private
+descriptor pool, because tritonclient registers the same names in the default pool.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ from servecore.models.config.fields import ENUMS, MESSAGES
 
 PACKAGE = "inference"
 
-_building = threading.Lock()
+_build_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -26,7 +27,7 @@ class Schema:
 
 
 def schema() -> Schema:
-    with _building:
+    with _build_lock:
         return _build()
 
 

@@ -1,30 +1,31 @@
-"""Which parts of a config we act on, which we pass over, and which we must refuse."""
+"""Sorts a config's fields into those that are supported, ignored with a warning, or refused."""
 
 from servecore.errors import InvalidConfig
 from servecore.models.config.types import Config, is_ensemble
 
-_TENSOR = {"name", "data_type", "dims", "reshape"}
+_TENSOR_FIELDS = {"name", "data_type", "dims", "reshape"}
 
-# Each field that we act on, with the parts of it that we do if that is not all of them.
-_HONOURED: dict[str, set[str] | None] = {
+# Each supported field, mapped to its supported subfields, or to None if all are supported.
+_SUPPORTED: dict[str, set[str] | None] = {
     **dict.fromkeys(("name", "platform", "backend", "version_policy", "max_batch_size")),
     **dict.fromkeys(("default_model_filename", "model_warmup", "parameters", "response_cache")),
     **dict.fromkeys(("model_repository_agents", "model_transaction_policy")),
     "ensemble_scheduling": None,
-    "input": _TENSOR | {"optional"},
-    "output": _TENSOR,
+    "input": _TENSOR_FIELDS | {"optional"},
+    "output": _TENSOR_FIELDS,
     "instance_group": {"name", "kind", "count", "gpus", "host_policy"},
 }
 
-# To pass over one of these would change what a request means.
+# Ignoring one of these would change what a request means, so they fail the load.
 _REFUSED = ("sequence_batching", "batch_input", "batch_output")
 
 
 class ConfigWarning(UserWarning):
-    """A config has a valid field that has no effect here."""
+    """A config has a field that is valid for Triton, but that servecore ignores."""
 
 
 def check_supported(name: str, config: Config) -> None:
+    """Raise InvalidConfig if the config names another model, or uses a refused field."""
     if config.get("name", name) != name:
         raise InvalidConfig(f"the config's name is {config['name']!r}, but its folder is {name!r}")
     refused = [field for field in _REFUSED if field in config]
@@ -43,12 +44,13 @@ def check_supported(name: str, config: Config) -> None:
 
 
 def fields_without_effect(config: Config, backend: str) -> set[str]:
-    found = config.keys() - _HONOURED.keys() - {"optimization"}
+    """Return the ignored fields that the config sets, such as "instance_group.passive"."""
+    found = config.keys() - _SUPPORTED.keys() - {"optimization"}
     if is_ensemble(config):
         found |= config.keys() & {"backend", "instance_group", "model_warmup", "parameters"}
     applied = {"graph"} if backend == "onnxruntime" else set()
     found |= {f"optimization.{part}" for part in config.get("optimization", {}).keys() - applied}
-    for field, parts in _HONOURED.items():
+    for field, parts in _SUPPORTED.items():
         if parts is not None:
             found |= {
                 f"{field}.{part}"

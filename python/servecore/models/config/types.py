@@ -1,4 +1,4 @@
-"""The form in which configs are passed around."""
+"""The type of a parsed config."""
 
 from typing import Any
 

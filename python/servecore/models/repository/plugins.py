@@ -1,4 +1,4 @@
-"""Finds agents and backends by name: among those passed in, the built-in ones, or entry points."""
+"""Finds agents and backends by name."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from servecore.models.agents.base import Agent
 from servecore.models.backends.base import Backend
 from servecore.models.config.types import Config
 
-# By name, so that a backend is imported only if a model uses it.
+# These are strings, so that a backend is imported only if a model uses it.
 _BUILT_IN = {
     "agents": {"checksum": "servecore.models.agents.checksum:Checksum"},
     "backends": {
@@ -24,6 +24,8 @@ _SUFFIXES = {".onnx": "onnxruntime", ".pt2": "pytorch", ".pt": "pytorch", ".py":
 
 
 class Plugins:
+    """Looks among those passed to the repository, then the built-in ones, then entry points."""
+
     def __init__(self, agents: Mapping[str, Agent], backends: Mapping[str, type[Backend]]) -> None:
         self._agents = {name: _as_agent(name, agent) for name, agent in agents.items()}
         self._backends = {name: _as_backend(name, found) for name, found in backends.items()}
@@ -40,7 +42,7 @@ class Plugins:
 
 
 def backend_name(config: Config, version_folder: Path) -> str:
-    """Return the backend that the config names, or else the one that the files suggest."""
+    """Return the backend that the config names, or else infer it from the model's file name."""
     if platform := config.get("platform"):
         return str(config.get("backend") or _PLATFORMS.get(platform, platform))
     if "backend" in config:

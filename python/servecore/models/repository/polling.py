@@ -1,4 +1,9 @@
-"""Watches a repository, and asks for a load when a model's files have changed and settled."""
+"""Polls a repository's folder, and loads or unloads models as their files change.
+
+A file has settled once two consecutive polls find it unchanged. Only settled files are loaded, so
+that a model is not read while it is being copied. The exception is a version that matches its
+manifest, which is known to be complete.
+"""
 
 import dataclasses
 import logging
@@ -15,28 +20,35 @@ from servecore.models.lifecycle.supervisor import Supervisor
 
 log = logging.getLogger("servecore")
 
-# We cannot see who writes a file. After this many loads in a row during which the folder was
-# written to, we take it to be the model itself.
-_MOST_DISTURBED_LOADS = 3
+# Polling cannot tell who wrote a file. If a model's folder is written to during this many
+# consecutive loads, the writer is assumed to be the model itself.
+_MAX_LOADS_WITH_WRITES = 3
 
 
 def model_names(root: Path) -> list[str]:
-    """Raises OSError if the repository cannot be read."""
+    """Return the names of a repository's models. Raises OSError if it cannot be read."""
     with os.scandir(root) as entries:
         return sorted(e.name for e in entries if e.is_dir() and not e.name.startswith("."))
 
 
 @dataclasses.dataclass(slots=True)
-class _Watched:
-    seen: Snapshot | None = None  # at the last poll; None if the folder was not there
-    tried: Snapshot | None = None  # by the last load, whether or not it succeeded
+class _WatchedModel:
+    seen: Snapshot | None = None  # the files at the last poll; None if the folder was missing
+    tried: Snapshot | None = None  # the files of the last load, whether or not it succeeded
     load: Future[None] | None = None
-    loading: bool = False  # until the load's effect on the folder has been noted
-    disturbed: int = 0  # loads in a row during which the folder was written to
-    written: frozenset[FileStamp] = frozenset()  # during the last of those
+    loading: bool = False  # True until the last load has ended and been checked for writes
+    loads_with_writes: int = 0  # consecutive loads during which the folder was written to
+    written: frozenset[FileStamp] = frozenset()  # the files written during the last load
 
 
 class Poller:
+    """Polls `root` every `seconds`, on a thread of its own.
+
+    `load(name, files, on_rewritten)` starts a load of the files in a snapshot. If agents work in
+    place, the load calls `on_rewritten` with the resulting snapshot, so that their writes do not
+    trigger another load.
+    """
+
     def __init__(
         self,
         root: Path,
@@ -45,16 +57,18 @@ class Poller:
         models: Supervisor,
     ) -> None:
         self._root, self._seconds, self._load, self._models = root, seconds, load, models
-        self._watched: dict[str, _Watched] = {}
+        self._watched: dict[str, _WatchedModel] = {}
         self._unreadable: set[Path] = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="servecore-poll", daemon=True)
 
     def start(self, names: list[str]) -> list[Future[None]]:
-        """Load these models as they are now, and begin to poll."""
+        """Load these models without waiting for their files to settle, and start polling."""
         for name in names:
             if files := self._snapshot(name):
-                self._try(name, self._watched.setdefault(name, _Watched(seen=files)), files)
+                self._start_load(
+                    name, self._watched.setdefault(name, _WatchedModel(seen=files)), files
+                )
         loads = [watched.load for watched in self._watched.values() if watched.load]
         self._thread.start()
         return loads
@@ -82,8 +96,8 @@ class Poller:
         try:
             names = model_names(self._root)
         except OSError as error:
-            self._report(self._root, error)
-            # A load may have failed only because of this, so it gets another try.
+            self._log_unreadable(self._root, error)
+            # A load may have failed only because the repository is unreadable, so retry it later.
             for watched in self._watched.values():
                 if watched.load and (not watched.load.done() or watched.load.exception()):
                     watched.tried = None
@@ -94,39 +108,41 @@ class Poller:
             if name in self._watched and self._watched[name].seen is None:
                 del self._watched[name]
                 self._models.unload(name)
-            else:  # it may be in the middle of being replaced
-                self._watched.setdefault(name, _Watched()).seen = None
+            else:  # Wait for one more poll, since the folder may be about to be replaced.
+                self._watched.setdefault(name, _WatchedModel()).seen = None
         for name in names:
             if files := self._snapshot(name):
-                self._consider(name, files, set(serving.get(name, ())))
+                self._load_if_settled(name, files, set(serving.get(name, ())))
 
-    def _consider(self, name: str, files: Snapshot, served: set[int]) -> None:
-        watched = self._watched.setdefault(name, _Watched())
+    def _load_if_settled(self, name: str, files: Snapshot, served: set[int]) -> None:
+        watched = self._watched.setdefault(name, _WatchedModel())
         before, watched.seen = watched.seen or Snapshot((), (), {}), files
         if watched.loading or files == watched.tried:
             return
         changing = {v for v, stamps in files.versions.items() if before.versions.get(v) != stamps}
         published = {v for v in changing if _matches_manifest(self._root / name / str(v))}
         changing -= published
-        # A publisher writes the config whole, along with its version.
+        # Wait for shared files and the config to settle. A config that changes along with a
+        # published version need not wait, since a publisher replaces it atomically.
         if files.shared != before.shared or (files.config != before.config and not published):
             return
-        # A served version that is being rewritten, or has just gone, may be back. Others can wait.
+        # Wait for a served version that is changing or has just vanished, since loading now would
+        # retire it. Any other version that is changing is left out of this load.
         gone = set() if published else before.versions.keys() - files.versions.keys()
         if served & (changing | gone):
             return
         settled = files.only(files.versions.keys() - changing)
         if settled != watched.tried and (settled.versions or files == before):
-            self._try(name, watched, settled)
+            self._start_load(name, watched, settled)
 
-    def _try(self, name: str, watched: _Watched, files: Snapshot) -> None:
+    def _start_load(self, name: str, watched: _WatchedModel, files: Snapshot) -> None:
         watched.tried = files
         watched.load = self._load(name, files, partial(setattr, watched, "tried"))
         watched.loading = True
-        watched.load.add_done_callback(lambda _: self._note_writes(name, watched))
+        watched.load.add_done_callback(lambda _: self._check_for_writes(name, watched))
 
-    def _note_writes(self, name: str, watched: _Watched) -> None:
-        """Stop a model that writes into its own folder from setting off one load after another."""
+    def _check_for_writes(self, name: str, watched: _WatchedModel) -> None:
+        """After a load, detect a model that writes into its own folder and so reloads for ever."""
         try:
             if (tried := watched.tried) is None:
                 return
@@ -135,12 +151,12 @@ class Poller:
             written = frozenset(now.stamps()) - set(tried.stamps())
             left_out = set(on_disk.stamps()) - set(now.stamps())
             if not written and watched.written & left_out:
-                return  # this load passed over the version in question, which had not settled
+                return  # The written version had not settled and was not loaded, so keep the count.
             watched.written = written
-            watched.disturbed = watched.disturbed + 1 if written else 0
-            if watched.disturbed == _MOST_DISTURBED_LOADS:
+            watched.loads_with_writes = watched.loads_with_writes + 1 if written else 0
+            if watched.loads_with_writes == _MAX_LOADS_WITH_WRITES:
                 watched.tried = dataclasses.replace(now, versions=tried.versions | now.versions)
-                watched.disturbed = 0
+                watched.loads_with_writes = 0
                 log.error(
                     "model %r seems to write %s as it loads, so it is not loaded again until its "
                     "files next change. A model must not write into its own folder",
@@ -157,12 +173,12 @@ class Poller:
         try:
             files = snapshot(folder)
         except OSError as error:
-            self._report(folder, error)
+            self._log_unreadable(folder, error)
             return None
         self._unreadable.discard(folder)
         return files
 
-    def _report(self, folder: Path, error: OSError) -> None:
+    def _log_unreadable(self, folder: Path, error: OSError) -> None:
         if folder not in self._unreadable:
             self._unreadable.add(folder)
             log.error("cannot read %s, so what is loaded stays as it is: %s", folder, error)

@@ -1,4 +1,4 @@
-"""Publishes tensors as a model's next version, with a config that has been checked."""
+"""`publish`: writes tensors and files as a model's next version."""
 
 import os
 from collections.abc import Mapping
@@ -20,11 +20,12 @@ def publish(
     config: Mapping[str, Any] | StrPath | None = None,
     keep: int | None = None,
 ) -> int:
-    """Write a model's next version, which appears whole or not at all, and return its number.
+    """Write a model's next version atomically, and return its number.
 
-    `tensors`, from NumPy or PyTorch, go in model.safetensors. `files` maps a name within the
-    version to a file, a folder or bytes. `config` is a dict, text or a Path, and replaces the
-    model's config.pbtxt. `keep` prunes published versions down to that many, counting this one.
+    `tensors`, from NumPy or PyTorch, are saved as model.safetensors. `files` maps a path within the
+    version to bytes, or to a file or folder to copy. `config` (a dict, JSON or pbtxt text, or a
+    Path) is checked, and replaces the model's config.pbtxt. With `keep`, only that many published
+    versions remain, counting the new one.
     """
     artifacts.check_name(name)
     checked = None if config is None else _check_config(config, name)

@@ -1,4 +1,4 @@
-"""A model's files that came with a load, and are not in the repository."""
+"""Model files that are passed to `Repository.load` instead of being read from the repository."""
 
 import os
 import shutil
@@ -12,7 +12,10 @@ from servecore.models.files import confined
 
 
 class Upload:
-    """A temporary folder, which lasts for as long as any version loaded from it."""
+    """The files in a temporary folder, which is deleted when this object is garbage collected.
+
+    Each version loaded from the folder must keep a reference to this object.
+    """
 
     def __init__(self, name: str, files: Mapping[str, bytes]) -> None:
         root = tempfile.mkdtemp(prefix="servecore-upload-")
@@ -28,6 +31,6 @@ class Upload:
                 raise InvalidRequest(f"cannot write the file {relative!r}: {cause}") from None
 
 
-def _remove(root: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child inherits the finaliser
+def _remove(root: str, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A forked child must not delete its parent's folder.
         shutil.rmtree(root, ignore_errors=True)

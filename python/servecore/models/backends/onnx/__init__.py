@@ -12,35 +12,42 @@ import numpy as np
 from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
 from servecore.extras import require
 from servecore.models.backends.base import Backend, InstanceSpec, Tensors
-from servecore.models.backends.onnx.file_scan import mapped, read_outline
-from servecore.models.backends.onnx.graph import read_ports, reconcile
-from servecore.models.backends.options import Parser, choice, count, flag, logger, read_options
+from servecore.models.backends.onnx.file_scan import mapped, scan_file
+from servecore.models.backends.onnx.graph import read_graph_tensors, reconcile
+from servecore.models.backends.options import (
+    Parser,
+    choice_parser,
+    logger,
+    parse_count,
+    parse_flag,
+    read_options,
+)
 from servecore.models.backends.strings import as_bytes, as_text
 from servecore.models.config.datatypes import data_type_of, numpy_dtype
 from servecore.models.config.types import Config
 
 _CUDA = "CUDAExecutionProvider"
 _ONNX_BFLOAT16 = 16
-_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+_ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _SESSION_FLAGS = (
     "session.intra_op.allow_spinning",
     "session.inter_op.allow_spinning",
     "session.use_device_allocator_for_initializers",
 )
 _CUDA_OPTIONS: dict[str, Parser] = {
-    "cudnn_conv_algo_search": choice("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
-    "gpu_mem_limit": count,
-    "arena_extend_strategy": choice("kNextPowerOfTwo", "kSameAsRequested"),
-    "do_copy_in_default_stream": lambda text: int(flag(text)),
+    "cudnn_conv_algo_search": choice_parser("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
+    "gpu_mem_limit": parse_count,
+    "arena_extend_strategy": choice_parser("kNextPowerOfTwo", "kSameAsRequested"),
+    "do_copy_in_default_stream": lambda text: int(parse_flag(text)),
 }
 _OPTIONS: dict[str, Parser] = {
-    "intra_op_thread_count": count,
-    "inter_op_thread_count": count,
-    "execution_mode": choice("ORT_SEQUENTIAL", "ORT_PARALLEL"),
-    "enable_mem_arena": flag,
-    "enable_mem_pattern": flag,
-    _SHRINKAGE: str,
-    **dict.fromkeys(_SESSION_FLAGS, flag),
+    "intra_op_thread_count": parse_count,
+    "inter_op_thread_count": parse_count,
+    "execution_mode": choice_parser("ORT_SEQUENTIAL", "ORT_PARALLEL"),
+    "enable_mem_arena": parse_flag,
+    "enable_mem_pattern": parse_flag,
+    _ARENA_SHRINKAGE: str,
+    **dict.fromkeys(_SESSION_FLAGS, parse_flag),
     **_CUDA_OPTIONS,
 }
 _GRAPH_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
@@ -59,28 +66,30 @@ class OnnxBackend(Backend):
         if not path.is_file():
             raise InvalidConfig(f"{spec.file} is a folder, so it must hold a model.onnx")
         providers = _providers(ort, options, spec.gpu)
-        outline = read_outline(path)
+        scan = scan_file(path)
         self._session = _open_session(
             ort,
             path,
-            outline.weight_files,
+            scan.weight_files,
             providers,
             lambda: _session_options(ort, options, spec.config),
         )
-        # Left alone, ONNX Runtime moves to the CPU when CUDA fails, at load or in a run.
+        # By default, ONNX Runtime falls back to the CPU if CUDA fails, at load or during a run.
         self._session.disable_fallback()
         if spec.gpu is not None and _CUDA not in self._session.get_providers():
             raise InvalidConfig(f"ONNX Runtime could not start CUDA on GPU {spec.gpu}; see its log")
         self._run_options = None
-        if _SHRINKAGE in options:
+        if _ARENA_SHRINKAGE in options:
             self._run_options = ort.RunOptions()
-            self._run_options.add_run_config_entry(_SHRINKAGE, options[_SHRINKAGE])
+            self._run_options.add_run_config_entry(_ARENA_SHRINKAGE, options[_ARENA_SHRINKAGE])
 
-        self._inputs, outputs = read_ports(self._session, outline.scalars)
+        self._inputs, outputs = read_graph_tensors(self._session, scan.scalars)
         reconcile(self.config, "input", self._inputs)
         reconcile(self.config, "output", outputs)
-        self._outputs = {name: port.data_type for name, port in outputs.items() if port.data_type}
-        self._required = [name for name, port in self._inputs.items() if not port.optional]
+        self._outputs = {
+            name: tensor.data_type for name, tensor in outputs.items() if tensor.data_type
+        }
+        self._required = [name for name, tensor in self._inputs.items() if not tensor.optional]
 
     @classmethod
     def prefers_gpu(cls) -> bool:
@@ -90,7 +99,7 @@ class OnnxBackend(Backend):
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
     ) -> Tensors:
         names = list(outputs or self._outputs)
-        self._check(inputs, names)
+        self._check_request(inputs, names)
         feed = {name: self._to_onnx(name, array) for name, array in inputs.items()}
         try:
             if any(self._outputs[name] == "TYPE_BF16" for name in names):
@@ -110,8 +119,12 @@ class OnnxBackend(Backend):
     def close(self) -> None:
         self._session = None
 
-    def _check(self, inputs: Tensors, outputs: list[str]) -> None:
-        """Check what the repository cannot when unknown ranks keep tensors out of the config."""
+    def _check_request(self, inputs: Tensors, outputs: list[str]) -> None:
+        """Check a request against the graph.
+
+        The repository checks requests against the config, but a config cannot declare a tensor of
+        unknown rank, so it may have no inputs or no outputs to check against.
+        """
         for side, names, known in (
             ("input", inputs, self._inputs),
             ("output", outputs, self._outputs),
@@ -131,7 +144,7 @@ class OnnxBackend(Backend):
     def _to_onnx(self, name: str, array: Any) -> Any:
         data_type = self._inputs[name].data_type
         if data_type == "TYPE_STRING":
-            return as_text(name, array)  # it would take the repr of bytes
+            return as_text(name, array)  # ONNX Runtime would call str() on bytes.
         if data_type == "TYPE_BF16":
             bits = np.asarray(array, order="C").view(np.uint16)
             return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
@@ -158,7 +171,8 @@ class OnnxBackend(Backend):
 
 def _session_options(ort: Any, options: Mapping[str, Any], config: Config) -> Any:
     session = ort.SessionOptions()
-    # With no count, ONNX Runtime pins a thread to every core, whatever this thread's affinity.
+    # Given a count of 0, ONNX Runtime pins a thread to every core of the machine, ignoring this
+    # thread's CPU affinity.
     cpus = len(os.sched_getaffinity(0))
     default_threads = cpus if cpus < (os.cpu_count() or 0) else 0
     session.intra_op_num_threads = options.get("intra_op_thread_count") or default_threads
@@ -180,9 +194,10 @@ def _session_options(ort: Any, options: Mapping[str, Any], config: Config) -> An
 def _open_session(
     ort: Any, path: Path, weights: set[str], providers: list[Any], new_options: Callable[[], Any]
 ) -> Any:
-    """Load a graph, with a copy of its external weights if ONNX Runtime can make one.
+    """Load a graph, copying its external weights into memory if ONNX Runtime can.
 
-    Left alone it keeps their files mapped, and overwriting one changes a loaded model's answers.
+    By default, ONNX Runtime keeps the weight files memory-mapped, so overwriting one would change
+    the answers of a loaded model.
     """
 
     def open_with(options: Any) -> Any:
@@ -200,7 +215,7 @@ def _open_session(
             options = new_options()
             options.add_external_initializers_from_files_in_memory(names, views, [*map(len, views)])
             return open_with(options)
-    except Exception as error:  # too old a release, or a tensor of over 2 GiB, say
+    except Exception as error:  # for example, an old release, or a tensor of over 2 GiB
         reason = str(error)
     session = open_with(new_options())
     logger.warning("%s keeps its weights mapped, so do not overwrite them: %s", path, reason)

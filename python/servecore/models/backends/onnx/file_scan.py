@@ -1,4 +1,7 @@
-"""What ONNX Runtime does not tell about a file, read without the onnx package or the weights."""
+"""Reads two facts from an ONNX file that ONNX Runtime does not report.
+
+The protobuf wire format is walked directly, which needs no `onnx` package and skips the weights.
+"""
 
 import dataclasses
 import mmap
@@ -7,9 +10,10 @@ from pathlib import Path
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Outline:
-    scalars: set[str]  # ONNX Runtime reports [] for both a scalar and an unknown rank
-    weight_files: set[str]  # the graph's external data
+class FileScan:
+    # Inputs and outputs of rank 0. ONNX Runtime reports their shape, and an unknown rank, as [].
+    scalars: set[str]
+    weight_files: set[str]  # the files that hold the graph's external data
 
 
 def mapped(path: Path) -> mmap.mmap:
@@ -17,56 +21,56 @@ def mapped(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def read_outline(path: Path) -> Outline:
+def scan_file(path: Path) -> FileScan:
     try:
         with mapped(path) as data:
-            return _outline(data)
-    except (IndexError, ValueError):  # ONNX Runtime's own format, or damage that it will report
-        return Outline(set(), set())
+            return _scan(data)
+    except (IndexError, ValueError):  # in ORT format, or damaged, which ONNX Runtime will report
+        return FileScan(set(), set())
 
 
-def _outline(data: mmap.mmap) -> Outline:
+def _scan(data: mmap.mmap) -> FileScan:
     whole = slice(0, len(data))
     scalars = {
         data[name].decode()
         for field in (11, 12)
-        for value in _descend(data, whole, 7, field)  # model.graph.input, then .output
-        for shape in _descend(data, value, 2, 1, 2)  # .type.tensor_type.shape
+        for value in _find_fields(data, whole, 7, field)  # model.graph.input, then .output
+        for shape in _find_fields(data, value, 2, 1, 2)  # .type.tensor_type.shape
         if shape.start == shape.stop
-        for name in _descend(data, value, 1)
+        for name in _find_fields(data, value, 1)
     }
     weight_files = {
         data[value].decode()
-        for entry in _descend(data, whole, 7, 5, 13)  # model.graph.initializer.external_data
-        for key in _descend(data, entry, 1)
+        for entry in _find_fields(data, whole, 7, 5, 13)  # model.graph.initializer.external_data
+        for key in _find_fields(data, entry, 1)
         if data[key] == b"location"
-        for value in _descend(data, entry, 2)
+        for value in _find_fields(data, entry, 2)
     }
-    return Outline(scalars, weight_files)
+    return FileScan(scalars, weight_files)
 
 
-def _descend(data: mmap.mmap, message: slice, field: int, *deeper: int) -> Iterator[slice]:
-    """Yield where each value lies, at a path of field numbers inside a protocol buffer."""
-    at = message.start
-    while at < message.stop:
-        tag, at = _varint(data, at)
+def _find_fields(data: mmap.mmap, message: slice, field: int, *deeper: int) -> Iterator[slice]:
+    """Yield the byte range of each length-delimited value at a path of field numbers."""
+    offset = message.start
+    while offset < message.stop:
+        tag, offset = _varint(data, offset)
         if tag < 8:
             raise ValueError("not a protocol buffer")
         if tag & 7 == 0:
-            _, at = _varint(data, at)
+            _, offset = _varint(data, offset)
         elif tag & 7 == 2:
-            size, at = _varint(data, at)
+            size, offset = _varint(data, offset)
             if tag >> 3 == field:
-                value = slice(at, at + size)
-                yield from _descend(data, value, *deeper) if deeper else [value]
-            at += size
+                value = slice(offset, offset + size)
+                yield from _find_fields(data, value, *deeper) if deeper else [value]
+            offset += size
         else:
-            at += 8 if tag & 7 == 1 else 4
+            offset += 8 if tag & 7 == 1 else 4
 
 
-def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
+def _varint(data: mmap.mmap, offset: int) -> tuple[int, int]:
     value = shift = 0
-    while data[at] & 0x80:
-        value |= (data[at] & 0x7F) << shift
-        at, shift = at + 1, shift + 7
-    return value | data[at] << shift, at + 1
+    while data[offset] & 0x80:
+        value |= (data[offset] & 0x7F) << shift
+        offset, shift = offset + 1, shift + 7
+    return value | data[offset] << shift, offset + 1

@@ -1,4 +1,4 @@
-"""What an ONNX graph takes and gives, and how that completes or contradicts a config."""
+"""Reads an ONNX graph's inputs and outputs, and checks and completes a config from them."""
 
 import dataclasses
 import re
@@ -21,24 +21,26 @@ _DATA_TYPES = {
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Port:
+class GraphTensor:
     """One input or output of a graph."""
 
     onnx_type: str
-    data_type: str | None  # None for what is not a tensor that Triton has a name for
-    shape: list[int] | None  # -1 where any size will do; None if the rank is unknown
+    data_type: str | None  # None unless it is a tensor with a Triton data type
+    shape: list[int] | None  # -1 for a variable dimension; None if the rank is unknown
     optional: bool
 
 
-def read_ports(session: Any, scalars: set[str]) -> tuple[dict[str, Port], dict[str, Port]]:
-    """Return a session's inputs and outputs. An initializer that can be fed is optional."""
+def read_graph_tensors(
+    session: Any, scalars: set[str]
+) -> tuple[dict[str, GraphTensor], dict[str, GraphTensor]]:
+    """Return a session's inputs and outputs. Overridable initializers count as optional inputs."""
     inputs, outputs = session.get_inputs(), session.get_outputs()
     defaults = session.get_overridable_initializers()
 
-    def port(node: Any, *, optional: bool = False) -> Port:
+    def describe(node: Any, *, optional: bool = False) -> GraphTensor:
         match = re.fullmatch(r"(optional\()?tensor\((\w+)\)+", node.type)
         shape = [size if isinstance(size, int) and size >= 0 else -1 for size in node.shape]
-        return Port(
+        return GraphTensor(
             node.type,
             _DATA_TYPES.get(match[2]) if match else None,
             shape if shape or node.name in scalars else None,
@@ -46,76 +48,78 @@ def read_ports(session: Any, scalars: set[str]) -> tuple[dict[str, Port], dict[s
         )
 
     return (
-        {node.name: port(node) for node in inputs}
-        | {node.name: port(node, optional=True) for node in defaults},
-        {node.name: port(node) for node in outputs},
+        {node.name: describe(node) for node in inputs}
+        | {node.name: describe(node, optional=True) for node in defaults},
+        {node.name: describe(node) for node in outputs},
     )
 
 
-def reconcile(config: Config, side: str, ports: Mapping[str, Port]) -> None:
-    """Check the config's "input" or "output" against the graph, filling in what it leaves out.
+def reconcile(config: Config, side: str, tensors: Mapping[str, GraphTensor]) -> None:
+    """Check the config's inputs or outputs against the graph, and fill in what it leaves out.
 
-    A config cannot express an unknown rank, so a missing side that has one stays missing.
+    `side` is "input" or "output". A config cannot express an unknown rank. So if the config lacks
+    that side, and one of the graph's tensors there has an unknown rank, the side is not filled in.
     """
     batch = config.get("max_batch_size", 0)
-    required = [name for name, port in ports.items() if side == "input" and not port.optional]
+    required = [name for name, tensor in tensors.items() if side == "input" and not tensor.optional]
     for name in required:
-        _check_type(side, name, ports[name])
+        _check_type(side, name, tensors[name])
     if not config.get(side):
-        names = required if side == "input" else [n for n in ports if ports[n].data_type]
+        names = required if side == "input" else [n for n in tensors if tensors[n].data_type]
         if side == "output" and not names:
-            raise InvalidConfig(f"none of the graph's outputs is a tensor: {', '.join(ports)}")
-        if not names or any(ports[name].shape is None for name in names):
+            raise InvalidConfig(f"none of the graph's outputs is a tensor: {', '.join(tensors)}")
+        if not names or any(tensors[name].shape is None for name in names):
             config.pop(side, None)
             return
         config[side] = [{"name": name} for name in names]
     for entry in config[side]:
         name = entry.get("name", "")
-        if name not in ports:
+        if name not in tensors:
             raise InvalidConfig(
-                f"the config has {side} {name!r}, but the graph's {side}s are: {', '.join(ports)}"
+                f"the config has {side} {name!r}, but the graph's {side}s are: {', '.join(tensors)}"
             )
-        _check_type(side, name, ports[name])
-        _reconcile_entry(side, entry, ports[name], batch)
+        _check_type(side, name, tensors[name])
+        _reconcile_entry(side, entry, tensors[name], batch)
     declared = {entry["name"] for entry in config[side]}
     for name in required:
         if name not in declared:
             raise InvalidConfig(f"the graph needs input {name!r}, which the config leaves out")
 
 
-def _check_type(side: str, name: str, port: Port) -> None:
-    if port.data_type is None:
-        raise InvalidConfig(f"the graph's {side} {name!r} is an unsupported {port.onnx_type}")
+def _check_type(side: str, name: str, tensor: GraphTensor) -> None:
+    if tensor.data_type is None:
+        raise InvalidConfig(f"the graph's {side} {name!r} is an unsupported {tensor.onnx_type}")
 
 
-def _reconcile_entry(side: str, entry: Config, port: Port, batch: int) -> None:
+def _reconcile_entry(side: str, entry: Config, tensor: GraphTensor, batch: int) -> None:
     what = f"{side} {entry['name']!r}"
-    if entry.setdefault("data_type", port.data_type) != port.data_type:
+    if entry.setdefault("data_type", tensor.data_type) != tensor.data_type:
         raise InvalidConfig(
-            f"{what} is {entry['data_type']} in the config, but {port.data_type} in the graph"
+            f"{what} is {entry['data_type']} in the config, but {tensor.data_type} in the graph"
         )
-    if port.shape is None:
+    if tensor.shape is None:
         return
-    if batch and port.shape[:1] != [-1] and (batch, port.shape[:1]) != (1, [1]):
+    if batch and tensor.shape[:1] != [-1] and (batch, tensor.shape[:1]) != (1, [1]):
         raise InvalidConfig(
-            f"max_batch_size is {batch}, but {what} has shape {port.shape} in the graph, with no "
+            f"max_batch_size is {batch}, but {what} has shape {tensor.shape} in the graph, with no "
             "variable first dimension. Set max_batch_size to 0"
         )
-    shape = port.shape[1:] if batch else port.shape
+    shape = tensor.shape[1:] if batch else tensor.shape
     if "dims" not in entry and "reshape" not in entry:
         if shape:
             entry["dims"] = [str(size) for size in shape]
         elif batch:
-            entry.update(dims=["1"], reshape={})  # Triton's form for one number a row
+            entry.update(dims=["1"], reshape={})  # Triton's form for one scalar per row
         return
     sizes = entry["reshape"].get("shape", []) if "reshape" in entry else entry["dims"]
     dims = [int(size) for size in sizes]
-    # A config may promise less about an output than the graph does, but not accept more.
+    # The config may have -1 where the graph has a fixed size only for an output. For an input, that
+    # would admit requests that the graph cannot run.
     if len(dims) != len(shape) or any(
         size not in (-1, dim) and (side, dim) != ("output", -1)
         for dim, size in zip(dims, shape, strict=True)
     ):
         given = f"{[-1, *dims]} (with the batch dimension)" if batch else dims
         raise InvalidConfig(
-            f"{what} has shape {given} in the config, but {port.shape} in the graph"
+            f"{what} has shape {given} in the config, but {tensor.shape} in the graph"
         )

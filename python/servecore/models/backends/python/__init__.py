@@ -1,4 +1,4 @@
-"""The `python` backend: an unchanged Triton `model.py`, run in this process."""
+"""The `python` backend, which runs an unmodified Triton `model.py` in this process."""
 
 import contextlib
 import inspect
@@ -13,8 +13,8 @@ from servecore.models.backends.base import Backend, InstanceSpec, Tensors
 from servecore.models.backends.device_tensors import on_device, own_copy
 from servecore.models.backends.options import check_settings, logger
 from servecore.models.backends.python import pb_utils
-from servecore.models.backends.python.event_loop import Loop
-from servecore.models.backends.python.imports import Imports
+from servecore.models.backends.python.event_loop import EventLoopThread
+from servecore.models.backends.python.imports import ModelImporter
 from servecore.models.backends.python.messages import (
     InferenceRequest,
     InferenceResponse,
@@ -22,7 +22,11 @@ from servecore.models.backends.python.messages import (
     TritonError,
     TritonModelException,
 )
-from servecore.models.backends.python.model_config import ModelConfig, adopt, server_config
+from servecore.models.backends.python.model_config import (
+    ModelConfig,
+    apply_completed,
+    server_config,
+)
 from servecore.models.backends.strings import as_bytes
 from servecore.models.config.types import Config
 from servecore.models.forks import Forked
@@ -31,7 +35,7 @@ __all__ = ["PythonBackend"]
 
 
 class PythonBackend(Backend):
-    """One `TritonPythonModel`, with modules that no other instance shares."""
+    """One `TritonPythonModel` object, with a private copy of the model's modules."""
 
     filenames = ("model.py",)
 
@@ -45,8 +49,8 @@ class PythonBackend(Backend):
         self.takes_device_tensors = _takes_device_tensors(spec.config)
         self._name = spec.instance_name
         self._model: Any = None
-        self._loop: Loop | None = None
-        self._imports = Imports(
+        self._loop: EventLoopThread | None = None
+        self._importer = ModelImporter(
             spec.location, spec.file, {pb_utils.NAME: pb_utils.make_module(spec)}
         )
         with contextlib.ExitStack() as on_failure:
@@ -84,7 +88,7 @@ class PythonBackend(Backend):
             self._release()
 
     def _load(self, spec: InstanceSpec) -> None:
-        model_class: Any = getattr(self._imports.import_main(), "TritonPythonModel", None)
+        model_class: Any = getattr(self._importer.import_main(), "TritonPythonModel", None)
         if model_class is None:
             raise InvalidConfig(f"{spec.file} defines no class TritonPythonModel")
         config = server_config(spec)
@@ -96,7 +100,7 @@ class PythonBackend(Backend):
                     f"{type(completed).__name__}"
                 )
             config = completed.as_dict()
-            adopt(self.config, config)
+            apply_completed(self.config, config)
         self._model = model_class()
         if not callable(getattr(self._model, "execute", None)):
             raise InvalidConfig(f"the TritonPythonModel in {spec.file} has no execute method")
@@ -104,11 +108,15 @@ class PythonBackend(Backend):
             self._call(self._model.initialize, _initialize_args(spec, config))
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Run the model's code to its end. It was written for a process of its own, to exit."""
+        """Call the model's code, and await the result if it is awaitable.
+
+        Triton gives a model its own process, so a model may call `sys.exit`. Here that raises
+        RuntimeError instead.
+        """
         try:
             result = function(*args)
             if inspect.isawaitable(result):
-                self._loop = self._loop or Loop(self._name)
+                self._loop = self._loop or EventLoopThread(self._name)
                 result = self._loop.run(result)
         except SystemExit as error:
             raise RuntimeError(f"the model called sys.exit({error.code!r})") from error
@@ -118,8 +126,8 @@ class PythonBackend(Backend):
         if self._loop is not None:
             self._loop.close()
         self._model = self._loop = None
-        self._imports.close()
-        del self._imports
+        self._importer.close()
+        del self._importer
 
 
 def _takes_device_tensors(config: Config) -> bool:
@@ -157,8 +165,8 @@ def _read_response(responses: Any, wanted: Sequence[str]) -> Tensors:
                 f"execute must return a list of one InferenceResponse for one request, not {got}"
             )
     if (error := response.error()) is not None:
-        blame = InvalidRequest if error.code() == TritonError.INVALID_ARG else InferenceError
-        raise blame(error.message())
+        error_type = InvalidRequest if error.code() == TritonError.INVALID_ARG else InferenceError
+        raise error_type(error.message())
     outputs: Tensors = {}
     for tensor in response.output_tensors():
         name, array = tensor.name(), tensor._array

@@ -11,10 +11,11 @@ from servecore.models import forks
 from servecore.models.backends.streams import Streams
 
 
-class Loop:
-    """Runs in a thread of its own, since the caller's thread may be running a loop already.
+class EventLoopThread:
+    """An event loop on its own thread, since the caller's thread may already be running a loop.
 
-    It lasts as long as the instance, so a model may keep tasks and connections between requests.
+    The loop lasts as long as the instance, so a model may keep tasks and connections between
+    requests.
     """
 
     def __init__(self, name: str) -> None:
@@ -32,18 +33,19 @@ class Loop:
         return asyncio.run_coroutine_threadsafe(_await(awaitable, Streams()), self._loop).result()
 
     def close(self) -> None:
-        """Cancel the tasks that are left, and wait for them."""
+        """Stop the loop, cancelling the remaining tasks and waiting for them to end."""
         self._loop.call_soon_threadsafe(self._closing.set_result, None)
         self._thread.join()
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):
-            # Entering the runner is what makes it clean up.
+            # The runner is here for its exit, which cancels the remaining tasks and closes the
+            # loop.
             while not self._closing.done():
                 try:
                     self._loop.run_until_complete(self._closing)
                 except (SystemExit, KeyboardInterrupt, RuntimeError):
-                    continue  # the model exited or stopped the loop, and requests still need it
+                    continue  # The model exited or stopped the loop. Later requests still need it.
 
 
 async def _await(awaitable: Awaitable[Any], streams: Streams) -> Any:

@@ -1,10 +1,11 @@
-"""An import system for each instance, so that every model can have a `utils` of its own.
+"""Gives each instance private modules, so that two models can each have their own `utils.py`.
 
-An instance's modules live in `sys.modules` under a package with a name that is never used again:
-its `utils` is `_servecore_model_7.utils`. That is what dataclasses and pickle need. Its modules
-get a private `__import__`, which adds the prefix to the names that the model has code for. So the
-code that asks decides what it gets, whatever the thread and however late, and nothing that the
-host sees is ever swapped.
+An instance's modules are in `sys.modules`, as dataclasses and pickle require, but under a package
+whose name is never reused: its `utils` is `_servecore_model_7.utils`. Those modules get their own
+`__import__`, which adds the package's prefix to any name that the model has code for.
+
+So an import's result depends only on which module runs it, and not on the thread or the time. The
+host program's `sys.path` and modules are never modified, even temporarily.
 """
 
 import builtins
@@ -23,46 +24,50 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from servecore.models.backends.python.module_proxies import stand_ins
-from servecore.models.backends.python.sources import Found, Sources
+from servecore.models.backends.python.module_proxies import make_proxies
+from servecore.models.backends.python.sources import ModuleLocation, SourceSnapshot
 
 _PREFIX = "_servecore_model_"
 _ANY_PACKAGE = re.compile(rf"^{_PREFIX}\d+\.")
-_numbers = itertools.count(1)
-_open: dict[str, "Imports"] = {}
-_installing = threading.Lock()
+_package_numbers = itertools.count(1)
+_importers: dict[str, "ModelImporter"] = {}
+_meta_path_lock = threading.Lock()
 
 
-class Imports:
-    """The modules of one instance. `provided` are ready-made ones that only it can import."""
+class ModelImporter:
+    """Imports the modules of one instance.
+
+    `provided` holds existing modules, by name, that only this instance can import.
+    """
 
     def __init__(self, location: Path, file: Path, provided: Mapping[str, ModuleType]) -> None:
         self._file = os.path.abspath(file)
         self._folders = [os.path.dirname(self._file), os.path.abspath(location)]
-        self._sources = Sources(self._folders[1], self._folders[0])
-        self._package = f"{_PREFIX}{next(_numbers)}"
+        self._sources = SourceSnapshot(self._folders[1], self._folders[0])
+        self._package = f"{_PREFIX}{next(_package_numbers)}"
         self._main = f"{self._package}.{file.stem.replace('.', '_')}"
         self._host_path = set(sys.path) - set(self._folders)
         self._owned: dict[tuple[str, ...], bool] = {}
         self._modules: list[ModuleType] = []
         self._builtins = vars(builtins) | {"__import__": self.dunder_import}
-        self._provided = {**stand_ins(self, [*sys.path, *self._folders]), **provided}
+        self._provided = {**make_proxies(self, [*sys.path, *self._folders]), **provided}
         self._sys = self._provided["sys"]
-        with _installing:
-            # It stays: removing it would make an import in another thread skip a finder.
+        with _meta_path_lock:
+            # The finder is never removed, since an import running in another thread could then skip
+            # an entry of sys.meta_path.
             if _Finder not in sys.meta_path:
                 sys.meta_path.insert(0, _Finder)
-        _open[self._package] = self
+        _importers[self._package] = self
 
     def import_main(self) -> ModuleType:
         return importlib.import_module(self._main)
 
     def close(self) -> None:
-        """Let go of everything that the process holds under this instance's names."""
-        _open.pop(self._package, None)
-        ours = {id(module) for module in self._modules}
+        """Remove this instance's modules, cached source lines and loggers from the process."""
+        _importers.pop(self._package, None)
+        module_ids = {id(module) for module in self._modules}
         for name, module in sys.modules.copy().items():
-            if id(module) in ours or name.partition(".")[0] == self._package:
+            if id(module) in module_ids or name.partition(".")[0] == self._package:
                 sys.modules.pop(name, None)
         self._modules.clear()
         for path in self._sources.paths():
@@ -74,8 +79,8 @@ class Imports:
                 del loggers[name]
 
     def real_name(self, name: str) -> str:
-        """Return the name in `sys.modules` of what this model calls `name`."""
-        if name.startswith(_PREFIX):  # perhaps an earlier load's, from a pickle
+        """Return the key in `sys.modules` of the module that the model imports as `name`."""
+        if name.startswith(_PREFIX):  # A pickle may name the package of an earlier load.
             return _ANY_PACKAGE.sub(f"{self._package}.", name)
         return f"{self._package}.{name}" if self._owns(name.partition(".")[0]) else name
 
@@ -122,11 +127,12 @@ class Imports:
         return importlib.util.spec_from_file_location(name, location, **options)
 
     def _search_path(self) -> list[str]:
-        """Return the model's folders, and what it has added to its `sys.path`."""
+        """Return the folders that the model has added to its `sys.path`, then its own folders."""
         added = [path for path in map(os.fspath, self._sys.path) if path not in self._host_path]
         return list(dict.fromkeys(added + self._folders))
 
     def _owns(self, top: str) -> bool:
+        """Whether the top-level module `top` is the model's own, rather than the host's."""
         if top in sys.stdlib_module_names:
             return False
         if f"{self._package}.{top}" in sys.modules:
@@ -137,19 +143,19 @@ class Imports:
             found = self._sources.find(top, search)
             self._owned[key] = found is not None and (
                 found.file is not None
-                # A plain folder, say of data, must not hide an installed package of its name.
+                # A folder with no __init__.py must not hide an installed package of the same name.
                 or (any(map(self._sources.has_code, found.folders or ())) and not _installed(top))
             )
         return self._owned[key]
 
     def _spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         parent, _, last = name.rpartition(".")
-        found: Found | None
+        found: ModuleLocation | None
         if name == self._package:
             init = self._sources.find("__init__", self._folders[:1])
-            found = Found(init.file if init else None, list(self._folders))
+            found = ModuleLocation(init.file if init else None, list(self._folders))
         elif name == self._main:
-            found = Found(self._file, None)
+            found = ModuleLocation(self._file, None)
         else:
             search = self._search_path() if parent == self._package else list(path or ())
             found = self._sources.find(last, search)
@@ -176,7 +182,7 @@ def _installed(name: str) -> bool:
 
 
 class _Finder:
-    """Finds the modules of every open instance, and no others."""
+    """The `sys.meta_path` entry that finds every instance's private modules, and no others."""
 
     @staticmethod
     def find_spec(
@@ -185,29 +191,29 @@ class _Finder:
         if not name.startswith(_PREFIX):
             return None
         package, _, own_name = name.partition(".")
-        imports = _open.get(package)
-        if imports is None:
+        importer = _importers.get(package)
+        if importer is None:
             raise ModuleNotFoundError(f"cannot import {name}: its model was unloaded", name=name)
-        # Returning None would send the next finder to the disk.
-        if spec := imports._spec(name, path):
+        # Returning None would let the next finder read the module from disk.
+        if spec := importer._spec(name, path):
             return spec
         raise ModuleNotFoundError(f"No module named {own_name!r}", name=name)
 
 
 class _Loader(SourceFileLoader):
-    """Compiles remembered source, and neither reads nor writes bytecode."""
+    """Compiles source from the snapshot taken at load. Neither reads nor writes bytecode."""
 
-    def __init__(self, name: str, path: str, imports: Imports) -> None:
+    def __init__(self, name: str, path: str, importer: ModelImporter) -> None:
         super().__init__(name, path)
-        self._imports = imports
+        self._importer = importer
 
     def get_data(self, path: str) -> bytes:
-        return self._imports._sources.read(path) if path == self.path else super().get_data(path)
+        return self._importer._sources.read(path) if path == self.path else super().get_data(path)
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._imports._modules.append(module)
-        vars(module)["__builtins__"] = self._imports._builtins
+        self._importer._modules.append(module)
+        vars(module)["__builtins__"] = self._importer._builtins
         super().exec_module(module)

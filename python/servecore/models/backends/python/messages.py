@@ -9,37 +9,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.models.backends.device_tensors import on_device, plain, to_dlpack
-from servecore.models.backends.python.dlpack import runs_backwards
+from servecore.models.backends.python.dlpack import has_negative_strides
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
-from servecore.models.config.datatypes import data_type_in
+from servecore.models.config.datatypes import DATA_TYPES, data_type_in
 from servecore.values.frameworks import find_torch
 
-# In the order of Triton's numbers for them, from 1.
-DATA_TYPES = (
-    "TYPE_BOOL",
-    *(f"TYPE_{kind}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)),
-    *(f"TYPE_FP{bits}" for bits in (16, 32, 64)),
-    "TYPE_STRING",
-    "TYPE_BF16",
-)
 _DLPACK_CPU = (1, 0)
 
 
 class Unsupported(AttributeError):
-    """A part of Triton's API that is not here. `hasattr` reads it as absent."""
+    """A part of Triton's API that servecore lacks. `hasattr` reports it as absent."""
 
 
 def unsupported(owner: str, name: str) -> Unsupported:
     return Unsupported(f"{owner}.{name} is not supported by servecore's python backend")
 
 
-class _Partial:
+class _PartialApi:
+    """A base for Triton's classes, which reports any missing attribute as unsupported."""
+
     def __getattr__(self, name: str) -> Any:
         raise unsupported(type(self).__name__, name)
 
 
 class TritonModelException(Exception):
-    """What a model raises, and what misuse of this API raises."""
+    """Raised by models to report an error, and by this API when it is misused."""
 
 
 class ErrorCode(enum.IntEnum):
@@ -53,7 +47,7 @@ class ErrorCode(enum.IntEnum):
     CANCELLED = 7
 
 
-class TritonError(_Partial):
+class TritonError(_PartialApi):
     UNKNOWN = ErrorCode.UNKNOWN
     INTERNAL = ErrorCode.INTERNAL
     NOT_FOUND = ErrorCode.NOT_FOUND
@@ -74,7 +68,7 @@ class TritonError(_Partial):
         return self._code
 
 
-class Tensor(_Partial):
+class Tensor(_PartialApi):
     """A named NumPy array or device tensor."""
 
     def __init__(self, name: str, array: Any) -> None:
@@ -121,7 +115,7 @@ class Tensor(_Partial):
             raise TritonModelException(f"tensor {self._name!r} holds strings, and DLPack cannot")
         if self._data_type == "TYPE_BF16":  # NumPy cannot export it
             return to_torch(import_torch(), self._array).__dlpack__(**options)
-        # Consumers cannot take read-only memory or negative strides.
+        # Copy if need be, since consumers may reject read-only memory or negative strides.
         return np.require(self._array, requirements=["C", "W"]).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -129,7 +123,7 @@ class Tensor(_Partial):
 
     @staticmethod
     def from_dlpack(name: str, source: Any) -> "Tensor":
-        """Take a capsule, or anything with `__dlpack__`."""
+        """Make a tensor from a DLPack capsule, or from any object with `__dlpack__`."""
         if isinstance(source, Tensor):
             return Tensor(name, source._array)
         source = plain(source)
@@ -142,13 +136,13 @@ class Tensor(_Partial):
         try:
             array = np.from_dlpack(source if hasattr(source, "__dlpack__") else _Capsule(source))
         except (BufferError, RuntimeError) as error:
-            # NumPy takes neither bfloat16 nor GPU memory, and PyTorch takes both.
+            # NumPy cannot import bfloat16 or GPU memory, so fall back to PyTorch.
             if (torch := find_torch()) is None:
                 raise TritonModelException(
                     f"NumPy cannot read tensor {name!r}: {error}. Import PyTorch, or pass a CuPy "
                     "or JAX array itself and not its capsule"
                 ) from error
-            if runs_backwards(source):
+            if has_negative_strides(source):
                 raise TritonModelException(
                     f"tensor {name!r} has negative strides. Make it contiguous, or pass the array "
                     "itself and not its capsule"
@@ -159,7 +153,7 @@ class Tensor(_Partial):
 
 
 class _Capsule:
-    """Gives a bare capsule the methods that NumPy asks for."""
+    """Wraps a bare capsule in the methods that `np.from_dlpack` requires."""
 
     def __init__(self, capsule: Any) -> None:
         self._capsule = capsule
@@ -171,7 +165,7 @@ class _Capsule:
         return _DLPACK_CPU
 
 
-class InferenceRequest(_Partial):
+class InferenceRequest(_PartialApi):
     def __init__(
         self,
         request_id: str = "",
@@ -218,7 +212,7 @@ class InferenceRequest(_Partial):
         return False
 
 
-class InferenceResponse(_Partial):
+class InferenceResponse(_PartialApi):
     def __init__(
         self,
         output_tensors: Iterable[Tensor] = (),

@@ -1,4 +1,4 @@
-"""The config as Triton's server shows it to a model, and `auto_complete_config`'s view of it."""
+"""The config that a Python model sees in `initialize` and `auto_complete_config`."""
 
 import copy
 import json
@@ -7,10 +7,11 @@ from typing import Any
 
 from servecore.errors import InvalidConfig
 from servecore.models.backends.base import InstanceSpec
-from servecore.models.backends.python.messages import DATA_TYPES, unsupported
+from servecore.models.backends.python.messages import unsupported
+from servecore.models.config.datatypes import DATA_TYPES
 from servecore.models.config.types import Config
 
-# Protobuf's JSON has 64-bit integers as strings, and the server turns them back into numbers.
+# Protobuf's JSON has 64-bit integers as strings, but Triton passes them to a model as numbers.
 _INT64_FIELDS = ("dims", "shape", "versions", "priority_levels", "default_priority_level")
 _TENSOR: Config = {
     "data_type": "TYPE_INVALID",
@@ -33,7 +34,7 @@ _DYNAMIC_BATCHING: Config = {
 
 
 def server_config(spec: InstanceSpec) -> Config:
-    """Return the config with numbers as numbers, and with the defaults that models count on."""
+    """Return the config as Triton passes it to a model, with defaults and with ints as numbers."""
     config: Config = {
         "name": spec.name,
         "platform": "",
@@ -57,15 +58,17 @@ def server_config(spec: InstanceSpec) -> Config:
     }
     for side in _TENSOR_DEFAULTS:
         for entry in config[side]:
-            _fill(entry, _TENSOR_DEFAULTS[side])
+            _set_defaults(entry, _TENSOR_DEFAULTS[side])
             if "reshape" in entry:
                 entry["reshape"].setdefault("shape", [])
     for index, group in enumerate(config["instance_group"]):
         if group.get("kind", "KIND_AUTO") == "KIND_AUTO":
             group["kind"] = "KIND_CPU" if spec.gpu is None else "KIND_GPU"
         gpus = [spec.gpu] if group["kind"] == "KIND_GPU" and spec.gpu is not None else []
-        _fill(group, {"name": f"{spec.name}_{index}", "count": 1, "gpus": gpus, "passive": False})
-        _fill(group, {"secondary_devices": [], "profile": [], "host_policy": ""})
+        _set_defaults(
+            group, {"name": f"{spec.name}_{index}", "count": 1, "gpus": gpus, "passive": False}
+        )
+        _set_defaults(group, {"secondary_devices": [], "profile": [], "host_policy": ""})
     for parameter in config["parameters"].values():
         parameter.setdefault("string_value", "")
     config["model_transaction_policy"].setdefault("decoupled", False)
@@ -74,12 +77,15 @@ def server_config(spec: InstanceSpec) -> Config:
         ("response_cache", {"enable": False}),
     ):
         if field in config:
-            _fill(config[field], defaults)
+            _set_defaults(config[field], defaults)
     return config
 
 
-def adopt(config: Config, completed: Config) -> None:
-    """Copy a model's inputs, outputs and batch size into a config in `read_config`'s form."""
+def apply_completed(config: Config, completed: Config) -> None:
+    """Copy the inputs, outputs and batch size from `auto_complete_config`'s result to `config`.
+
+    `completed` is in `server_config`'s form, and `config` is in `read_config`'s.
+    """
     if completed.get("model_transaction_policy", {}).get("decoupled"):
         raise InvalidConfig("auto_complete_config asks for decoupled, which is not supported")
     if completed["max_batch_size"]:
@@ -98,14 +104,15 @@ def adopt(config: Config, completed: Config) -> None:
             config[side] = entries
 
 
-def _fill(entry: Config, defaults: Config) -> None:
+def _set_defaults(entry: Config, defaults: Config) -> None:
     for key, value in defaults.items():
         entry.setdefault(key, copy.copy(value))
 
 
 def _with_numbers(value: Any, field: str = "") -> Any:
     if isinstance(value, dict):
-        if field in ("parameters", "metric_tags", "cc_model_filenames"):  # the user's own keys
+        # maps with user-chosen keys
+        if field in ("parameters", "metric_tags", "cc_model_filenames"):
             return copy.deepcopy(value)
         return {key: _with_numbers(item, key) for key, item in value.items()}
     if isinstance(value, list):
@@ -114,7 +121,10 @@ def _with_numbers(value: Any, field: str = "") -> Any:
 
 
 class ModelConfig:
-    """What `auto_complete_config` takes and returns. It may add to a config, not contradict it."""
+    """The argument and result of `auto_complete_config`.
+
+    A model may add to its config, but may not contradict it.
+    """
 
     def __init__(self, model_config: str) -> None:
         self._model_config: Config = json.loads(model_config)

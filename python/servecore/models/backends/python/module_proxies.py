@@ -1,4 +1,4 @@
-"""A model's view of the standard modules that import by name or say where imports look."""
+"""Proxies for `sys`, `importlib` and `pickle` that resolve names to a model's private modules."""
 
 import importlib
 import importlib.util
@@ -9,24 +9,24 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from servecore.models.backends.python.imports import Imports
+    from servecore.models.backends.python.imports import ModelImporter
 
 
-class _StandIn(ModuleType):
-    """A module with a few attributes of its own. All others are the real one's, to get and set."""
+class _ModuleProxy(ModuleType):
+    """Overrides a few attributes of a module, and forwards every other access to the real one."""
 
-    def __init__(self, real: ModuleType, /, **own: object) -> None:
+    def __init__(self, real: ModuleType, /, **overrides: object) -> None:
         super().__init__(real.__name__)
-        super().__setattr__("_parts", (real, own))
+        super().__setattr__("_parts", (real, overrides))
 
     def __getattribute__(self, name: str) -> Any:
-        real, own = super().__getattribute__("_parts")
-        return own[name] if name in own else getattr(real, name)
+        real, overrides = super().__getattribute__("_parts")
+        return overrides[name] if name in overrides else getattr(real, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        real, own = super().__getattribute__("_parts")
-        if name in own:
-            own[name] = value
+        real, overrides = super().__getattribute__("_parts")
+        if name in overrides:
+            overrides[name] = value
         else:
             setattr(real, name, value)
 
@@ -34,13 +34,13 @@ class _StandIn(ModuleType):
         delattr(super().__getattribute__("_parts")[0], name)
 
 
-def stand_ins(imports: "Imports", path: list[str]) -> dict[str, ModuleType]:
-    """Return one instance's `sys`, `importlib` and `pickle`, by name."""
+def make_proxies(importer: "ModelImporter", path: list[str]) -> dict[str, ModuleType]:
+    """Return the proxies for one instance, by module name. `path` becomes its `sys.path`."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            # A pickle from training says `utils.Scaler`, and means this model's.
-            return super().find_class(imports.real_name(module), name)
+            # A pickle written in training may name `utils.Scaler`, meaning this model's `utils`.
+            return super().find_class(importer.real_name(module), name)
 
     def load(file: Any, **options: Any) -> Any:
         return Unpickler(file, **options).load()
@@ -48,19 +48,19 @@ def stand_ins(imports: "Imports", path: list[str]) -> dict[str, ModuleType]:
     def loads(data: bytes, /, **options: Any) -> Any:
         return load(io.BytesIO(data), **options)
 
-    util = _StandIn(
+    util = _ModuleProxy(
         importlib.util,
-        find_spec=imports.find_spec,
-        spec_from_file_location=imports.spec_from_file_location,
+        find_spec=importer.find_spec,
+        spec_from_file_location=importer.spec_from_file_location,
     )
     return {
-        "sys": _StandIn(sys, path=path),
-        "importlib": _StandIn(
+        "sys": _ModuleProxy(sys, path=path),
+        "importlib": _ModuleProxy(
             importlib,
-            import_module=imports.import_module,
-            __import__=imports.dunder_import,
+            import_module=importer.import_module,
+            __import__=importer.dunder_import,
             util=util,
         ),
         "importlib.util": util,
-        "pickle": _StandIn(pickle, Unpickler=Unpickler, load=load, loads=loads),
+        "pickle": _ModuleProxy(pickle, Unpickler=Unpickler, load=load, loads=loads),
     }

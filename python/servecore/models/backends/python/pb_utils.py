@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from servecore.models.backends.base import InstanceSpec
 from servecore.models.backends.python.messages import (
-    DATA_TYPES,
     InferenceRequest,
     InferenceResponse,
     Tensor,
@@ -22,7 +21,7 @@ from servecore.models.backends.python.messages import (
 )
 from servecore.models.backends.python.model_config import ModelConfig
 from servecore.models.backends.strings import as_bytes
-from servecore.models.config.datatypes import data_type_of, numpy_dtype
+from servecore.models.config.datatypes import DATA_TYPES, data_type_of, numpy_dtype
 from servecore.models.config.types import Config
 
 NAME = "triton_python_backend_utils"
@@ -36,7 +35,7 @@ class LogLevel(enum.IntEnum):
 
 
 class Logger:
-    """Triton's `Logger`, for one model. Records carry the model's file and line."""
+    """Triton's `Logger`, for one model. Each record has the file and line of the model's call."""
 
     VERBOSE, INFO, WARNING, ERROR = LogLevel
     LogLevel = LogLevel
@@ -106,7 +105,7 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 
 
 def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes | None:
-    """Return the strings in C order, each after its length as four little-endian bytes."""
+    """Encode the strings in C order, each preceded by its length as a little-endian uint32."""
     if data_type_of(input_tensor.dtype) != "TYPE_STRING":
         return None
     items = as_bytes(input_tensor).ravel().tolist()
@@ -125,7 +124,7 @@ def deserialize_bytes_tensor(encoded_tensor: Any) -> NDArray[np.object_]:
     return np.array(items, dtype=object)
 
 
-_SHARED = (
+_EXPORTS = (
     InferenceRequest,
     InferenceResponse,
     ModelConfig,
@@ -150,11 +149,11 @@ def _missing(name: str) -> Any:
 
 
 def make_module(spec: InstanceSpec) -> ModuleType:
-    """Return one instance's module."""
+    """Build the `triton_python_backend_utils` module for one instance."""
     folder = str(spec.file.parent.absolute())
     module = ModuleType(NAME)
     vars(module).update(
-        {member.__name__: member for member in _SHARED},
+        {export.__name__: export for export in _EXPORTS},
         Logger=Logger(spec.name),
         get_model_dir=lambda: folder,
         TRITON_STRING_TO_NUMPY={

@@ -1,33 +1,34 @@
-"""A model's source code, as it was when the model was loaded."""
+"""Keeps a model's source in memory, so that a late import sees the files as they were at load."""
 
 import dataclasses
 import os
 from importlib.machinery import EXTENSION_SUFFIXES
 
 _SUFFIXES = (*EXTENSION_SUFFIXES, ".py")  # in the order that Python tries them
-_NAMESPACE_DEPTH = 4
+_MAX_NAMESPACE_DEPTH = 4
 
 
 @dataclasses.dataclass(slots=True)
 class _Folder:
-    # A source file's text. An extension module can only be loaded from disk, so it has a stamp.
+    # By file name: a .py file's bytes, or an extension module's `_stamp`. An extension module can
+    # be loaded only from disk, so the stamp is kept to detect a change.
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     folders: set[str] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Found:
+class ModuleLocation:
     file: str | None  # None for a namespace package
     folders: list[str] | None  # None unless it is a package
 
 
-class Sources:
+class SourceSnapshot:
     """Reads each folder once: the model's own at load, and any other when it is first searched."""
 
     def __init__(self, location: str, version_folder: str) -> None:
         self._folders: dict[str, _Folder] = {}
-        self._remember(version_folder, ())
-        self._remember(location, (), skip_versions=True)
+        self._read_tree(version_folder, ())
+        self._read_tree(location, (), skip_versions=True)
 
     def read(self, path: str) -> bytes:
         folder, name = os.path.split(os.path.abspath(path))
@@ -43,20 +44,20 @@ class Sources:
         folders = self._folders.copy()
         return [os.path.join(path, name) for path in folders for name in folders[path].files]
 
-    def find(self, name: str, search: list[str]) -> Found | None:
-        """Find a module as Python would, with `search` for its path."""
+    def find(self, name: str, search: list[str]) -> ModuleLocation | None:
+        """Locate a module as Python would if `search` were `sys.path`."""
         portions = []
         for path in map(os.path.abspath, search):
             if name in self._folder(path).folders:
                 package = os.path.join(path, name)
                 if file := self._module_file(package, "__init__"):
-                    return Found(file, [package])
+                    return ModuleLocation(file, [package])
                 portions.append(package)
             if file := self._module_file(path, name):
-                return Found(file, None)
-        return Found(None, portions) if portions else None
+                return ModuleLocation(file, None)
+        return ModuleLocation(None, portions) if portions else None
 
-    def has_code(self, path: str, depth: int = _NAMESPACE_DEPTH) -> bool:
+    def has_code(self, path: str, depth: int = _MAX_NAMESPACE_DEPTH) -> bool:
         folder = self._folder(path)
         below = folder.folders if depth else ()
         return bool(folder.files) or any(
@@ -67,14 +68,16 @@ class Sources:
         files = self._folder(path).files
         return next((os.path.join(path, name + s) for s in _SUFFIXES if name + s in files), None)
 
-    def _remember(self, path: str, above: tuple[str, ...], *, skip_versions: bool = False) -> None:
+    def _read_tree(
+        self, path: str, ancestors: tuple[str, ...], *, skip_versions: bool = False
+    ) -> None:
         real = os.path.realpath(path)
-        # Under its real path too, for a model that resolves __file__ to extend sys.path.
+        # Store it under its real path too, in case the model resolves __file__ to extend sys.path.
         folder = self._folders[path] = self._folder(real)
-        if real not in above:  # a link may lead back up
+        if real not in ancestors:  # A symlink may form a cycle.
             for name in folder.folders:
                 if not (skip_versions and name.isdigit()):
-                    self._remember(os.path.join(path, name), (*above, real))
+                    self._read_tree(os.path.join(path, name), (*ancestors, real))
 
     def _folder(self, path: str) -> _Folder:
         return self._folders.get(path) or self._folders.setdefault(path, _scan(path))
@@ -86,7 +89,7 @@ def _scan(path: str) -> _Folder:
         with os.scandir(path) as scan:
             entries = list(scan)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return folder  # Python passes over such entries of a path too
+        return folder  # Python also skips such entries of sys.path.
     for entry in entries:
         if os.path.isdir(entry):
             if entry.name not in ("__pycache__", ".git"):

@@ -9,12 +9,12 @@ import numpy as np
 from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
 from servecore.models.backends.base import Backend, InstanceSpec, Tensors
 from servecore.models.backends.device_tensors import exportable, is_torch, on_device, own_copy
-from servecore.models.backends.options import flag, read_options
+from servecore.models.backends.options import parse_flag, read_options
 from servecore.models.backends.pytorch.programs import Program, load_program
 from servecore.models.backends.strings import as_bytes, as_text
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
 
-_OPTIONS = {"INFERENCE_MODE": flag, "DISABLE_OPTIMIZED_EXECUTION": flag}
+_OPTIONS = {"INFERENCE_MODE": parse_flag, "DISABLE_OPTIMIZED_EXECUTION": parse_flag}
 _INDEXED = re.compile(r".*__([0-9]+)")
 
 
@@ -62,12 +62,14 @@ class PyTorchBackend(Backend):
             named = _name_outputs(result, self._outputs or outputs, declared=bool(self._outputs))
             for name in outputs:
                 if name not in named:
-                    blame = InferenceError if self._outputs else InvalidRequest
+                    error_type = InferenceError if self._outputs else InvalidRequest
                     returned = ", ".join(_name_outputs(result, (), declared=False))
-                    raise blame(f"there is no output {name!r}: forward returned {returned}")
-        # Copies made in inference mode could not be written to outside it.
-        keep = any(map(on_device, inputs.values()))
-        return {name: self._from_torch(name, named[name], keep) for name in outputs or named}
+                    raise error_type(f"there is no output {name!r}: forward returned {returned}")
+        # Copy the outputs outside inference mode, or the caller could not write to the copies.
+        keep_on_device = any(map(on_device, inputs.values()))
+        return {
+            name: self._from_torch(name, named[name], keep_on_device) for name in outputs or named
+        }
 
     def close(self) -> None:
         del self._program
@@ -76,7 +78,8 @@ class PyTorchBackend(Backend):
         if on_device(array):
             array = exportable(array)
             tensor = array if is_torch(array) else self._torch.from_dlpack(array)
-            return tensor.to(self._device).contiguous()  # an export may rely on the strides
+            # An exported program may assume this layout.
+            return tensor.to(self._device).contiguous()
         if array.dtype.kind == "O":
             return as_text(name, array).tolist()  # TorchScript takes List[str]
         try:
@@ -90,7 +93,7 @@ class PyTorchBackend(Backend):
     def _from_torch(self, name: str, value: Any, keep_on_device: bool) -> Any:
         if isinstance(value, self._torch.Tensor):
             if keep_on_device and value.is_cuda:
-                return own_copy(value)  # it may be an input, a weight or a buffer
+                return own_copy(value)  # The output may alias an input, a weight or a buffer.
             return from_torch(value)
         if isinstance(value, str) or _is_strings(value):
             return as_bytes(np.array(value, dtype=object))
@@ -104,12 +107,12 @@ def _is_strings(value: object) -> bool:
 
 
 def _indices(names: Sequence[str]) -> list[int] | None:
-    """Return each name's index, if all are NAME__INDEX."""
+    """Return each name's index if every name has the form NAME__INDEX, or else None."""
     indices = [int(match[1]) for name in names if (match := _INDEXED.fullmatch(name))]
     return indices if len(indices) == len(names) else None
 
 
-def _bind(names: list[str], program: Program, blame: type[Exception]) -> dict[str, str]:
+def _bind(names: list[str], program: Program, error_type: type[Exception]) -> dict[str, str]:
     """Map input names to forward's arguments: by name, by NAME__INDEX, or in the config's order."""
     arguments = program.arguments
     takes = f"forward takes ({', '.join(arguments or ())})"
@@ -117,25 +120,29 @@ def _bind(names: list[str], program: Program, blame: type[Exception]) -> dict[st
         bound = {name: name for name in names}
     else:
         indices = _indices(names)
-        if indices is None and blame is InvalidRequest:
-            # A request's order means nothing, so it cannot stand in for a config's.
+        if indices is None and error_type is InvalidRequest:
+            # The names come from a request, whose order must not affect the answer.
             unknown = next(name for name in names if name not in arguments)
-            raise blame(f"unknown input {unknown!r}: {takes}")
+            raise error_type(f"unknown input {unknown!r}: {takes}")
         bound = {}
         for name, index in zip(names, indices or range(len(names)), strict=True):
             if index >= len(arguments):
-                raise blame(f"input {name!r} would be argument {index}, but {takes}")
+                raise error_type(f"input {name!r} would be argument {index}, but {takes}")
             if arguments[index] in bound.values():
-                raise blame(f"input {name!r} has the same index as another input")
+                raise error_type(f"input {name!r} has the same index as another input")
             bound[name] = arguments[index]
     for argument in program.required:
         if argument not in bound.values():
-            raise blame(f"no input gives the argument {argument!r}: {takes}")
+            raise error_type(f"no input gives the argument {argument!r}: {takes}")
     return bound
 
 
 def _name_outputs(result: Any, names: Sequence[str], *, declared: bool) -> dict[str, Any]:
-    """Name what forward returned: by key, by NAME__INDEX, or in order if a config `declared` it."""
+    """Name the values that forward returned: by key, by NAME__INDEX, or in the order of `names`.
+
+    Order is used only if the config `declared` the names. Otherwise values without keys are named
+    OUTPUT__0, OUTPUT__1 and so on.
+    """
     if hasattr(result, "_asdict") and set(names) <= set(result._fields):
         result = result._asdict()
     indices = _indices(names)

@@ -1,4 +1,4 @@
-"""Exported and TorchScript files, loaded as one kind of thing: a function of named arguments."""
+"""Loads an exported program or a TorchScript module as a function of named arguments."""
 
 import contextlib
 import dataclasses
@@ -14,49 +14,50 @@ from typing import Any, cast
 from servecore.errors import InvalidConfig
 
 # torch.export.load keeps its state in a global, and fails if two threads are inside it.
-_LOADING = threading.Lock()
+_load_lock = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Program:
     run: Callable[[dict[str, Any]], Any]
-    arguments: list[str] | None  # in order; None if it takes one dict, with any keys
+    arguments: list[str] | None  # in order; None if forward takes a single dict with any keys
     required: list[str]
 
 
 def load_program(torch: Any, path: Path, device: str) -> Program:
-    """Load a file by what it holds, since a config may give it any name."""
-    members: set[str] = set()
+    """Load either format. The file's contents tell which, since a config may give it any name."""
+    filenames: set[str] = set()
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            members = {name.rpartition("/")[2] for name in archive.namelist()}
-    if members & {"archive_format", "serialized_exported_program.json"}:
+            filenames = {name.rpartition("/")[2] for name in archive.namelist()}
+    if filenames & {"archive_format", "serialized_exported_program.json"}:
         load = _load_exported
-    elif "constants.pkl" in members:
+    elif "constants.pkl" in filenames:
         load = _load_script
     else:
         raise InvalidConfig(
             f"{path} was not written by torch.export.save or torch.jit.save. "
             "A file from torch.save has no program to run"
         )
-    with _LOADING, _without_torch_warnings():
+    with _load_lock, _without_torch_warnings():
         return load(torch, path, device)
 
 
 @contextlib.contextmanager
 def _without_torch_warnings() -> Iterator[None]:
-    """Keep PyTorch's notices about its own loaders from failing a load under `-W error`.
+    """Silence the warnings of PyTorch's loaders, which would fail a load under `-W error`.
 
-    `warnings.catch_warnings` would also undo what other threads do to the filters meanwhile.
+    `warnings.catch_warnings` is not used, because on exit it would undo any changes that other
+    threads had made to the filters.
     """
-    ours = ("ignore", None, Warning, re.compile(r"(torch|copyreg)\b"), 0)
+    ignore_torch = ("ignore", None, Warning, re.compile(r"(torch|copyreg)\b"), 0)
     filters = cast(list[Any], warnings.filters)
-    filters.insert(0, ours)
+    filters.insert(0, ignore_torch)
     try:
         yield
     finally:
         with contextlib.suppress(ValueError):
-            filters.remove(ours)
+            filters.remove(ignore_torch)
 
 
 def _load_script(torch: Any, path: Path, device: str) -> Program:
@@ -77,7 +78,7 @@ def _load_script(torch: Any, path: Path, device: str) -> Program:
 
 
 def _load_exported(torch: Any, path: Path, device: str) -> Program:
-    with path.open("rb") as file:  # given a path, PyTorch insists on its suffix
+    with path.open("rb") as file:  # Given a path, PyTorch would require the suffix .pt2.
         exported = torch.export.load(file)
     exported = importlib.import_module("torch.export.passes").move_to_device_pass(exported, device)
     module = exported.module()
@@ -88,11 +89,11 @@ def _load_exported(torch: Any, path: Path, device: str) -> Program:
     names = [leaf.name for leaf in leaves]
     args, kwargs = layout.unflatten(range(len(leaves)))
     positional = exported.module_call_graph[0].signature.forward_arg_names or ()
-    # The graph's own names are in lower case, so prefer those that the author wrote.
-    written = dict(zip(positional, args, strict=False)) | kwargs
-    if len(written) == 1 and isinstance(only := next(iter(written.values())), dict):
-        written = only
-    for name, index in written.items():
+    # The graph's input names are lower-cased, so prefer the argument names of forward itself.
+    source_names = dict(zip(positional, args, strict=False)) | kwargs
+    if len(source_names) == 1 and isinstance(only := next(iter(source_names.values())), dict):
+        source_names = only
+    for name, index in source_names.items():
         if isinstance(index, int):
             names[index] = name
     constants = {
