@@ -156,7 +156,7 @@ def test_close_names_what_outlasts_its_deadline(lifecycle, probe):
     lifecycle.load("straggler", [7]).result(DEADLINE)
     with lifecycle.acquire("straggler"):
         with pytest.raises(TimeoutError, match=r"straggler.*7"):
-            lifecycle.close(timeout=0.05)
+            lifecycle.close(timeout=0)
         eventually(lambda: probe.seen("close") == ["close finished/1"])
     eventually(lambda: probe.count("close straggler/7") == 1)
 
@@ -166,7 +166,7 @@ def test_load_that_outlasts_close_is_named_and_never_served(lifecycle, probe):
     loaded = lifecycle.load("straggler")
     pause.wait_until_reached()
     with pytest.raises(TimeoutError, match="straggler"):
-        lifecycle.close(timeout=0.05)
+        lifecycle.close(timeout=0)
     pause.resume()
     eventually(lambda: loaded.done() and not lifecycle.live_states())
     assert probe.count("close straggler/1") == 1

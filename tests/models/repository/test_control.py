@@ -214,7 +214,7 @@ def test_stop_refuses_only_new_requests(busy, ask):
 def test_request_that_outlasts_close_is_named_and_answered(busy, probe):
     repo, pause, running = busy
     with pytest.raises(TimeoutError, match=r"\bm\b.*1"):
-        repo.close(timeout=0.05)
+        repo.close(timeout=0)
     pause.resume()
     assert running.result().scale == 3
     eventually(lambda: probe.count("close m/1") == 1)
