@@ -8,7 +8,7 @@ from pathlib import Path
 from servecore.errors import Error
 
 MANIFEST_NAME = "servecore-manifest.json"
-_FORMAT = 1
+FORMAT = 1
 BYTECODE = "__pycache__"  # Manifests ignore it, since Python may write it beside a model.py.
 
 
@@ -59,14 +59,14 @@ def _read_manifest(path: Path) -> dict[str, tuple[int, str]]:
             raise ValueError("not a regular file")
         manifest = json.loads(path.read_bytes())
         version = manifest["format"]
-        if version == _FORMAT:
+        if version == FORMAT:
             return {name: (f["size"], f["sha256"]) for name, f in manifest["files"].items()}
-        if not version > _FORMAT:
+        if not version > FORMAT:
             raise ValueError(f"unknown format {version}")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise CorruptArtifact(f"{path} is unreadable: {type(error).__name__}: {error}") from None
     raise CorruptArtifact(
-        f"{path} has format {version}, and this servecore reads format {_FORMAT}. Upgrade servecore."
+        f"{path} has format {version}, and this servecore reads format {FORMAT}. Upgrade servecore."
     )
 
 
@@ -91,7 +91,7 @@ def seal(folder: Path) -> None:
         name: {"size": entry.stat().st_size, "sha256": file_digest(entry)}
         for name, entry in sorted(_list_files(folder).items())
     }
-    manifest = json.dumps({"format": _FORMAT, "files": files}, indent=2)
+    manifest = json.dumps({"format": FORMAT, "files": files}, indent=2)
     (folder / MANIFEST_NAME).write_text(manifest + "\n", encoding="ascii")
     for path in (*folder.rglob("*"), folder):
         sync(path)
