@@ -1,16 +1,20 @@
+"""`peer_timeout` is DEADLINE at both ends, so that a stall of the machine loses nobody."""
+
 import numpy as np
 import pytest
+from waiting import DEADLINE, LONG_DEADLINE
 
 from servecore import fl
 
 
 @pytest.fixture
 def coordinate(stack):
-    """Only a hang reaches the default deadline, which outlasts every test's own."""
+    """Start a coordinator. Its deadline outlasts the tests' waits, so it cannot hide a hang."""
 
     def coordinate(weights=None, *, address="tcp://127.0.0.1:0", **options):
         weights = {"w": np.zeros(3, np.float32)} if weights is None else weights
-        return stack.enter_context(fl.Coordinator(address, weights, **{"deadline": 90} | options))
+        options = {"deadline": LONG_DEADLINE, "peer_timeout": DEADLINE} | options
+        return stack.enter_context(fl.Coordinator(address, weights, **options))
 
     return coordinate
 
@@ -19,7 +23,7 @@ def coordinate(stack):
 def connect(stack):
     def connect(coordinator, client_id, **options):
         address = getattr(coordinator, "address", coordinator)
-        options = {"transport": "tcp", "timeout": 60} | options
+        options = {"transport": "tcp", "timeout": DEADLINE, "peer_timeout": DEADLINE} | options
         return stack.enter_context(fl.Client(address, client_id=client_id, **options))
 
     return connect
@@ -27,7 +31,7 @@ def connect(stack):
 
 @pytest.fixture
 def open_round():
-    """Take a round as far as training, with all these clients told to join."""
+    """Start a round that all these clients are told to join, and return their strategies."""
 
     def open_round(coordinator, *clients):
         for client in clients:
@@ -37,3 +41,9 @@ def open_round():
         return [client.wait_for_strategy() for client in clients]
 
     return open_round
+
+
+@pytest.fixture
+def report_loss_at_once(monkeypatch):
+    """Servers in this process report a closed connection at once, whatever their peer_timeout."""
+    monkeypatch.setattr("servecore.rpc.server.sessions._LOST_AFTER", 0)

@@ -7,11 +7,14 @@ import signal
 import numpy as np
 import pytest
 from proxy import Proxy, free_address
-from waiting import eventually
+from waiting import DEADLINE, LONG_DEADLINE, eventually
 
 from servecore import fl
+from servecore.fl.coordinator import coordinator as coordinator_module
 
 ROUNDS = 4
+# For the tests that wait for a heartbeat to fail. It is the default, and outlasts a short stall.
+PEER_TIMEOUT = 10
 
 
 def die():
@@ -24,7 +27,7 @@ def take_part(address, name, stop_in=None, how=signal.SIGKILL):
             os.kill(os.getpid(), how)
         return {"w": weights["w"] + 1}, 1, {}
 
-    fl.Client(address, client_id=name, transport="tcp").run(train)
+    fl.Client(address, client_id=name, transport="tcp", peer_timeout=DEADLINE).run(train)
     return "finished"
 
 
@@ -33,11 +36,12 @@ def hold_the_gil(address, seconds):
         ctypes.PyDLL(None).sleep(seconds)
         return weights, 1, {}
 
-    fl.Client(address, client_id="busy", transport="tcp").run(train)
+    fl.Client(address, client_id="busy", transport="tcp", peer_timeout=DEADLINE).run(train)
 
 
+@pytest.mark.usefixtures("report_loss_at_once")
 def test_a_killed_client_does_not_hold_up_a_round_and_can_rejoin(coordinate, children, threads):
-    coordinator = coordinate(clients=2, peer_timeout=3)
+    coordinator = coordinate(clients=2)
     survivor = children.start(take_part, coordinator.address, "a")
     children.start(take_part, coordinator.address, "b", stop_in=2)
     threads.start(coordinator.run, 3, finish=False).result()
@@ -49,8 +53,25 @@ def test_a_killed_client_does_not_hold_up_a_round_and_can_rejoin(coordinate, chi
     assert survivor.get() == "finished"
 
 
+@pytest.mark.usefixtures("report_loss_at_once")
+def test_a_client_that_is_cut_off_is_dropped_and_rejoins(coordinate, connect, open_round, stack):
+    coordinator = coordinate(clients=2)
+    proxy = stack.enter_context(Proxy(coordinator.address))
+    a, b = connect(coordinator, "a"), connect(proxy.address, "b")
+    weights = open_round(coordinator, a, b)[0].weights
+    with proxy.outage():
+        a.send_update(weights, 1)
+        assert coordinator.complete_round().missing == {"b": "it left"}
+    with pytest.raises(fl.UpdateRefused, match="late"):
+        b.send_update(weights, 1)
+    open_round(coordinator, b)
+    b.send_update(weights, 1)
+    assert coordinator.complete_round().participants == ("b",)
+
+
+@pytest.mark.slow
 def test_a_frozen_client_is_dropped_and_rejoins_when_it_thaws(coordinate, children, threads):
-    coordinator = coordinate(clients=2, peer_timeout=1.5)
+    coordinator = coordinate(clients=2, peer_timeout=PEER_TIMEOUT)
     children.start(take_part, coordinator.address, "a")
     frozen = children.start(take_part, coordinator.address, "b", stop_in=1, how=signal.SIGSTOP)
     threads.start(coordinator.run, 1, finish=False).result()
@@ -61,10 +82,11 @@ def test_a_frozen_client_is_dropped_and_rejoins_when_it_thaws(coordinate, childr
     assert frozen.get() == "finished"
 
 
+@pytest.mark.slow
 def test_a_client_whose_id_was_used_while_it_was_frozen_rejoins(
     coordinate, children, connect, threads
 ):
-    coordinator = coordinate(clients=1, peer_timeout=1.5)
+    coordinator = coordinate(clients=1, peer_timeout=PEER_TIMEOUT)
     frozen = children.start(take_part, coordinator.address, "a")
     coordinator.collect_reports()
     frozen.signal(signal.SIGSTOP)
@@ -77,9 +99,10 @@ def test_a_client_whose_id_was_used_while_it_was_frozen_rejoins(
     assert frozen.get() == "finished"
 
 
+@pytest.mark.slow
 def test_a_client_that_is_busy_for_longer_than_a_heartbeat_is_kept(coordinate, children):
-    coordinator = coordinate(clients=1, peer_timeout=1.5)
-    children.start(hold_the_gil, coordinator.address, 3)
+    coordinator = coordinate(clients=1, peer_timeout=PEER_TIMEOUT)
+    children.start(hold_the_gil, coordinator.address, PEER_TIMEOUT + 2)
     coordinator.run(1)
     assert coordinator.history[0].participants == ("busy",)
 
@@ -93,20 +116,24 @@ def test_cut_connections_neither_lose_nor_repeat_an_update(coordinate, children,
     assert coordinator.stats() == fl.Stats(accepted=8)
 
 
-def learn(address, name):
-    """Training has a state of its own, so a round that is trained twice changes the result."""
+def run_stateful_client(address, name):
+    """Run a client whose training has state, so that training a round twice changes the result."""
     rng = np.random.default_rng(ord(name))
 
     def train(weights, config):
         noise = rng.normal(size=4).astype(np.float32)
         return {"w": weights["w"] * 0.9 + noise}, int(rng.integers(1, 99)), {"loss": rng.random()}
 
-    fl.Client(address, client_id=name).run(train)
+    fl.Client(address, client_id=name, peer_timeout=DEADLINE).run(train)
     return "finished"
 
 
-def lead(address, folder, seed, death=None):
-    """Selects on reported metrics, so reports that come from the undone round change it too."""
+def run_coordinator(address, folder, seed, death=None):
+    """Run a coordinator that dies at the point that `death` names.
+
+    It selects on reported metrics, so a report made after the interrupted round would change the
+    result.
+    """
 
     def select(round, reports):
         if death == ("selecting", round):
@@ -124,37 +151,50 @@ def lead(address, folder, seed, death=None):
 
     weights = {"w": np.random.default_rng(seed).normal(size=4).astype(np.float32)}
     options = {"selector": select, "aggregate": aggregate, "checkpoints": folder / "checkpoints"}
-    with fl.Coordinator(address, weights, clients=3, deadline=90, **options) as coordinator:
+    options |= {"deadline": LONG_DEADLINE, "peer_timeout": DEADLINE}
+    coordinator_module._RECONNECT_SECONDS = DEADLINE  # Every client must hear the last FINISH.
+    with fl.Coordinator(address, weights, clients=3, **options) as coordinator:
         final = coordinator.run(ROUNDS, progress=progress, publish=fl.Publish(folder, "m"))
     history = [(e.number, e.participants, e.metrics, e.version) for e in coordinator.history]
     return final["w"].tobytes(), history
 
 
-def test_a_coordinator_that_is_killed_again_and_again_reaches_the_same_result(children, tmp_path):
+EVERY_DEATH = [
+    ("aggregating", 1),
+    ("selecting", 2),
+    ("aggregating", 2),
+    ("aggregating", 2),
+    ("checkpointed", 2),
+    ("aggregating", 3),
+    ("checkpointed", ROUNDS),
+]
+
+
+@pytest.mark.parametrize(
+    "deaths",
+    [
+        pytest.param([("aggregating", 2)], id="once"),
+        pytest.param(EVERY_DEATH, id="again and again", marks=pytest.mark.slow),
+    ],
+)
+def test_a_coordinator_that_is_killed_reaches_the_same_result(children, tmp_path, deaths):
     def job(folder, deaths):
         address = free_address()
-        clients = [children.start(learn, address, name) for name in "abc"]
-        for seed, death in enumerate(deaths):  # only the first seed may count
+        clients = [children.start(run_stateful_client, address, name) for name in "abc"]
+        for seed, death in enumerate(deaths):  # Restarts must ignore their initial weights.
             with pytest.raises(pytest.fail.Exception, match="died"):
-                children.start(lead, address, folder, seed, death).get()
-        result = children.start(lead, address, folder, len(deaths)).get()
+                children.start(run_coordinator, address, folder, seed, death).get()
+        result = children.start(run_coordinator, address, folder, len(deaths)).get()
         assert [client.get() for client in clients] == ["finished"] * 3
         return result
 
-    deaths = [
-        ("aggregating", 1),
-        ("selecting", 2),
-        ("aggregating", 2),
-        ("aggregating", 2),
-        ("checkpointed", 2),
-        ("aggregating", 3),
-        ("checkpointed", ROUNDS),
-    ]
     assert job(tmp_path / "killed", deaths) == job(tmp_path / "undisturbed", [])
 
 
 def open_a_round_and_hang(address, folder):
-    coordinator = fl.Coordinator(address, {"w": np.zeros(3)}, clients=1, checkpoints=folder)
+    coordinator = fl.Coordinator(
+        address, {"w": np.zeros(3)}, clients=1, checkpoints=folder, peer_timeout=DEADLINE
+    )
     coordinator.set_strategies(coordinator.collect_reports().keys())
     yield coordinator.send_strategies()
 

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from waiting import DEADLINE, LONG_DEADLINE
 
 import servecore as sc
 from servecore import fl, rpc
@@ -155,14 +156,14 @@ def test_a_straggler_hears_finish_after_the_coordinator_has_gone(coordinate, con
 
     def train(weights, config):
         started.set()
-        assert release.wait(60)
+        assert release.wait(DEADLINE)
         return weights, 1, {}
 
     with coordinate(clients=1) as coordinator:
-        straggler = threads.start(connect(coordinator, "a", timeout=600).run, train)
+        straggler = threads.start(connect(coordinator, "a", timeout=LONG_DEADLINE).run, train)
         coordinator.set_strategies(coordinator.collect_reports().keys())
         coordinator.send_strategies()
-        assert started.wait(60)
+        assert started.wait(DEADLINE)
     release.set()
     assert straggler.result() is None
 

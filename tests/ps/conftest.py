@@ -2,14 +2,19 @@ import contextlib
 
 import pytest
 from ps_jobs import Job
+from waiting import DEADLINE
+
+from servecore.ps.client.shards import Shards
 
 
 @pytest.fixture
 def start_job(children):
     with contextlib.ExitStack() as stack:
 
-        def start_job(shards=2, *, apart=False, **options):
-            return stack.enter_context(Job(shards, children=children if apart else None, **options))
+        def start_job(shards=2, *, in_processes=False, **options):
+            return stack.enter_context(
+                Job(shards, children=children if in_processes else None, **options)
+            )
 
         yield start_job
 
@@ -18,3 +23,17 @@ def start_job(children):
 def trainer(start_job, tmp_path):
     """The only trainer of two shards."""
     return start_job(trainers=1, checkpoints=tmp_path / "checkpoints").join(0)
+
+
+@pytest.fixture
+def report_loss_at_once(monkeypatch):
+    """Servers in this process report a closed connection at once, whatever their peer_timeout."""
+    monkeypatch.setattr("servecore.rpc.server.sessions._LOST_AFTER", 0)
+
+
+@pytest.fixture
+def only_the_leader_times_out(monkeypatch):
+    """A short timeout limits the wait for the other trainers, and not the round trips around it."""
+    ask_each = Shards.ask_each
+    monkeypatch.setattr(Shards, "ask_each", lambda self, asks, timeout=None: ask_each(self, asks))
+    monkeypatch.setattr("servecore.ps.client.shards._GRACE_SECONDS", DEADLINE)

@@ -1,4 +1,4 @@
-"""Sync and async training give what one process would have."""
+"""Sync and async training give the results that a single process would."""
 
 import itertools
 import math
@@ -9,7 +9,8 @@ import time
 import numpy as np
 import pytest
 from proxy import Proxy
-from waiting import eventually
+from ps_jobs import connect
+from waiting import DEADLINE, eventually
 
 from servecore import ps
 
@@ -31,7 +32,7 @@ def batch(step, rank):
 def regress(rank, addresses, name, jitter=None):
     """Fits y = (the sum of two rows) . w by least squares."""
     kind, settings = OPTIMIZERS[name]
-    with ps.Client(addresses, rank=rank) as trainer:
+    with connect(addresses, rank) as trainer:
         w = trainer.dense("w", init=W0, optimizer=kind(**settings))
         items = trainer.table("items", dim=DIM, optimizer=kind(**settings))
         first = items.pull(np.arange(VOCABULARY))
@@ -41,9 +42,8 @@ def regress(rank, addresses, name, jitter=None):
             slope = 2 * (hidden @ weights - y) / len(y)
             w.push(slope @ hidden)
             items.push(ids, np.repeat(np.outer(slope, weights)[:, None], 2, axis=1))
-            time.sleep(
-                0 if jitter is None else random.Random(f"{jitter}{step}{rank}").random() / 100
-            )
+            if jitter is not None:  # Vary the order in which the trainers arrive.
+                time.sleep(random.Random(f"{jitter}{step}{rank}").random() / 100)
             assert trainer.step() == step + 1
         return first, w.pull(), items.pull(np.arange(VOCABULARY))
 
@@ -61,12 +61,20 @@ class TouchedRowsMomentum:
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_two_trainers_and_two_shards_match_pytorch(start_job, children, name):
+@pytest.mark.parametrize(
+    ("name", "in_processes"), [*((name, False) for name in OPTIMIZERS), ("Adam", True)]
+)
+def test_two_trainers_and_two_shards_match_pytorch(
+    start_job, children, threads, name, in_processes
+):
     import torch
 
-    job = start_job(apart=True)
-    (first, weights, rows), other = children.map(regress, range(2), job.addresses, name)
+    addresses = start_job(in_processes=in_processes).addresses
+    if in_processes:
+        results = children.map(regress, range(2), addresses, name)
+    else:
+        results = threads.map(lambda rank: regress(rank, addresses, name), range(2))
+    (first, weights, rows), other = results
     assert np.array_equal(rows, other[2])
 
     kind, settings = OPTIMIZERS[name]
@@ -131,40 +139,44 @@ def test_pushes_add_up_and_wait_for_the_step(start_job, threads):
     assert (w.pull(), items.pull([7, -9]).tolist()) == (-2, [[-10], [-4]])
 
 
-def count_down(rank, addresses):
-    with ps.Client(addresses, rank=rank) as trainer:
-        w = trainer.dense("w", init=np.zeros(200_000, np.float32), optimizer=ps.SGD(1))
-        items = trainer.table("items", dim=4, optimizer=ps.SGD(1), scale=0)
-        yield
-        for _ in range(150):
+def test_an_evaluator_never_sees_half_a_step(start_job, threads):
+    job, stop, ids = start_job(3), threading.Event(), np.arange(50)
+
+    def declare(client):
+        return (
+            client.dense("w", init=np.zeros(200_000, np.float32), optimizer=ps.SGD(1)),
+            client.table("items", dim=4, optimizer=ps.SGD(1), scale=0),
+        )
+
+    def count_down(trainer, w, items):
+        """Every step subtracts 1 from every element, on all three shards."""
+        while not stop.is_set():
             w.push(np.ones(w.shape, np.float32))
-            items.push(np.arange(50), np.ones((50, 4), np.float32))
+            items.push(ids, np.ones((50, 4), np.float32))
             trainer.step()
+        trainer.complete()
 
-
-def test_an_evaluator_never_sees_half_a_step(start_job, children):
-    job = start_job(3, apart=True)
-    trainers = [children.start(count_down, rank, job.addresses) for rank in range(2)]
-    [trainer.get() for trainer in trainers]
+    training = [threads.start(count_down, each, *declare(each)) for each in job.join_all()]
+    job.callback(stop.set)
     evaluator = job.join()
-    w, items, seen = evaluator.dense("w"), evaluator.table("items"), [0]
-    [trainer.go() for trainer in trainers]
-    for barrier in itertools.cycle([False, False, False, True]):
-        for values in (w.pull(barrier=barrier), items.pull(np.arange(50), barrier=barrier)):
+    (w, items), seen = declare(evaluator), [0]
+    barriers = itertools.cycle([False, False, False, True])
+    while len(set(seen)) < 50 and not any(call.done() for call in training):
+        barrier = next(barriers)
+        for values in (w.pull(barrier=barrier), items.pull(ids, barrier=barrier)):
             assert values.min() == values.max() <= seen[-1]
             seen.append(values.min())
-        if seen[-1] == -150:
-            break
-    assert len(set(seen)) > 3
-    assert evaluator.global_step == 150
+    stop.set()
+    [call.result() for call in training]
+    assert evaluator.global_step == -w.pull()[0] >= 49
 
 
-def test_a_pull_waits_for_an_open_step_unless_told_not_to(start_job, threads):
+def test_a_pull_waits_for_a_step_in_progress_unless_told_not_to(start_job, threads):
     job = start_job()
     first, second = job.join_all()
     first.dense("w", init=0.0, optimizer=ps.SGD(1)).push(4.0)
     stepping = threads.start(first.step)
-    eventually(lambda: job.shards[0]._synchronizer._waiters)
+    eventually(job.waiting_ranks)
     w = job.join().dense("w")
     waiting = threads.start(w.pull)
     assert w.pull(barrier=False) == 0
@@ -185,11 +197,11 @@ def test_async_gradients_apply_on_arrival_and_once_despite_cuts(start_job, threa
     def train(trainer):
         w = trainer.dense("w", init=0.0, optimizer=ps.SGD(1))
         items = trainer.table("items", dim=2, optimizer=ps.SGD(1), scale=0)
-        for turn in range(1, 41):
+        for count in range(1, 41):
             w.push(1.0)
             items.push(np.arange(20), np.ones((20, 2), np.float32))
-            assert w.pull() <= -turn
-        finished.wait(50)
+            assert w.pull() <= -count
+        finished.wait(DEADLINE)
         return w.pull(), np.unique(items.pull(np.arange(20))).tolist()
 
     assert threads.map(train, job.join_all()) == [(-80, [-80])] * 2
@@ -224,7 +236,7 @@ def test_async_trainers_advance_one_global_step(start_job):
 
 
 @pytest.mark.parametrize("padding_idx", [None, 3])
-def test_the_module_stands_in_for_an_embedding(trainer, padding_idx):
+def test_the_module_matches_a_pytorch_embedding(trainer, padding_idx):
     import torch
 
     from servecore.ps.torch import Embedding

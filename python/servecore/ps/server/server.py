@@ -55,6 +55,7 @@ class Server:
         self._shard = Shard(self._checkpoints)
         self._registry = TrainerRegistry(self._trainers, drops_lost=on_lost == "drop")
         self._synchronizer = Synchronizer(self._registry)
+        self._exchange = Exchange(self._registry)
         self._rpc = rpc.Server(
             address,
             rank=0,
@@ -92,7 +93,7 @@ class Server:
 
     def _add_handlers(self) -> None:
         shard, synchronizer, folder = self._shard, self._synchronizer, self._checkpoints
-        exchange = Exchange(self._registry)
+        exchange = self._exchange
         self._rpc.watch(self._on_presence)
         typed.handle(self._rpc, m.Describe, self._describe)
         typed.handle(self._rpc, m.Attach, self._attach)

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from proxy import Proxy
+from ps_jobs import connect, give_up_on_dead_shards
 from safetensors.numpy import load_file
+from waiting import DEADLINE
 
 import servecore as sc
 from servecore import artifacts, ps, rpc
@@ -46,35 +48,49 @@ def state(trainer):
     return trainer.global_step, items.ids().tolist(), [array.tobytes() for array in weights]
 
 
-def resume(rank, addresses, pause_at=None):
-    with ps.Client(addresses, rank=rank) as trainer:
-        start = trainer.restore() if trainer.checkpoints() else 0
-        for step in range(start + 1, 15):
-            final = train(trainer, step)
-            if step % 4 == 0:
-                trainer.checkpoint(f"step {step}")
-            if step == pause_at:
-                yield
-        return start, final
+def resume(trainer, until=14):
+    """Go on from the latest checkpoint, saving every fourth step. Return the start and the end."""
+    start = trainer.restore() if trainer.checkpoints() else 0
+    for step in range(start + 1, until + 1):
+        final = train(trainer, step)
+        if step % 4 == 0:
+            trainer.checkpoint(f"step {step}")
+    return start, final
 
 
+def resume_and_hang(rank, addresses, until):
+    with connect(addresses, rank) as trainer:
+        resume(trainer, until)
+        yield
+
+
+def test_a_resumed_run_ends_bit_identical_on_any_number_of_shards(start_job, threads, tmp_path):
+    def run(shards, folder):
+        trainers = start_job(shards, checkpoints=folder).join_all()
+        return threads.map(lambda trainer: resume(trainer, until=7), trainers)
+
+    (_, expected), _ = run(2, tmp_path)
+    for shards in (1, 2, 3):
+        assert run(shards, tmp_path) == [(4, expected)] * 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 2, 3])
 def test_a_killed_run_ends_bit_identical_on_any_number_of_shards(
-    start_job, children, tmp_path, shards
+    start_job, children, threads, tmp_path, shards
 ):
-    whole = start_job(checkpoints=tmp_path / "whole")
-    (_, expected), _ = children.map(resume, range(2), whole.addresses)
+    (_, expected), _ = threads.map(resume, start_job(checkpoints=tmp_path / "whole").join_all())
 
-    killed = start_job(checkpoints=tmp_path / "killed", apart=True)
-    trainers = [children.start(resume, rank, killed.addresses, 10) for rank in range(2)]
+    killed = start_job(checkpoints=tmp_path / "killed", in_processes=True)
+    trainers = [children.start(resume_and_hang, rank, killed.addresses, 10) for rank in range(2)]
     [trainer.get() for trainer in trainers]
     for process in (*killed.shards, *trainers):
         process.kill()
     restored = start_job(shards, checkpoints=tmp_path / "killed")
-    assert children.map(resume, range(2), restored.addresses) == [(8, expected)] * 2
+    assert threads.map(resume, restored.join_all()) == [(8, expected)] * 2
 
 
-def test_restore_winds_a_running_job_back(trainer, monkeypatch):
+def test_restore_rolls_back_a_running_job(trainer, monkeypatch):
     monkeypatch.setattr(arrays, "_PAGE_FLOATS", 20)
     saved = train(trainer, 3)
     assert trainer.checkpoint("three") == 3
@@ -100,7 +116,7 @@ def test_a_name_can_be_written_again_and_is_then_the_latest(trainer, tmp_path):
 
 
 def test_the_first_format_keeps_opening(start_job, tmp_path):
-    """It holds `train(trainer, 5, size=10)`, by one trainer on two shards."""
+    """The fixture was saved after `train(trainer, 5, size=10)`, by one trainer on two shards."""
     shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "five")
     trainer = start_job(3, trainers=1, checkpoints=tmp_path).join(0)
     assert trainer.restore("five") == 5
@@ -191,9 +207,9 @@ def test_the_shards_need_one_folder(tmp_path):
         assert not os.listdir(tmp_path / "a")
 
 
-def serve_until_sync(folder, fatal):
-    """The leader of one shard, which is killed at its nth fsync after the first checkpoint."""
-    with ps.Server(checkpoints=folder) as shard:
+def serve_until_fsync(folder, fatal):
+    """Run a shard. Once resumed, it kills itself at fsync call number `fatal`, counted from 0."""
+    with ps.Server(checkpoints=folder, peer_timeout=DEADLINE) as shard:
         yield shard.address
         calls, fsync = iter(range(100)), os.fsync
         os.fsync = lambda fd: (
@@ -202,14 +218,17 @@ def serve_until_sync(folder, fatal):
         yield
 
 
+@pytest.mark.slow
 def test_a_kill_while_saving_leaves_the_old_checkpoint_or_the_new(start_job, children, tmp_path):
     steps = []
     for fatal in (0, 2, 4, 5, 7):
-        shard = children.start(serve_until_sync, folder := tmp_path / str(fatal), fatal)
-        with ps.Client(shard.get(), rank=0, peer_timeout=0.3) as trainer:
-            states = [train(trainer, 1, size=10), trainer.checkpoint("c")]
-            states[1] = train(trainer, 2, size=10)
+        shard = children.start(serve_until_fsync, folder := tmp_path / str(fatal), fatal)
+        with connect(shard.get(), 0) as trainer:
+            states = [train(trainer, 1, size=10)]
+            trainer.checkpoint("c")
+            states.append(train(trainer, 2, size=10))
             shard.go().get()
+            give_up_on_dead_shards(trainer)
             with pytest.raises(rpc.PeerLost):
                 trainer.checkpoint("c")
         trainer = start_job(1, trainers=1, checkpoints=folder).join(0)
@@ -259,18 +278,19 @@ def test_an_evaluator_publishes_one_step_while_training_goes_on(start_job, threa
     publishing.result()
 
 
+@pytest.mark.usefixtures("report_loss_at_once")
 def test_a_trainer_that_was_lost_while_saving_commits_nothing(
     start_job, threads, tmp_path, monkeypatch
 ):
     job = start_job(1, checkpoints=tmp_path, on_lost="drop")
     survivor, proxy = job.join(1), job.enter_context(Proxy(job.addresses[0]))
     job.addresses = [proxy.address]
-    conductor, ask_each = job.join(0), Shards.ask_each
-    threads.map(lambda trainer: train(trainer, 1, size=10), [conductor, survivor])
+    executor, ask_each = job.join(0), Shards.ask_each
+    threads.map(lambda trainer: train(trainer, 1, size=10), [executor, survivor])
     waiting = threads.start(survivor.checkpoint, "c")
 
     def save_after_an_outage(*args):
-        monkeypatch.undo()
+        monkeypatch.setattr(Shards, "ask_each", ask_each)
         with proxy.outage():
             assert isinstance(waiting.exception(), rpc.PeerLost)
             train(survivor, 3, size=10)
@@ -278,7 +298,7 @@ def test_a_trainer_that_was_lost_while_saving_commits_nothing(
 
     monkeypatch.setattr(Shards, "ask_each", save_after_an_outage)
     with pytest.raises(rpc.PeerLost, match="was lost while it worked"):
-        conductor.checkpoint("c")
+        executor.checkpoint("c")
     assert survivor.checkpoints() == []
 
 

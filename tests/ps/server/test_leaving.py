@@ -1,4 +1,4 @@
-"""Barriers and the exchange, and trainers and shards that finish, die or come back."""
+"""Trainers and shards that finish, time out, die or come back."""
 
 import signal
 import subprocess
@@ -7,11 +7,14 @@ import sys
 import numpy as np
 import pytest
 from proxy import Proxy
-from ps_jobs import serve
-from waiting import eventually
+from ps_jobs import connect, give_up_on_dead_shards, serve
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 from servecore import ps, rpc
+from servecore.ps.client import shards
+
+pytestmark = pytest.mark.usefixtures("report_loss_at_once", "only_the_leader_times_out")
 
 
 def scalar(trainer):
@@ -19,7 +22,7 @@ def scalar(trainer):
 
 
 def idle(addresses, rank):
-    with ps.Client(addresses, rank=rank) as trainer:
+    with connect(addresses, rank) as trainer:
         scalar(trainer).push(1000.0)
         yield
         trainer.step()
@@ -84,7 +87,7 @@ def test_a_death_fails_the_step_for_each_survivor_once(start_job, children, thre
         victim.go()
     scalar(early).push(1000.0)
     waiting = threads.start(early.step)
-    eventually(lambda: len(job.shards[0]._synchronizer._waiters) == 1 + has_arrived)
+    eventually(lambda: len(job.waiting_ranks()) == 1 + has_arrived)
     victim.kill()
     for fail in (waiting.result, late.step):
         with pytest.raises(rpc.PeerLost, match="lost rank 1"):
@@ -97,9 +100,16 @@ def test_a_death_fails_the_step_for_each_survivor_once(start_job, children, thre
     assert scalar(late).pull() == -1
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_dead_trainer_can_be_dropped_and_rejoin(start_job, children, threads, fate):
-    job = start_job(on_lost="drop", peer_timeout=1.5)
+@pytest.mark.parametrize(
+    ("fate", "peer_timeout"),
+    [
+        pytest.param(signal.SIGKILL, DEADLINE, id="killed"),
+        # Only the heartbeat notices a frozen process, so this waits out the default timeout.
+        pytest.param(signal.SIGSTOP, 10, id="frozen", marks=pytest.mark.slow),
+    ],
+)
+def test_a_dead_trainer_can_be_dropped_and_rejoin(start_job, children, threads, fate, peer_timeout):
+    job = start_job(on_lost="drop", peer_timeout=peer_timeout)
     survivor = job.join(0)
     start_idle(children, job, 1).signal(fate)
     scalar(survivor).push(1.0)
@@ -126,19 +136,21 @@ def test_a_trainer_that_was_cut_off_cannot_apply_a_stale_gradient(start_job, thr
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_dead_shard_fails_every_waiter(start_job, threads, victim):
-    job = start_job(trainers=6, apart=True)
-    a, b, c, d, e = (job.join(rank, peer_timeout=1, timeout=1000) for rank in range(5))
+    job = start_job(trainers=6, in_processes=True)
+    a, b, c, d, e = trainers = [job.join(rank, timeout=10 * DEADLINE) for rank in range(5)]
     table = e.table("t", dim=1, optimizer=ps.SGD(1))
     waits = [threads.start(a.step), threads.start(b.barrier), threads.start(c.all_gather, 1)]
     waits += [threads.start(d.read, "x", rank=5), e.offer("x", 1)]
     job.shards[victim].kill()
+    for trainer in trainers:
+        give_up_on_dead_shards(trainer)
     for wait in [*waits, table.prefetch(np.arange(50))]:
         with pytest.raises(rpc.PeerLost, match=job.addresses[victim]):
-            wait.result(50)
+            wait.result(DEADLINE)
 
 
 def test_a_restarted_shard_is_never_taken_for_the_old_one(start_job, children):
-    job = start_job(trainers=1, apart=True)
+    job = start_job(trainers=1, in_processes=True)
     table = job.join(0).table("t", dim=1, optimizer=ps.SGD(1))
     job.shards[1].kill()
     children.start(serve, job.addresses[1]).get()
@@ -150,42 +162,14 @@ def test_a_restarted_shard_is_never_taken_for_the_old_one(start_job, children):
 
 
 def test_shutdown_ends_the_shards_and_wakes_the_waiters(start_job, threads):
-    job = start_job(trainers=3, apart=True)
+    job = start_job(trainers=3)
     waits = [threads.start(job.join(0).step), threads.start(job.join(1).all_gather, 1)]
-    threads.settle()
+    eventually(lambda: job.waiting_ranks() and job.shards[0]._exchange._offers)
     job.join().shutdown()
     for wait in waits:
         with pytest.raises(rpc.PeerLost, match=r"shut down|clos"):
             wait.result()
-    assert [shard.go().get() for shard in job.shards] == [True, True]
-
-
-def test_an_offer_lasts_until_every_peer_has_read_it(start_job, assert_same):
-    first, second, third = start_job(trainers=3).join_all()
-    value = {"x": np.arange(100_000), "note": "hello"}
-    offered = first.offer("stats", value)
-    value["x"] += 1
-    assert_same(second.read("stats", rank=0), {"x": np.arange(100_000), "note": "hello"})
-    with pytest.raises(rpc.Timeout, match="rank 0"):
-        second.read("stats", rank=0, timeout=0.05)
-    assert not offered.done()
-    assert third.read("stats", rank=0)["note"] == "hello"
-    assert offered.result(50) is None
-    with pytest.raises(rpc.Timeout, match=r"offer\('stats'\).*ranks 1, 2"):
-        first.offer("stats", 1, timeout=0.05).result(50)
-
-
-def test_all_gather_can_be_reused_at_once_and_skips_those_who_left(start_job, threads):
-    *trainers, leaver = start_job(trainers=4).join_all()
-    leaver.complete()
-
-    def gather(trainer):
-        return [trainer.all_gather((trainer.rank, turn)) for turn in range(30)]
-
-    expected = [[(0, turn), (1, turn), (2, turn), None] for turn in range(30)]
-    assert threads.map(gather, trainers) == [expected] * 3
-    with pytest.raises(rpc.PeerLost, match="rank 3 has left"):
-        trainers[0].read("x", rank=3)
+    assert [shard.wait(DEADLINE) for shard in job.shards] == [True, True]
 
 
 def test_a_death_fails_an_exchange(start_job, children, threads):
@@ -199,49 +183,34 @@ def test_a_death_fails_an_exchange(start_job, children, threads):
 @pytest.mark.parametrize("ending", ["shutdown", "SIGTERM"])
 def test_a_shard_runs_from_the_shell(tmp_path, monkeypatch, ending):
     command = [sys.executable, "-m", "servecore", "ps", "--trainers=1", "--checkpoints", tmp_path]
+    command.append(f"--peer-timeout={DEADLINE}")
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "1")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as shard:
         try:
-            with ps.Client([shard.stdout.readline().strip()]) as trainer:
+            with connect([shard.stdout.readline().strip()], None) as trainer:
                 scalar(trainer).push(2.0)
                 assert (trainer.step(), trainer.checkpoint("one")) == (1, 1)
                 trainer.shutdown() if ending == "shutdown" else shard.terminate()
-            assert shard.wait(50) == 0
+            assert shard.wait(DEADLINE) == 0
         finally:
             shard.kill()
     assert (tmp_path / "one").is_dir()
 
 
-def test_an_all_gather_that_times_out_leaves_the_round_whole(start_job, threads):
-    first, second, third = start_job(trainers=3).join_all()
-    waiting = threads.start(second.all_gather, "b")
-    with pytest.raises(rpc.Timeout, match=r"rank.* 2"):
-        first.all_gather("given up", timeout=0.1)
-    calls = [threads.start(third.all_gather, "c"), threads.start(first.all_gather, "a"), waiting]
-    assert [call.result() for call in calls] == [["a", "b", "c"]] * 3
-
-
-def test_many_offers_neither_starve_the_readers_nor_pile_up(start_job):
-    first, second = start_job(1).join_all()
-    offers = [trainer.offer(str(i), i) for trainer in (first, second) for i in range(256)]
-    with pytest.raises(rpc.Busy, match="256 offers"):
-        first.offer("more", 0)
-    assert second.read("255", rank=0) == 255
-    assert offers[255].result(50) is None
-
-
-def test_an_interrupted_step_is_taken_back(start_job, threads, monkeypatch):
+def test_an_interrupted_step_is_cancelled(start_job, threads, monkeypatch):
     job = start_job()
     first, second = job.join_all()
 
+    is_done = shards._is_done
+
     def interrupt(future, seconds):
-        monkeypatch.undo()
-        eventually(lambda: job.shards[0]._synchronizer._waiters)
+        monkeypatch.setattr(shards, "_is_done", is_done)
+        eventually(job.waiting_ranks)
         raise KeyboardInterrupt
 
     scalar(first).push(1000.0)
-    monkeypatch.setattr("servecore.ps.client.shards._is_done", interrupt)
+    monkeypatch.setattr(shards, "_is_done", interrupt)
     with pytest.raises(KeyboardInterrupt):
         first.step()
     with pytest.raises(rpc.Timeout, match="rank 0"):

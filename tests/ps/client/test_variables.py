@@ -1,7 +1,8 @@
-"""Rows, their initial values, and the refusal of bad input."""
+"""Declaring and reading variables, the initial values of rows, and bad input."""
 
 import numpy as np
 import pytest
+from ps_jobs import connect
 from waiting import eventually
 
 import servecore as sc
@@ -30,7 +31,7 @@ def initial_row(seed, id, dim, scale):
 def test_a_new_row_depends_on_its_seed_and_id_alone(start_job, shards):
     job = start_job(shards, trainers=1)
     table = job.join(0).table(f"t{shards}", dim=5, optimizer=SGD, seed=7, scale=0.3)
-    ids = [2**63 - 1, -(2**63), 0, -1, 12345][::shards]
+    ids = [2**63 - 1, -(2**63), 0, -1, 12345]
     expected = np.stack([initial_row(7, id, 5, 0.3) for id in ids])
     assert np.array_equal(job.join().table(table.name).pull(ids), expected)
     assert not len(table.ids())
@@ -173,7 +174,9 @@ def test_one_name_cannot_be_declared_two_ways(start_job):
         (lambda: ps.SGD(1, schedule=lambda step: 1), "schedule"),
         (lambda: ps.Adagrad(1, eps=0), "eps"),
         (lambda: ps.Adam(1, betas=0.9), "betas"),
-        (lambda: ps.StepDecay(0), "every"),
+        (lambda: ps.StepDecay(0), "every must be at least 1"),
+        (lambda: ps.StepDecay(1.5), "every must be an int"),
+        (lambda: ps.StepDecay(2**63), "every must be at most"),
         (lambda: ps.ExponentialDecay(1.5), "gamma"),
         (lambda: ps.CosineDecay(10, warmup=-1), "warmup"),
         (lambda: ps.Server(mode="geo"), "mode"),
@@ -197,7 +200,7 @@ def test_shards_must_belong_together(start_job):
         (start_job(1).addresses + start_job(1, mode="async").addresses, 0, "mode='async'"),
     ]:
         with pytest.raises(sc.InvalidRequest, match=cause):
-            ps.Client(addresses, rank=rank)
+            connect(addresses, rank)
     assert job.join(1).trainers == 2
 
 

@@ -15,19 +15,19 @@ ONES = {"w": np.ones(3, np.float32)}
 def test_a_report_arrives_whole_and_a_heartbeat_keeps_it(coordinate, connect):
     coordinator = coordinate(clients=1)
     client = connect(coordinator, "a")
-    facts = {"device": "phone", "compute": 2.5, "bandwidth": 1e6, "examples": 40}
-    assert client.report(round=1, **facts, metrics={"auc": np.float32(0.75)}) == 1
-    facts["metrics"] = {"auc": 0.75}
-    assert coordinator.collect_reports() == {"a": fl.Report(client_id="a", round=1, **facts)}
+    fields = {"device": "phone", "compute": 2.5, "bandwidth": 1e6, "examples": 40}
+    assert client.report(round=1, **fields, metrics={"auc": np.float32(0.75)}) == 1
+    fields["metrics"] = {"auc": 0.75}
+    assert coordinator.collect_reports() == {"a": fl.Report(client_id="a", round=1, **fields)}
 
     coordinator.send_strategies()
     assert coordinator.collect_reports(timeout=0) == {}
     assert client.report() == 2
-    assert coordinator.collect_reports() == {"a": fl.Report(client_id="a", round=2, **facts)}
+    assert coordinator.collect_reports() == {"a": fl.Report(client_id="a", round=2, **fields)}
 
     client.report(compute=1)
     assert coordinator.collect_reports()["a"] == fl.Report(
-        client_id="a", round=2, **facts | {"compute": 1}
+        client_id="a", round=2, **fields | {"compute": 1}
     )
 
 
@@ -154,8 +154,9 @@ def test_an_update_that_timed_out_is_never_torn(coordinate, connect, open_round)
     with contextlib.suppress(rpc.Timeout):
         client.send_update(weights, 1, timeout=0.001)
     weights[:] = 2
-    for update in coordinator.collect_updates(timeout=0.3).values():
-        assert (update.weights == 1).all()
+    with contextlib.suppress(fl.UpdateRefused):  # as a duplicate, if the first one arrived
+        client.send_update(np.ones_like(weights), 1)
+    assert (coordinator.collect_updates()["a"].weights == 1).all()
 
 
 def test_a_strategy_waits_for_a_client_that_has_yet_to_connect(coordinate, connect):
@@ -251,7 +252,7 @@ def test_a_bad_option_is_named(coordinate, options, message):
 
 
 @pytest.mark.parametrize(
-    ("facts", "message"),
+    ("fields", "message"),
     [
         ({"compute": -1}, "compute must be finite"),
         ({"bandwidth": "fast"}, "bandwidth must be one number"),
@@ -260,6 +261,6 @@ def test_a_bad_option_is_named(coordinate, options, message):
         ({"metrics": {"auc": np.ones(2)}}, r"metrics\['auc'\] must be one number"),
     ],
 )
-def test_a_bad_report_is_named(coordinate, connect, facts, message):
+def test_a_bad_report_is_named(coordinate, connect, fields, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        connect(coordinate(clients=1), "a").report(**facts)
+        connect(coordinate(clients=1), "a").report(**fields)

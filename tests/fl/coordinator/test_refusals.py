@@ -111,8 +111,14 @@ def test_an_id_has_one_live_holder(coordinate, connect):
     coordinator = coordinate(clients=2)
     (first := connect(coordinator, "a")).report(device="first")
     second = connect(coordinator, "a")
-    with pytest.raises(rpc.Refused, match="'a' is in use by a live client"):
-        second.report(device="second", timeout=0.3)
+
+    def refused():
+        """It retries until its timeout. A stall may use that up before any reply has come."""
+        with pytest.raises((rpc.Refused, rpc.Timeout, rpc.PeerLost)) as caught:
+            second.report(device="second", timeout=0.2)
+        return caught.type is rpc.Refused and str(caught.value)
+
+    assert "'a' is in use by a live client" in eventually(refused)
     assert coordinator.collect_reports(timeout=0)["a"].device == "first"
     first.close()
     second.report(device="second")
