@@ -13,7 +13,7 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
-from children import Children
+from children import Children, is_runnable
 from waiting import DEADLINE
 
 import servecore as sc
@@ -111,7 +111,7 @@ def assert_same():
 
 
 class Call(Future):
-    """A call in a thread of its own, whose outcome is never awaited forever."""
+    """The future of a call in another thread. Waiting for it has a deadline."""
 
     def result(self, timeout=DEADLINE):
         return super().result(timeout)
@@ -121,7 +121,7 @@ class Call(Future):
 
 
 class Threads:
-    """Runs calls in daemon threads, so that a deadlock fails one test and no more."""
+    """Runs calls in daemon threads, so that a deadlock fails one test and does not hang the run."""
 
     def __init__(self):
         self._threads = []
@@ -145,14 +145,21 @@ class Threads:
         return [call.result() for call in calls]
 
     def settle(self):
-        """Return once every thread has finished or stays at one instruction."""
-        samples = []
-        while len(samples) < 4 or any(sample != samples[-1] for sample in samples[-4:]):
-            assert len(samples) < DEADLINE * 100
+        """Return once every thread has finished or is blocked.
+
+        A thread that stays at one instruction may only be waiting for a CPU, so the kernel must
+        also say that it is not runnable.
+        """
+        deadline, previous, unchanged = time.monotonic() + DEADLINE, None, 0
+        while unchanged < 3:
+            assert time.monotonic() < deadline, "the threads never settled"
             time.sleep(0.01)
             frames = sys._current_frames()
-            running = [frames[thread.ident] for thread in self._threads if thread.ident in frames]
-            samples.append([(frame.f_code, frame.f_lasti) for frame in running])
+            alive = [thread for thread in self._threads if thread.ident in frames]
+            positions = [(frames[t.ident].f_code, frames[t.ident].f_lasti) for t in alive]
+            blocked = not any(is_runnable(thread.native_id) for thread in alive)
+            unchanged = unchanged + 1 if blocked and positions == previous else 0
+            previous = positions
 
 
 @pytest.fixture

@@ -65,13 +65,14 @@ def test_large_entry_displaces_as_many_small_ones_as_it_needs(small_cache, put_a
     assert small_cache.get(key) == bytes(200 << 10)
 
 
-def test_large_put_into_a_shuffled_cache_evicts_a_bounded_amount(put_all):
-    with sc.Cache("256MiB") as cache:
-        keys = put_all(cache, range(65_536), PAGE)
+@pytest.mark.parametrize("size", [32 << 20, pytest.param(256 << 20, marks=pytest.mark.slow)])
+def test_large_put_into_a_shuffled_cache_evicts_a_bounded_amount(put_all, size):
+    with sc.Cache(size) as cache:
+        keys = put_all(cache, range(size // PAGE.nbytes), PAGE)
         random.Random(0).shuffle(keys)
         before = len(held(cache, keys))
-        put_all(cache, ["large"], np.zeros(8 << 20, np.uint8))
-        assert (before + 1 - len(cache)) * PAGE.nbytes <= 32 << 20
+        put_all(cache, ["large"], np.zeros(size // 32, np.uint8))
+        assert (before + 1 - len(cache)) * PAGE.nbytes <= size // 8
 
 
 def ideal_lru_hits(trace, sizes, capacity):

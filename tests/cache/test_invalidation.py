@@ -45,7 +45,7 @@ def test_forgotten_entries_give_back_their_bytes_at_once(cache, put_all, forget)
 
 
 @forgetting
-def test_slow_miss_cannot_land_afterwards(cache, forget):
+def test_slow_miss_cannot_be_stored_afterwards(cache, forget):
     early = cache.key("request", model="m", version=1)
     forget(cache)
     assert cache.put(early, "stale") is False

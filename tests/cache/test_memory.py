@@ -1,55 +1,64 @@
 """`size` bounds all that the cache holds, and little of it is wasted."""
 
+import gc
+import os
+
 import numpy as np
 import pytest
+from children import isolated
 
 import servecore as sc
 
-MEASURE = """
-import os
-import sys
-import numpy as np
-import servecore as sc
+SIZE = 16 << 20
 
-def resident():
+
+def resident_bytes():
     with open("/proc/self/statm") as statm:
         return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
+
 def fill(cache, response, passes):
+    """Store about `passes` times as many responses as the cache can hold."""
     count = 0
     while count <= passes * len(cache):
-        for count in range(count + 1, count + 1001):
-            cache.put(cache.key(count, model="m"), response)
-
-size, response = 16 << 20, np.ones(int(sys.argv[1]), np.uint8)
-fill(sc.Cache("64KiB"), response, 2)  # Brings in the code's own pages.
-before = resident()
-cache = sc.Cache(size)
-"""
+        for request in range(count, count + 1000):
+            cache.put(cache.key(request, model="m"), response)
+        count += 1000
 
 
-@pytest.mark.parametrize("response_bytes", [16, 4096])
-def test_resident_memory_stays_within_size(run_python, response_bytes):
-    script = MEASURE + "fill(cache, response, 10); print((resident() - before) / size)"
-    assert 0.5 < float(run_python(script, response_bytes)) <= 1.05
+def baseline(response):
+    """Return the resident memory, once the cache's own code has been paged in."""
+    fill(sc.Cache("64KiB"), response, 2)
+    gc.freeze()  # in a forked process, collecting the inherited objects is slow
+    return resident_bytes()
 
 
-@pytest.mark.parametrize(
-    "release",
-    [
-        "cache.close()",
-        "del cache",
-        "view = cache.get(key, copy=False); cache.close(); del view",
-    ],
-)
-def test_memory_returns_to_the_system(run_python, release):
-    script = MEASURE + (
-        "fill(cache, response, 1)\n"
-        "key = cache.key('last', model='m'); cache.put(key, response)\n"
-        f"{release}\n"
-        "del key; import gc; gc.collect(); print((resident() - before) / size)"
-    )
-    assert float(run_python(script, 4096)) < 0.2
+@pytest.mark.parametrize("response_bytes", [pytest.param(16, marks=pytest.mark.slow), 4096])
+@isolated
+def test_resident_memory_stays_within_size(response_bytes):
+    response = np.ones(response_bytes, np.uint8)
+    before = baseline(response)
+    fill(cache := sc.Cache(SIZE), response, 10)
+    assert 0.5 < (resident_bytes() - before) / SIZE <= 1.05
+    cache.close()
+
+
+@pytest.mark.parametrize("release", ["close", "drop", "close, then drop a view"])
+@isolated
+def test_memory_returns_to_the_system(release):
+    response = np.ones(4096, np.uint8)
+    before = baseline(response)
+    fill(cache := sc.Cache(SIZE), response, 1)
+    key = cache.key("last", model="m")
+    cache.put(key, response)
+    view = cache.get(key, copy=False) if "view" in release else None
+    if release == "drop":
+        del cache
+    else:
+        cache.close()
+    del view, key
+    gc.collect()
+    assert (resident_bytes() - before) / SIZE < 0.2
 
 
 def test_4_kib_responses_fill_nine_tenths_of_size(put_all):

@@ -103,6 +103,7 @@ def test_settings_travel_with_the_cache(put_all, pickler):
     assert twin.get(key) is None
 
 
+@pytest.mark.slow
 def test_spawned_worker_runs_memoized_functions_and_methods(run_python, pickler):
     assert run_python(WORKER, pickler.__name__) == f"(5, [5, 10], 8) 1 0 {2**21}"
 

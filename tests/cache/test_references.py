@@ -15,8 +15,6 @@ import pytest
 import servecore as sc
 from servecore import _core
 
-ROUNDS = 1000
-
 Tracked = collections.namedtuple("Tracked", "value")
 
 
@@ -89,27 +87,29 @@ def scene(small_cache):
     return s
 
 
-def assert_steady(call, watched):
-    def measure(rounds):
-        for _ in range(rounds):
+def assert_steady(call, watched, rounds):
+    def measure(calls):
+        for _ in range(calls):
             call()
         gc.collect(1)
         return np.array([sys.getrefcount(item) for item in watched])
 
-    before = measure(50)
+    before = measure(rounds // 20)
     tracemalloc.start()
     try:
-        after = measure(ROUNDS)
+        after = measure(rounds)
         grown, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    # One mistake a call would move a count by ROUNDS, or hold at least 16 bytes a round.
-    assert np.abs(after - before).max() < ROUNDS // 10
-    assert grown < 16 * ROUNDS
+    # A leak in each call would move a count by `rounds`, or hold at least 16 bytes a round.
+    assert np.abs(after - before).max() < max(rounds // 10, 50)
+    # Free lists and caches take a few kB once, so the quick run finds only larger leaks.
+    assert grown < 16 * max(rounds, 1000)
 
 
+@pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [*CALLS, *FAILING_CALLS])
-def test_call_leaves_reference_counts_and_the_heap_as_they_were(scene, name):
+def test_call_leaves_reference_counts_and_the_heap_as_they_were(scene, name, rounds):
     def call():
         if name in CALLS:
             return CALLS[name](scene)
@@ -117,7 +117,9 @@ def test_call_leaves_reference_counts_and_the_heap_as_they_were(scene, name):
             FAILING_CALLS[name](scene)
             pytest.fail("the call must raise")
 
-    assert_steady(call, [*vars(scene).values(), *scene.classes, type(scene.key), True, False])
+    assert_steady(
+        call, [*vars(scene).values(), *scene.classes, type(scene.key), True, False], rounds
+    )
 
 
 def test_cache_keeps_neither_request_nor_response_alive(cache):

@@ -126,7 +126,10 @@ class Machine:
         assert all(np.array_equal(view, expected) for view, expected in self.views)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("seed", "steps"),
+    [(3, 800), *(pytest.param(seed, 4000, marks=pytest.mark.slow) for seed in range(3))],
+)
 @pytest.mark.parametrize(
     ("size", "lengths", "under_pressure"),
     [
@@ -136,11 +139,11 @@ class Machine:
     ],
     ids=["roomy", "one size", "mixed sizes"],
 )
-def test_cache_behaves_like_its_model(size, lengths, under_pressure, seed):
+def test_cache_behaves_like_its_model(size, lengths, under_pressure, seed, steps):
     with sc.Cache(size) as cache:
         empty = cache.stats().used_bytes
         machine = Machine(cache, seed, lengths)
-        for _ in range(4000):
+        for _ in range(steps):
             machine.step()
         assert (machine.counts["displaced"] > 0) is under_pressure
 

@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 
@@ -55,7 +56,7 @@ def test_racing_puts_of_one_key_leave_one_whole_response(threads):
         response, seen = np.full(50_000, n), []
         for request in range(30):
             key = cache.key(request, model="m")
-            barrier.wait(30)
+            barrier.wait(DEADLINE)
             assert cache.put(key, response)
             [value] = np.unique(cache.get(key))
             seen.append(value)
@@ -102,10 +103,10 @@ def test_closing_under_load_ends_each_call_cleanly(threads, exact):
             cache.put(key, value)
             assert np.array_equal(cache.get(key, value), value)
             if step == 3:
-                busy.wait(30)
+                busy.wait(DEADLINE)
 
     calls = [threads.start(work, n) for n in range(4)]
-    busy.wait(30)
+    busy.wait(DEADLINE)
     cache.stats()
     cache.close()
     for call in calls:

@@ -64,11 +64,11 @@ def test_put_replaces_an_expired_entry(cache):
 
 def test_neither_a_hit_nor_a_second_put_extends_a_life(cache):
     key = cache.key("request", model="m")
-    cache.put(key, "first", ttl=0.3)
+    cache.put(key, "first", ttl=0.15)
     cache.put(key, "second", ttl=LONG)
     for _ in range(4):
         cache.get(key)
-        time.sleep(0.1)
+        time.sleep(0.05)
     assert cache.get(key) != "first"
 
 

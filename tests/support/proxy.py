@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that cuts connections."""
+"""A TCP proxy on loopback that can cut its connections, to simulate network failures."""
 
 import contextlib
 import math
@@ -14,7 +14,11 @@ def free_address():
 
 
 class Proxy(contextlib.ExitStack):
-    """`allowance(is_reply)` says how many bytes a new connection may carry in that direction."""
+    """Forwards connections to `address`.
+
+    `allowance(is_reply)` gives the number of bytes that a new connection may carry in that
+    direction before it is cut. `cuts` counts those cuts, and `carried` has the first MiB forwarded.
+    """
 
     def __init__(self, address, allowance=lambda is_reply: math.inf):
         super().__init__()
@@ -27,10 +31,12 @@ class Proxy(contextlib.ExitStack):
         self.callback(self._stop)
 
     def cut(self):
+        """Close every open connection. New connections still work."""
         _hang_up(*self._sockets)
 
     @contextlib.contextmanager
     def outage(self):
+        """Cut the open connections, and every new one until the block ends."""
         before, self.allowance = self.allowance, lambda is_reply: 0
         self.cut()
         try:

@@ -1,7 +1,7 @@
-"""Real Redis servers on loopback, to stop, restart and freeze, and a slow link to put before one.
+"""Real Redis servers on loopback that a test can stop, restart and freeze, and a slow proxy.
 
-SERVECORE_REDIS_SERVER names another program, such as valkey-server. Without one a test skips,
-unless SERVECORE_REQUIRE_REDIS=1.
+SERVECORE_REDIS_SERVER names another program, such as valkey-server. If the program is not
+installed, the test is skipped, or fails if SERVECORE_REQUIRE_REDIS=1.
 """
 
 import contextlib
@@ -113,7 +113,7 @@ class Server(contextlib.ExitStack):
         return self.client.execute_command(*command)
 
     def _reserve_port(self):
-        """A socket that never listens keeps the port ours while the server is down."""
+        """Bind a socket that never listens, to keep the port while the server is down."""
         holder = self.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((HOST, 0))
@@ -121,14 +121,15 @@ class Server(contextlib.ExitStack):
 
 
 class Cluster(contextlib.ExitStack):
-    """Three primaries, none of which ever gives up on another. `settings` are `Server`'s."""
+    """Three primaries, which never mark one another as failed. `settings` go to each `Server`."""
 
     def __init__(self, **settings):
         super().__init__()
         with contextlib.ExitStack() as stack:
-            patience = ("--cluster-node-timeout", 600_000)
+            node_timeout = ("--cluster-node-timeout", 600_000)
             self.nodes = [
-                stack.enter_context(Server(*patience, clustered=True, **settings)) for _ in range(3)
+                stack.enter_context(Server(*node_timeout, clustered=True, **settings))
+                for _ in range(3)
             ]
             self.url = self.nodes[0].url
             for n, node in enumerate(self.nodes):
@@ -136,10 +137,10 @@ class Cluster(contextlib.ExitStack):
                 node.run("CLUSTER", "ADDSLOTSRANGE", SLOTS * n // 3, SLOTS * (n + 1) // 3 - 1)
             for node, other in itertools.combinations(self.nodes, 2):
                 node.run("CLUSTER", "MEET", HOST, other.port, other.bus_port)
-            self.wait_until_whole()
+            self.wait_until_healthy()
             self.push(stack.pop_all())
 
-    def wait_until_whole(self):
+    def wait_until_healthy(self):
         eventually(lambda: all(b"state:ok" in node.run("CLUSTER", "INFO") for node in self.nodes))
 
     def holder(self, key):
@@ -148,7 +149,7 @@ class Cluster(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def migrating(self, key):
-        """Move a key's slot to another node. In the block, its keys have moved and it has not."""
+        """Move a key's slot to another node. Inside the block, only its keys have moved."""
         source = self.holder(key)
         target, third = (node for node in self.nodes if node is not source)
         slot = source.run("CLUSTER", "KEYSLOT", key)
@@ -165,7 +166,7 @@ class Cluster(contextlib.ExitStack):
 
 
 class Link(Proxy):
-    """A way to a server. Set `pause` to wait that long before each `piece` bytes of a reply."""
+    """A proxy to a server. Set `pause` to wait that long before each `piece` bytes of a reply."""
 
     def __init__(self, server):
         self.pause, self.piece = 0, 1 << 16

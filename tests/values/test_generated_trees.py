@@ -5,6 +5,7 @@ import copy
 import dataclasses
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -55,7 +56,7 @@ lookalikes = st.recursive(
 )
 
 seeded = settings(
-    max_examples=120,
+    max_examples=25,
     derandomize=True,
     database=None,
     deadline=None,
@@ -86,3 +87,12 @@ def test_keys_are_equal_exactly_when_requests_are(requests):
         keys = [cache.key(request, model="m") for request in requests]
     spelled = [repr(request) for request in requests]
     assert [keys.index(key) for key in keys] == [spelled.index(word) for word in spelled]
+
+
+@pytest.mark.slow
+@settings(seeded, max_examples=120)
+@given(tree=trees, exact=st.booleans(), requests=st.lists(lookalikes, min_size=2, max_size=12))
+def test_properties_hold_for_many_more_trees(round_trip, assert_same, tree, exact, requests):
+    test_any_tree_comes_back_exactly.hypothesis.inner_test(round_trip, assert_same, tree)
+    test_any_request_finds_the_answer_to_its_copy.hypothesis.inner_test(tree, exact)
+    test_keys_are_equal_exactly_when_requests_are.hypothesis.inner_test(requests)

@@ -1,8 +1,6 @@
 """PyTorch tensors on the CPU."""
 
 import re
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -129,6 +127,7 @@ def test_tensor_without_plain_dense_data_is_refused(cache, kind):
         cache.key({"x": tensor}, model="m")
 
 
+@pytest.mark.slow  # imports PyTorch in a new interpreter
 def test_torch_may_be_imported_after_the_cache_is_in_use(run_python):
     printed = run_python("""
         import contextlib
@@ -146,7 +145,8 @@ def test_torch_may_be_imported_after_the_cache_is_in_use(run_python):
     assert printed == "tensor([0, 1, 2])"
 
 
-def test_pytorch_without_the_c_exchange_api_goes_through_capsules():
+@pytest.mark.slow
+def test_pytorch_without_the_c_exchange_api_goes_through_capsules(run_python):
     program = """
 import torch, servecore
 torch.Tensor.__dlpack_c_exchange_api__ = None
@@ -156,5 +156,5 @@ cache.put(cache.key(tensor, model="m"), tensor)
 found = cache.get(cache.key(tensor.contiguous(), model="m"))
 print(found.dtype, found.tolist())
 """
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert printed == "torch.bfloat16 [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]\n"
+    printed = run_python(program)
+    assert printed == "torch.bfloat16 [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]"

@@ -8,7 +8,7 @@ import textwrap
 import threading
 
 import pytest
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 
@@ -16,15 +16,20 @@ PRELUDE = """
 import asyncio, multiprocessing, os, signal, threading, time
 import servecore as sc
 
+DEADLINE = {deadline}
+
 def open_cache(**settings):
-    remote = sc.Redis({url!r}, prefix={prefix!r}, timeout=30, **{{"sync_seconds": 99}} | settings)
+    settings = {{"timeout": DEADLINE, "sync_seconds": 3600}} | settings
+    remote = sc.Redis({url!r}, prefix={prefix!r}, **settings)
     return sc.Cache("4MiB", remote=remote, secret={secret!r})
 """
 
 
 @pytest.fixture
 def run_host(fleet, run_python):
-    prelude = PRELUDE.format(url=fleet.server.url, prefix=fleet.prefix, secret=fleet.secret)
+    prelude = PRELUDE.format(
+        url=fleet.server.url, prefix=fleet.prefix, secret=fleet.secret, deadline=DEADLINE
+    )
     return lambda script: run_python(prelude + textwrap.dedent(script))
 
 
@@ -35,6 +40,7 @@ def test_copy_is_another_host_of_the_fleet(fleet, clone):
         assert (len(other), fleet.get(other, "x")) == (0, "answer")
 
 
+@pytest.mark.slow
 def test_spawned_worker_shares_answers_and_exit_sends_what_is_queued(fleet, run_host):
     fleet.put(fleet.host(), "x", "answer")
     run_host("""
@@ -54,6 +60,7 @@ def test_spawned_worker_shares_answers_and_exit_sends_what_is_queued(fleet, run_
     assert len(fleet.names()) == 502
 
 
+@pytest.mark.slow
 def test_children_forked_under_load_never_get_each_others_replies(fleet, run_host):
     writer = fleet.host()
     for n in range(50):
@@ -78,7 +85,7 @@ def test_children_forked_under_load_never_get_each_others_replies(fleet, run_hos
         (thread := threading.Thread(target=churn)).start()
         for child in range(5):
             if not (pid := os.fork()):
-                signal.alarm(30)
+                signal.alarm(DEADLINE)
                 cache.put(cache.key(child, model="child"), "forked")
                 is_right = read_all() and read_async() and cache.flush()
                 cache.close()
@@ -97,7 +104,7 @@ def test_forked_child_hears_of_invalidations(run_host):
         cache = open_cache(sync_seconds=0.1)
         cache.put(cache.key("x", model="m"), "old")
         if not (pid := os.fork()):
-            signal.alarm(30)
+            signal.alarm(DEADLINE)
             while cache.get(cache.key("x", model="m")):
                 time.sleep(0.005)
             os._exit(0)

@@ -55,10 +55,10 @@ def test_reply_that_trickles_is_given_up(fleet, threads):
     cache = fleet.polling_host(link.url, timeout=TIMEOUT, sync_seconds=2)
 
     def is_given_up():
-        assert threads.start(fleet.get, cache, "x").result(20) is None
+        assert threads.start(fleet.get, cache, "x").result() is None
         return cache.stats().errors > 0
 
-    with slowed(link, 0.005, 8):  # never silent for long, yet a minute in all
+    with slowed(link, 0.005, 2):  # never silent for long, but the whole reply takes minutes
         eventually(is_given_up)
 
 

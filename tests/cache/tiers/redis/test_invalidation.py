@@ -8,7 +8,7 @@ from waiting import eventually
 ENTRIES = [{"model": "m", "version": 1}, {"model": "m", "version": 2}, {"model": "other"}]
 
 
-def stays_gone(fleet, *hosts):
+def assert_stays_gone(fleet, *hosts):
     """Once the hosts are sharing again, neither they nor a new one has the old answer."""
     fleet.wait_until_sharing(hosts[0], newcomer := fleet.polling_host())
     for host in hosts:
@@ -95,7 +95,7 @@ def test_answer_fetched_across_an_invalidation_is_not_kept(fleet, threads):
     assert fleet.get(cache, "x") is None
 
 
-@pytest.mark.parametrize("others", [0, 300])
+@pytest.mark.parametrize("others", [0, pytest.param(300, marks=pytest.mark.slow)])
 def test_invalidations_in_an_outage_are_delivered_after_it(fleet, others):
     link = fleet.link()
     here, there = fleet.polling_host(link.url), fleet.polling_host()
@@ -113,7 +113,7 @@ def test_invalidations_in_an_outage_are_delivered_after_it(fleet, others):
         return fleet.get(there, "x") is None
 
     eventually(has_arrived)
-    stays_gone(fleet, here, there)
+    assert_stays_gone(fleet, here, there)
 
 
 def test_cut_off_host_serves_its_own_entries_until_it_reconnects(fleet):
@@ -132,24 +132,24 @@ def test_cut_off_host_serves_its_own_entries_until_it_reconnects(fleet):
 @pytest.mark.parametrize(
     "harm", [("DEL",), ("SET", "a string"), ("HSET", "junk", "junk"), ("HSET", "-1", "short")]
 )
-def test_losing_the_epochs_brings_nothing_back(fleet, harm):
+def test_losing_the_invalidation_hash_brings_nothing_back(fleet, harm):
     here, behind = fleet.polling_host(), fleet.polling_host((link := fleet.link()).url)
     fleet.put(behind, "x", "old")
     with link.outage():
         here.invalidate("m")
-        fleet.server.run(harm[0], fleet.epochs(), *harm[1:])
+        fleet.server.run(harm[0], fleet.invalidations_key(), *harm[1:])
         assert fleet.get(fleet.host(), "x") is None
-    stays_gone(fleet, here, behind)
+    assert_stays_gone(fleet, here, behind)
 
 
-def test_epochs_stay_bounded_however_many_names_are_invalidated(fleet, monkeypatch):
+def test_invalidation_hash_stays_bounded_however_many_names_are_invalidated(fleet, monkeypatch):
     monkeypatch.setattr("servecore.cache.tiers.redis.invalidation_sync.MAX_NAMES", 8)
     fleet.put(cache := fleet.host(), "x", "old")
     for model in ["m", *map(str, range(30))]:
         cache.invalidate(model)
-        assert fleet.server.client.hlen(fleet.epochs()) <= 9
+        assert fleet.server.client.hlen(fleet.invalidations_key()) <= 9
         assert fleet.get(cache, "x") is None
-    stays_gone(fleet, cache)
+    assert_stays_gone(fleet, cache)
 
 
 @pytest.mark.parametrize("earlier", [False, True], ids=["first", "repeated"])
@@ -166,12 +166,12 @@ def test_server_restored_from_an_older_snapshot_brings_nothing_back(start_fleet,
     fleet.server.restart()
     assert len(fleet.names()) == 1
 
-    def is_mended():
+    def has_recovered():
         assert fleet.get(cache, "x") is None
         return fleet.get(fleet.host(), "x") is None
 
-    eventually(is_mended)
-    stays_gone(fleet, cache)
+    eventually(has_recovered)
+    assert_stays_gone(fleet, cache)
 
 
 def test_invalidation_passes_through_a_full_server(start_fleet):
@@ -183,4 +183,4 @@ def test_invalidation_passes_through_a_full_server(start_fleet):
     fleet.wait_for(there, "x", None)
     assert fleet.get(fleet.host(), "x") is None
     fleet.server.client.config_set("maxmemory", 0)
-    stays_gone(fleet, here, there)
+    assert_stays_gone(fleet, here, there)

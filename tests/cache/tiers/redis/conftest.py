@@ -16,7 +16,7 @@ SECRET = b"sixteen byte key"
 
 
 class Fleet:
-    """Its keys have a prefix of their own, so that tests can share a server."""
+    """Makes hosts that share a remote tier. Each fleet has its own prefix, to share a server."""
 
     secret = SECRET
 
@@ -24,7 +24,7 @@ class Fleet:
         self.server, self.prefix, self._stack = server, uuid.uuid4().hex, stack
 
     def remote(self, url=None, **settings):
-        """Unless told otherwise it neither times out nor polls, however slow the machine."""
+        """By default the tier neither times out nor polls, however slow the machine is."""
         defaults = {"timeout": DEADLINE, "sync_seconds": 3600, "prefix": self.prefix}
         return sc.Redis(url or self.server.url, **defaults | settings)
 
@@ -46,7 +46,7 @@ class Fleet:
         names = (server or self.server).client.keys(f"{self.prefix}:*")
         return [name for name in names if not name.endswith(b":epochs")]
 
-    def epochs(self):
+    def invalidations_key(self):
         nodes = getattr(self.server, "nodes", [self.server])
         (name,) = [name for node in nodes for name in node.client.keys(f"{self.prefix}:*:epochs")]
         return name
@@ -86,7 +86,7 @@ def server():
 
 @pytest.fixture
 def fleet_on(caplog):
-    """Make a fleet on a server. No fault in the background goes unseen."""
+    """Make a fleet on a given server. The test fails if a background thread logs an error."""
     with contextlib.ExitStack() as stack:
         yield lambda server: Fleet(server, stack)
     assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]

@@ -59,7 +59,7 @@ def test_row_argument_hidden_in_star_args_is_refused(cache):
         pair([1, 2, 3], b=[7, 7, 8])
 
 
-def test_version_does_not_vouch_for_a_partials_arguments_or_another_lambda(cache):
+def test_version_does_not_cover_a_partials_arguments_or_another_lambda(cache):
     memoize = cache.memoize(model="m", version=1)
     powers = [memoize(functools.partial(pow, base)) for base in (2, 3, 2)]
     assert [power(3) for power in powers] == [8, 27, 8]
@@ -90,7 +90,7 @@ def test_method_under_a_decorator_object_still_gets_its_instance(cache):
     assert Model().scale(2) == 6
 
 
-def test_cache_clear_spares_a_namesake_of_another_version(cache):
+def test_cache_clear_keeps_the_same_function_at_another_version(cache):
     def make(version):
         return cache.memoize(model="m", version=version)(lambda x: version)
 
@@ -116,6 +116,7 @@ def test_deep_copy_of_an_object_stays_on_a_cache_that_it_does_not_hold(cache):
     assert twin.predict(1) == 5
 
 
+@pytest.mark.slow
 def test_rebound_function_of_a_script_reaches_a_worker_that_lacks_the_script():
     pytest.importorskip("cloudpickle")
     send = """

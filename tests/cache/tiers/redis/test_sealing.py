@@ -127,7 +127,14 @@ def test_server_sees_no_secret_request_or_model_name(fleet):
     fleet.put(cache := fleet.host(), "private request", "answer", model="private model")
     cache.invalidate("private too")
     client, (name,) = fleet.server.client, fleet.names()
-    seen = repr([name, client.get(name), fleet.epochs(), client.hgetall(fleet.epochs())])
+    seen = repr(
+        [
+            name,
+            client.get(name),
+            fleet.invalidations_key(),
+            client.hgetall(fleet.invalidations_key()),
+        ]
+    )
     assert "private" not in seen
     assert fleet.secret.decode() not in seen + repr(cache)
 

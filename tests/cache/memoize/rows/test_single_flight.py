@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from waiting import DEADLINE
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def overlap(cache, threads, seen):
     @cache.memoize_rows("ids")
     def invert(ids):
         seen.append(ids)
-        assert release.wait(30)
+        assert release.wait(DEADLINE)
         return [12 // n for n in ids]
 
     def overlap(*batches):

@@ -16,7 +16,7 @@ def cluster():
 
 @pytest.fixture
 def fleet(cluster, fleet_on):
-    cluster.wait_until_whole()
+    cluster.wait_until_healthy()
     return fleet_on(cluster)
 
 
@@ -41,6 +41,7 @@ def test_any_node_leads_to_all_the_entries(fleet, cluster, caplog):
     assert caplog.text == ""
 
 
+@pytest.mark.slow  # a new cluster takes 2 s to accept writes
 def test_password_and_tls_reach_every_node(fleet_on, tmp_path):
     certificate = certify(tmp_path / "cluster.pem")
     with Cluster(password="open sesame", tls=certificate) as cluster:
@@ -100,7 +101,7 @@ def test_invalidations_pass_while_their_slot_migrates_and_after(fleet, cluster):
         assert here.flush()
         fleet.wait_for(there, "x", None)
 
-    with cluster.migrating(fleet.epochs()):
+    with cluster.migrating(fleet.invalidations_key()):
         invalidation_passes()
     invalidation_passes()
 
@@ -108,7 +109,9 @@ def test_invalidations_pass_while_their_slot_migrates_and_after(fleet, cluster):
 @pytest.mark.parametrize("fault", ["frozen", "dead"])
 def test_failed_node_spares_the_others(fleet, cluster, fault):
     fill(fleet)
-    victim = next(node for node in cluster.nodes if node is not cluster.holder(fleet.epochs()))
+    victim = next(
+        node for node in cluster.nodes if node is not cluster.holder(fleet.invalidations_key())
+    )
     spared = len(REQUESTS) - len(fleet.names(victim))
     cache = fleet.polling_host(victim.url, timeout=0.1, sync_seconds=1)
     with getattr(victim, fault)():

@@ -6,8 +6,9 @@ import time
 from collections import deque
 
 import numpy as np
-from processes import Child, Gate, isolated
-from segments import SIZE, answer, assert_whole, borrow, get, is_answer, put
+import pytest
+from children import Fork, PipeSemaphore, isolated
+from segments import SIZE, answer, assert_no_capacity_lost, borrow, get, is_answer, put
 
 import servecore as sc
 
@@ -65,28 +66,29 @@ def work(cache, weights, seed, started):
         lambda number, key: cache.clear(): 0.2,
         lambda number, key: weights.check(cache): 5,
     }
-    started.open()
+    started.release()
     while True:
         for operation in rng.choices(list(shares), list(shares.values()), k=50):
             number = rng.randrange(NUMBERS)
             operation(number, cache.key(number, model="m", version=number % 2))
 
 
+@pytest.mark.slow
 @isolated
 def test_random_kills_under_load_harm_no_answer_no_view_and_no_capacity(name):
-    rng, weights, started = random.Random(0), Weights(), Gate()
+    rng, weights, started = random.Random(0), Weights(), PipeSemaphore()
     cache = sc.Cache(SIZE, shared=name, flight_timeout=3600)
     views = [(borrow(cache, number), number) for number in range(100, 104)]
 
     def start(seed):
         attach = (lambda: cache) if seed % 2 else (lambda: sc.Cache(SIZE, shared=name))
-        return Child(lambda: work(attach(), weights, seed, started))
+        return Fork(lambda: work(attach(), weights, seed, started))
 
     workers = [start(-1)]
-    started.wait()
+    started.acquire()
     for kill in range(KILLS):
         workers.append(start(kill))
-        started.wait()
+        started.acquire()
         time.sleep(rng.uniform(0, 0.001))
         workers.pop(rng.randrange(len(workers))).kill()
         assert all(is_answer(*held) for held in views)
@@ -101,30 +103,31 @@ def test_random_kills_under_load_harm_no_answer_no_view_and_no_capacity(name):
     assert stats.errors == 0
     assert all(is_answer(*held) for held in views)
     views.clear()
-    assert_whole(cache, name)
+    assert_no_capacity_lost(cache, name)
 
 
+@pytest.mark.parametrize("kills", [20, pytest.param(100, marks=pytest.mark.slow)])
 @isolated
-def test_kills_inside_the_lock_harm_no_view_and_no_capacity(name):
+def test_kills_inside_the_lock_harm_no_view_and_no_capacity(name, kills):
     """These workers do little but bookkeeping, so many of the kills leave the lock held."""
-    rng, started = random.Random(0), Gate()
+    rng, started = random.Random(0), PipeSemaphore()
     cache = sc.Cache(SIZE, shared=name)
     view = borrow(cache, 3)
 
     def churn():
-        started.open()
+        started.release()
         while True:
             for number in range(200):
                 put(cache, number, number, model="small")
             put(cache, "large", bytes(SIZE // 2))
             cache.invalidate("small")
 
-    for _ in range(100):
-        worker = Child(churn)
-        started.wait()
+    for _ in range(kills):
+        worker = Fork(churn)
+        started.acquire()
         time.sleep(rng.uniform(0, 0.002))
         worker.kill()
         assert all(get(cache, number, model="small") in (None, number) for number in range(200))
         assert is_answer(view, 3)
     del view
-    assert_whole(cache, name)
+    assert_no_capacity_lost(cache, name)

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import uuid
 
 import pytest
 from waiting import eventually
@@ -11,12 +10,6 @@ import servecore as sc
 from servecore import cli
 from servecore.cache.shared import segment
 from servecore.cache.tiers.redis import invalidation_state
-
-
-@pytest.fixture
-def name():
-    yield (name := f"test-{uuid.uuid4().hex}")
-    sc.Cache.unlink(name)
 
 
 def test_one_workers_remote_hit_serves_the_others(fleet, name, round_trips):
@@ -115,7 +108,7 @@ def test_clear_from_the_command_line_reaches_the_fleet(fleet, name):
     eventually(has_arrived)
 
 
-def test_fullest_board_fits_its_segment(fleet, name):
+def test_fullest_invalidation_state_fits_its_segment(fleet, name):
     fleet.host(shared=name).close()
     store, settings = segment.attach(name)
     names = range(2**32 - invalidation_state.MAX_NAMES, 2**32)

@@ -17,8 +17,9 @@ def test_rows_that_depend_on_their_batch_are_reported(cache):
 
     quantise(np.array([1.0, 2.0, 8.0]))
     assert audit_counts(quantise) == (0, 0)
-    with pytest.warns(sc.AuditWarning, match="quantise"):
+    with pytest.warns(sc.AuditWarning, match="quantise") as caught:
         quantise(np.array([1.0, 2.0]))
+    assert caught[0].filename == __file__
     assert audit_counts(quantise) == (2, 2)
     quantise.cache_clear()
     assert audit_counts(quantise) == (0, 0)

@@ -10,8 +10,8 @@ import stat
 import time
 
 import pytest
-from processes import Child, Gate, at_once, in_child, isolated
-from segments import SHM, SIZE, assert_whole, files_of, get, put
+from children import Fork, PipeSemaphore, in_fork, isolated, map_in_forks
+from segments import SHM, SIZE, assert_no_capacity_lost, files_of, get, put
 
 import servecore as sc
 
@@ -136,15 +136,13 @@ def test_segment_of_another_layout_is_neither_read_nor_changed(name, segment):
     assert foreign.read_bytes() == before
 
 
-def test_segment_outlives_its_processes_until_it_is_unlinked(name, run_python):
-    script = """
-        import sys
-        import servecore as sc
-        cache = sc.Cache("1MiB", shared=sys.argv[1])
-        print(cache.get_or_compute(cache.key("who", model="m"), lambda: sys.argv[2]))
-    """
-    assert run_python(script, name, "first") == "first"
-    assert run_python(script, name, "second") == "first"
+@isolated
+def test_segment_outlives_its_processes_until_it_is_unlinked(name):
+    def ask(who):
+        cache = sc.Cache(SIZE, shared=name)
+        return cache.get_or_compute(cache.key("who", model="m"), lambda: who)
+
+    assert [in_fork(ask, "first"), in_fork(ask, "second")] == ["first", "first"]
     assert sc.Cache.unlink(name) is True
     assert files_of(name) == []
     assert sc.Cache.unlink(name) is False
@@ -154,9 +152,9 @@ def test_segment_outlives_its_processes_until_it_is_unlinked(name, run_python):
 def test_attached_processes_carry_on_with_an_unlinked_segment(name):
     old = sc.Cache(SIZE, shared=name)
     assert put(old, "before", "old")
-    assert in_child(sc.Cache.unlink, name) is True
+    assert in_fork(sc.Cache.unlink, name) is True
     new = sc.Cache(2 * SIZE, shared=name)
-    assert in_child(put, old, "after", "old")
+    assert in_fork(put, old, "after", "old")
     assert [get(old, "before"), get(old, "after")] == ["old", "old"]
     assert len(new) == 0
     with pytest.raises(ValueError, match="cache"):
@@ -164,23 +162,24 @@ def test_attached_processes_carry_on_with_an_unlinked_segment(name):
 
 
 @isolated
-def test_closing_gives_back_descriptors_and_the_place_in_the_segment(name):
+def test_closing_gives_back_descriptors_and_the_process_slot(name):
     cache = sc.Cache(SIZE, shared=name)
     descriptors = len(os.listdir("/proc/self/fd"))
     for number in range(1500):
         with sc.Cache(SIZE, shared=name) as other:
             assert put(other, number, number)
     assert len(os.listdir("/proc/self/fd")) == descriptors
-    assert_whole(cache, name)
+    assert_no_capacity_lost(cache, name)
 
 
+@pytest.mark.parametrize("rounds", [2, pytest.param(10, marks=pytest.mark.slow)])
 @isolated
-def test_processes_that_start_at_once_get_one_cache(name):
+def test_processes_that_start_at_once_get_one_cache(name, rounds):
     def start(number):
         return put(sc.Cache(SIZE, shared=name), number, number)
 
-    for _ in range(10):
-        assert at_once(start, range(8)) == [True] * 8
+    for _ in range(rounds):
+        assert map_in_forks(start, range(8)) == [True] * 8
         with sc.Cache(SIZE, shared=name) as cache:
             assert [get(cache, number) for number in range(8)] == list(range(8))
         assert sc.Cache.unlink(name)
@@ -195,7 +194,7 @@ def test_one_size_wins_among_processes_that_start_at_once(name):
             return None
 
     for _ in range(5):
-        capacities = at_once(start, [SIZE, 2 * SIZE] * 3)
+        capacities = map_in_forks(start, [SIZE, 2 * SIZE] * 3)
         assert capacities in ([SIZE, None] * 3, [None, 2 * SIZE] * 3)
         assert sc.Cache.unlink(name)
 
@@ -212,31 +211,32 @@ def test_segment_that_was_never_finished_is_started_again(name, segment, missing
     segment.write_bytes(segment.read_bytes()[: SIZE - missing] + bytes(missing))
     with sc.Cache(SIZE, shared=name) as cache:
         assert get(cache, "kept") is None
-        assert_whole(cache, name)
+        assert_no_capacity_lost(cache, name)
 
 
+@pytest.mark.parametrize("attempts", [6, pytest.param(30, marks=pytest.mark.slow)])
 @isolated
-def test_creator_killed_halfway_leaves_a_name_that_works(name):
-    size, rng, starting = 16 * SIZE, random.Random(0), Gate()
+def test_creator_killed_halfway_leaves_a_name_that_works(name, attempts):
+    size, rng, starting = 16 * SIZE, random.Random(0), PipeSemaphore()
 
     def start(number):
-        starting.open()
+        starting.release()
         return put(sc.Cache(size, shared=name), number, number)
 
     began = time.monotonic()
-    assert in_child(start, 0)
+    assert in_fork(start, 0)
     seconds = time.monotonic() - began
-    starting.wait()
-    for attempt in range(30):
+    starting.acquire()
+    for attempt in range(attempts):
         assert sc.Cache.unlink(name)
-        creator = Child(start, 0)
-        starting.wait()
-        rivals = [Child(start, 1) for _ in range(attempt % 2)]
+        creator = Fork(start, 0)
+        starting.acquire()
+        rivals = [Fork(start, 1) for _ in range(attempt % 2)]
         time.sleep(rng.uniform(0, seconds))
         creator.kill()
         with sc.Cache(size, shared=name) as cache:
             for rival in rivals:
-                starting.wait()
+                starting.acquire()
                 assert rival.result()
                 assert get(cache, 1) == 1
             assert put(cache, "large", bytes(SIZE))

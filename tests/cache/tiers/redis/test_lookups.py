@@ -104,20 +104,18 @@ def test_only_the_same_request_model_and_version_hit(fleet, size):
     assert fleet.get(second, x, version="1") == "answer"
 
 
-def test_class_that_this_host_lacks_is_a_counted_miss(fleet, run_python):
+def look_up_x(remote, secret):
+    with sc.Cache("1MiB", remote=remote, secret=secret) as cache:
+        return cache.get(cache.key("x", model="m")), cache.stats().errors, len(cache)
+
+
+def test_class_that_this_host_lacks_is_a_counted_miss(fleet, children):
     @dataclasses.dataclass
-    class Unheard:
+    class Unknown:
         value: int
 
-    fleet.put(fleet.host(), "x", Unheard(1))
-    script = f"""
-        import servecore as sc
-        url, prefix = {fleet.server.url!r}, {fleet.prefix!r}
-        remote = sc.Redis(url, prefix=prefix, timeout=30, sync_seconds=99)
-        cache = sc.Cache("1MiB", remote=remote, secret={fleet.secret!r})
-        print(cache.get(cache.key("x", model="m")), cache.stats().errors, len(cache))
-    """
-    assert run_python(script) == "None 1 0"
+    fleet.put(fleet.host(), "x", Unknown(1))
+    assert children.start(look_up_x, fleet.remote(), fleet.secret).get() == (None, 1, 0)
 
 
 @pytest.mark.parametrize("method", ["get_or_compute", "aget_or_compute"])

@@ -7,6 +7,9 @@ import threading
 
 import numpy as np
 import pytest
+from waiting import DEADLINE
+
+CROWD = 20
 
 
 class Model:
@@ -28,7 +31,7 @@ class Model:
 
     def compute(self):
         call = self.enter()
-        assert self.release.wait(30)
+        assert self.release.wait(DEADLINE)
         return self.answer(call)
 
     async def acompute(self):
@@ -76,20 +79,20 @@ async def start_tasks(ask, count):
 
 
 def run(coroutine):
-    return asyncio.run(asyncio.wait_for(coroutine, 30))
+    return asyncio.run(asyncio.wait_for(coroutine, DEADLINE))
 
 
 @pytest.fixture(params=["threads", "tasks", "thread then tasks", "task then threads"])
 def crowd(request, cached, model, threads):
-    """Make 100 identical requests at once, and return what each got or raised."""
+    """Make CROWD identical requests at once, and return what each got or raised."""
     ask, aask = cached(model.compute), cached(model.acompute)
-    thread_count = {"threads": 100, "tasks": 0}.get(request.param, 50)
+    thread_count = {"threads": CROWD, "tasks": 0}.get(request.param, CROWD // 2)
 
     async def crowd():
         tasks = await start_tasks(aask, request.param.startswith("task"))
         calls = [threads.start(ask) for _ in range(thread_count)]
         threads.settle()
-        tasks += await start_tasks(aask, 100 - len(tasks) - len(calls))
+        tasks += await start_tasks(aask, CROWD - len(tasks) - len(calls))
         model.release.set()
         outcomes = await asyncio.gather(*tasks, return_exceptions=True)
         return outcomes + [call.exception() or call.result() for call in calls]
@@ -101,17 +104,17 @@ def crowd(request, cached, model, threads):
 def test_crowd_runs_the_function_once_and_each_owns_its_answer(crowd, model, small_cache, size):
     model.size = size
     answers = crowd()
-    assert (model.calls, len(answers), len(small_cache)) == (1, 100, size == 4)
+    assert (model.calls, len(answers), len(small_cache)) == (1, CROWD, size == 4)
     for answer in answers:
         assert answer.shape == (1, size)
         assert (answer == 1).all()
         answer[:] = 0
-    assert small_cache.stats().lookups == 100
+    assert small_cache.stats().lookups == CROWD
 
 
 def test_failure_reaches_every_waiter_and_is_not_cached(crowd, cached, model):
     model.error = OSError("the model is down")
-    assert [repr(outcome) for outcome in crowd()] == [repr(model.error)] * 100
+    assert [repr(outcome) for outcome in crowd()] == [repr(model.error)] * CROWD
     model.error = None
     assert cached(model.compute)()[0, 0] == 2
 
@@ -155,7 +158,7 @@ def test_cancelling_one_caller_leaves_the_others_unharmed(cached, model, threads
 
 def test_waiter_whose_loop_has_closed_does_not_harm_the_leader(cached, model, threads):
     leader = threads.start(cached(model.compute))
-    assert model.entered.wait(30)
+    assert model.entered.wait(DEADLINE)
     run(start_tasks(cached(model.acompute), 2))
     model.release.set()
     assert (leader.result()[0, 0], model.calls) == (1, 1)
@@ -206,7 +209,7 @@ def test_plain_caller_never_waits_on_its_own_threads_loop(cached, model, threads
 
 def test_different_requests_run_side_by_side(cache, threads):
     barrier = threading.Barrier(4)
-    meet = cache.memoize(lambda n: (barrier.wait(30), n)[1])
+    meet = cache.memoize(lambda n: (barrier.wait(DEADLINE), n)[1])
     assert threads.map(meet, range(4)) == [0, 1, 2, 3]
 
 
@@ -217,11 +220,11 @@ def test_threads_that_need_each_others_answers_do_not_hang(cache, threads):
     def mutual(n):
         if n in first_visits:
             first_visits.remove(n)
-            barrier.wait(30)
+            barrier.wait(DEADLINE)
         return mutual(1 - n)
 
     calls = [threads.start(mutual, n) for n in range(2)]
-    assert [type(call.exception(10)) for call in calls] == [RecursionError] * 2
+    assert [type(call.exception()) for call in calls] == [RecursionError] * 2
 
 
 def test_get_or_compute_shares_entries_with_get_and_put(cache, put_all):

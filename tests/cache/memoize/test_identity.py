@@ -56,7 +56,7 @@ def test_closures_with_one_name_do_not_share(cache):
     assert [memoize(multiplier(n))(1) for n in range(50)] == list(range(50))
 
 
-def test_closures_share_when_a_version_vouches_for_them(cache):
+def test_closures_share_when_they_have_a_version(cache):
     answers = [cache.memoize(version=v)(multiplier(n))(1) for n, v in [(2, 1), (3, "1"), (4, 2)]]
     assert answers == [2, 2, 4]
 

@@ -5,22 +5,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from processes import Child, Gate, in_child, isolated, wait_until
-from segments import SIZE, assert_whole, borrow, get, is_answer, overwrite, put
+from children import Fork, PipeSemaphore, in_fork, isolated
+from segments import SIZE, assert_no_capacity_lost, borrow, get, is_answer, overwrite, put
+from waiting import eventually
 
 import servecore as sc
 
-# Were each of this many calls to wait for the lock, the test would pass its deadline.
+# If each of this many calls waited 0.25 s for the lock, the test would miss its deadline.
 CALLS = 1000
 
 
 def stall(cache):
     """Return a process that is stopped inside the lock of a cache that holds "kept"."""
-    rng, started = random.Random(0), Gate()
+    rng, started = random.Random(0), PipeSemaphore()
 
     def churn():
         keys = [cache.key(number, model="churn") for number in range(50)]
-        started.open()
+        started.release()
         while True:
             for key in keys:
                 cache.put(key, None)
@@ -34,9 +35,9 @@ def stall(cache):
         return get(cache, "kept") is None
 
     assert put(cache, "kept", "answer")
-    holder = Child(churn)
-    started.wait()
-    wait_until(caught)
+    holder = Fork(churn)
+    started.acquire()
+    eventually(caught)
     return holder
 
 
@@ -52,7 +53,7 @@ def test_stalled_lock_costs_counted_misses_until_its_holder_resumes(name):
     assert cache.stats().hits == before.hits
 
     holder.resume()
-    wait_until(lambda: get(cache, "kept") == "answer")
+    eventually(lambda: get(cache, "kept") == "answer")
     assert cache.stats().misses >= before.misses + CALLS
     assert get(cache, 0) is None
 
@@ -68,6 +69,7 @@ def test_requests_are_still_answered_during_a_stall(name):
         assert (whole(x), rows([x, 1])) == (-x, [-x, -1])
 
 
+@pytest.mark.slow  # waits out the real 2 s timeout
 @isolated
 def test_removals_time_out_during_a_stall_and_do_not_seem_to_succeed(name):
     cache = sc.Cache(SIZE, shared=name)
@@ -81,7 +83,7 @@ def test_removals_time_out_during_a_stall_and_do_not_seem_to_succeed(name):
     holder.kill()
     cache.invalidate("m")
     assert cache.put(key, "stale") is False
-    assert_whole(cache, name)
+    assert_no_capacity_lost(cache, name)
 
 
 @isolated
@@ -92,7 +94,7 @@ def test_key_made_during_a_stall_stores_nothing_but_still_deletes(name):
     newcomer = sc.Cache(SIZE, shared=name)
     kept, other = (newcomer.key(request, model="m") for request in ("kept", "other"))
     holder.resume()
-    wait_until(lambda: get(cache, "kept") == "answer")
+    eventually(lambda: get(cache, "kept") == "answer")
     assert (newcomer.delete(other), newcomer.delete(kept)) == (False, True)
     assert newcomer.put(other, "of an unknown epoch") is False
     assert get(cache, "kept") is None
@@ -105,23 +107,23 @@ def test_worker_can_start_and_close_during_a_stall(name):
             return get(cache, "kept", default="missed")
 
     stall(sc.Cache(SIZE, shared=name))
-    assert in_child(start) == "missed"
+    assert in_fork(start) == "missed"
 
 
 @isolated
 def test_views_dropped_or_inherited_during_a_stall_are_neither_lost_nor_harmed(name):
-    cache, overwritten = sc.Cache(SIZE, shared=name), Gate()
+    cache, overwritten = sc.Cache(SIZE, shared=name), PipeSemaphore()
     views = [borrow(cache, 3)]
     holder = stall(cache)
 
     def check():
-        overwritten.wait()
+        overwritten.acquire()
         return is_answer(views[0], 3)
 
-    heir = Child(check)
+    child = Fork(check)
     views.clear()
     holder.kill()
     overwrite(cache)
-    overwritten.open()
-    assert heir.result()
-    assert_whole(cache, name)
+    overwritten.release()
+    assert child.result()
+    assert_no_capacity_lost(cache, name)

@@ -1,4 +1,4 @@
-"""What the tests of shared caches store, and how they see that nothing was harmed or lost."""
+"""Helpers for the tests of shared caches: what to store, and how to check for leaked memory."""
 
 import bisect
 from pathlib import Path
@@ -24,7 +24,7 @@ def get(cache, request, *, model="m", version=None, **options):
 
 
 def answer(number):
-    """An array of 64 bytes to 80 kB, no element of which is in another number's."""
+    """Return an array of 64 bytes to 80 kB that has no element in common with another number's."""
     return np.arange((8, 100, 1500, 10_000)[number % 4]) + (number << 20)
 
 
@@ -46,8 +46,8 @@ def overwrite(cache):
         assert put(cache, number, b"\xff" * 4096, model="filler")
 
 
-def room(cache):
-    """Empty a cache, and return its largest response and how many views it lends at once."""
+def measure_capacity(cache):
+    """Empty a cache. Return the largest response that it stores, and how many views it can lend."""
 
     def refuses(size):
         cache.clear()
@@ -61,30 +61,30 @@ def room(cache):
     return largest, len(views)
 
 
-def room_when_new(name):
+def capacity_when_new(name):
     with sc.Cache(SIZE, shared=f"{name}-new") as new:
-        largest, views = room(new)
+        largest, views = measure_capacity(new)
     sc.Cache.unlink(f"{name}-new")
     assert largest > SIZE // 2
     return largest, views
 
 
 def assert_pinned(cache, name):
-    """Assert that some of a cache of SIZE bytes is not given up even when all of it is needed."""
-    largest, _ = room_when_new(name)
+    """Assert that some memory of a cache of SIZE bytes stays pinned when a put needs all of it."""
+    largest, _ = capacity_when_new(name)
     assert not put(cache, "large", bytes(largest))
 
 
-def assert_whole(cache, name):
-    """Assert that a cache of SIZE bytes has all the room of a new one."""
-    largest, views = room_when_new(name)
+def assert_no_capacity_lost(cache, name):
+    """Assert that a cache of SIZE bytes can hold and lend as much as a new one."""
+    largest, views = capacity_when_new(name)
     cache.clear()
     assert put(cache, "large", bytes(largest))
-    assert room(cache) == (largest, views)
+    assert measure_capacity(cache) == (largest, views)
     cache.clear()
     assert (len(cache), cache.stats().used_bytes) == (0, 0)
 
 
-def relay(cache):
-    """For a worker that is not forked, and so must import what it runs."""
+def reply_to_greeting(cache):
+    """The job of a spawned worker, which must be able to import it."""
     assert put(cache, "reply", get(cache, "greeting") + " to you")

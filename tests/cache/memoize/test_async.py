@@ -4,6 +4,7 @@ import asyncio
 import inspect
 
 import pytest
+from waiting import DEADLINE
 
 
 @pytest.fixture(params=["memoize", "memoize_rows"])
@@ -62,7 +63,7 @@ def test_async_methods_of_two_instances_do_not_share(decorate):
 def test_coroutine_that_never_runs_leaves_no_flight_behind(decorate):
     wrapper = decorate(shout)
     abandoned = wrapper(["a"])
-    assert asyncio.run(asyncio.wait_for(wrapper(["a"]), 30)) == ["A!"]
+    assert asyncio.run(asyncio.wait_for(wrapper(["a"]), DEADLINE)) == ["A!"]
     abandoned.close()
 
 

@@ -9,6 +9,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from waiting import DEADLINE
 
 from servecore.cache.singleflight import flight
 
@@ -17,17 +18,18 @@ class Alarm(BaseException):
     pass
 
 
-def test_exception_from_a_signal_handler_leaves_no_computation_pending(cache):
+@pytest.mark.parametrize("rows", [False, True])
+def test_exception_from_a_signal_handler_leaves_no_computation_pending(cache, rows):
     def ring(*_):
         raise Alarm
 
-    identity = cache.memoize(lambda x: x)
+    identity = (cache.memoize_rows("x") if rows else cache.memoize)(lambda x: x)
     delays, interrupted = random.Random(0), []
     previous = signal.signal(signal.SIGALRM, ring)
     try:
-        for x in range(3000):
+        for x in ([n] for n in range(3000)):
             try:
-                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, 30e-6))
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-6, 60e-6))
                 identity(x)
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except Alarm:
@@ -38,7 +40,7 @@ def test_exception_from_a_signal_handler_leaves_no_computation_pending(cache):
     answers = []
     other = threading.Thread(target=lambda: answers.extend(map(identity, interrupted)), daemon=True)
     other.start()
-    other.join(30)
+    other.join(DEADLINE)
     assert interrupted
     assert answers == interrupted
 
@@ -49,7 +51,7 @@ def test_caller_takes_over_from_a_task_whose_loop_has_stopped(cache):
     task = stopped.create_task(cache.aget_or_compute(key, asyncio.Event().wait))
     stopped.run_until_complete(asyncio.sleep(0))
 
-    assert asyncio.run(asyncio.wait_for(cache.aget_or_compute(key, lambda: 5), 30)) == 5
+    assert asyncio.run(asyncio.wait_for(cache.aget_or_compute(key, lambda: 5), DEADLINE)) == 5
     task.cancel()
     stopped.run_until_complete(asyncio.wait([task]))
     stopped.close()
@@ -66,7 +68,7 @@ def test_threads_do_not_starve_the_task_that_they_wait_for(cache, monkeypatch):
             waiter = loop.run_in_executor(pool, cache.get_or_compute, key, lambda: 5)
             return await loop.run_in_executor(pool, int) + await waiter
 
-        return await asyncio.wait_for(cache.aget_or_compute(key, compute), 30)
+        return await asyncio.wait_for(cache.aget_or_compute(key, compute), DEADLINE)
 
     with ThreadPoolExecutor(1) as pool:
         assert asyncio.run(main(pool)) == 5

@@ -7,8 +7,8 @@ import pickle
 import time
 
 import pytest
-from processes import at_once, in_child, isolated
-from segments import SIZE, answer, get, is_answer, put, relay
+from children import in_fork, isolated, map_in_forks
+from segments import SIZE, answer, get, is_answer, put, reply_to_greeting
 from waiting import DEADLINE
 
 import servecore as sc
@@ -19,7 +19,7 @@ import servecore as sc
 def test_worker_shares_the_cache_that_it_is_given(name, method):
     cache = sc.Cache(SIZE, shared=name, ttl=3600, exact=True)
     assert put(cache, "greeting", "hello")
-    worker = multiprocessing.get_context(method).Process(target=relay, args=(cache,))
+    worker = multiprocessing.get_context(method).Process(target=reply_to_greeting, args=(cache,))
     worker.start()
     worker.join(DEADLINE)
     assert worker.exitcode == 0
@@ -33,7 +33,7 @@ def test_copy_is_the_same_cache_and_closes_alone(name, clone):
     with sc.Cache(SIZE, shared=name) as cache:
         assert put(cache, "greeting", "hello")
         with clone(cache) as other:
-            relay(other)
+            reply_to_greeting(other)
         assert get(cache, "reply") == "hello to you"
 
 
@@ -43,7 +43,7 @@ def test_large_requests_have_the_same_keys_in_every_process(name, exact):
     def attach():
         return sc.Cache(SIZE, shared=name, exact=exact)
 
-    assert in_child(lambda: put(attach(), {"x": answer(3)}, answer(2)))
+    assert in_fork(lambda: put(attach(), {"x": answer(3)}, answer(2)))
     assert is_answer(get(attach(), {"x": answer(3)}), 2)
     assert get(attach(), {"x": answer(7)}) is None
 
@@ -52,10 +52,10 @@ def test_large_requests_have_the_same_keys_in_every_process(name, exact):
 def test_entries_expire_for_everyone(name):
     cache = sc.Cache(SIZE, shared=name, ttl=0.05)
     ttls = [None, 0.01, 3600, math.inf]
-    assert in_child(lambda: all(put(cache, ttl, "held", ttl=ttl) for ttl in ttls))
+    assert in_fork(lambda: all(put(cache, ttl, "held", ttl=ttl) for ttl in ttls))
     time.sleep(0.1)
     assert [get(cache, ttl) for ttl in ttls] == [None, None, "held", "held"]
-    assert in_child(cache.stats).expirations == 2
+    assert in_fork(cache.stats).expirations == 2
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_removal_reaches_every_process(name, method, arguments, left):
     cache = sc.Cache(SIZE, shared=name)
     keys = {both: cache.key(0, model=both[0], version=both[1]) for both in ("a1", "a2", "b1")}
     assert all(cache.put(key, both) for both, key in keys.items())
-    in_child(lambda: getattr(sc.Cache(SIZE, shared=name), method)(*arguments))
+    in_fork(lambda: getattr(sc.Cache(SIZE, shared=name), method)(*arguments))
     assert [both for both, key in keys.items() if cache.get(key) == both] == left
     assert len(cache) == len(left)
 
@@ -82,15 +82,15 @@ def test_key_from_before_a_fork_deletes_for_everyone(name):
     cache = sc.Cache(SIZE, shared=name)
     key = cache.key(0, model="m")
     assert cache.put(key, "answer")
-    assert in_child(cache.delete, key) is True
+    assert in_fork(cache.delete, key) is True
     assert cache.get(key) is None
 
 
 @isolated
-def test_slow_miss_cannot_land_after_another_process_invalidates(name):
+def test_slow_miss_cannot_be_stored_after_another_process_invalidates(name):
     cache = sc.Cache(SIZE, shared=name)
     key = cache.key(0, model="m")
-    in_child(cache.invalidate, "m")
+    in_fork(cache.invalidate, "m")
     assert cache.put(key, "stale") is False
     assert get(cache, 0) is None
 
@@ -104,7 +104,7 @@ def test_statistics_add_up_over_processes(name):
             assert put(cache, number, model, model=model)
             assert [get(cache, number, model=model) for _ in range(2)] == [model] * 2
 
-    at_once(work, "abcd")
+    map_in_forks(work, "abcd")
     cache = sc.Cache(SIZE, shared=name)
     for stats, share in [(cache.stats(), 400), (cache.stats("c"), 100)]:
         assert (stats.hits, stats.misses, stats.lookups) == (2 * share, share, 3 * share)
@@ -136,9 +136,9 @@ def test_workers_share_memoized_answers_of_one_version_until_one_clears_them(nam
 
         return Model().predict
 
-    assert in_child(lambda: load("first", 1)(0)) == "first"
-    assert in_child(lambda: load("second", 2)(0)) == "second"
+    assert in_fork(lambda: load("first", 1)(0)) == "first"
+    assert in_fork(lambda: load("second", 2)(0)) == "second"
     predict = load("third", 1)
     assert predict(0) == "first"
-    in_child(lambda: load("fourth", 1).cache_clear())
+    in_fork(lambda: load("fourth", 1).cache_clear())
     assert predict(0) == "third"

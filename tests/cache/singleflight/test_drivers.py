@@ -1,0 +1,76 @@
+"""Running a function through single flight changes neither its errors nor its context."""
+
+import asyncio
+import contextvars
+import gc
+import inspect
+import traceback
+
+import pytest
+
+
+@pytest.fixture(params=["memoize", "memoize_rows"])
+def decorate(request, cache):
+    return cache.memoize if request.param == "memoize" else cache.memoize_rows("xs")
+
+
+@pytest.mark.parametrize("error", [StopIteration(3), KeyError("k"), KeyboardInterrupt()], ids=repr)
+def test_error_reaches_the_caller_unchanged_and_frees_the_key(decorate, threads, error):
+    errors = [error]
+
+    @decorate
+    def flaky(xs):
+        if errors:
+            raise errors.pop().with_traceback(None)
+        return xs
+
+    with pytest.raises(type(error)) as raised:
+        flaky([1])
+    assert raised.value is error
+    assert (error.__context__, error.__cause__) == (None, None)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    assert frames[-1].f_code.co_name == "flaky"
+    assert not any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame in frames)
+    assert threads.start(flaky, [1]).result() == [1]
+
+
+def test_function_runs_in_its_callers_context(decorate):
+    trace = contextvars.ContextVar("trace")
+
+    @decorate
+    def read_and_set(xs):
+        seen = trace.get()
+        trace.set("inner")
+        return [seen]
+
+    trace.set("outer")
+    assert (read_and_set([1]), trace.get()) == (["outer"], "inner")
+
+
+def test_abandoned_leader_frees_its_key_when_it_is_collected(decorate, threads):
+    class Suspend:
+        def __await__(self):
+            yield
+
+    waits = [Suspend()]
+
+    @decorate
+    async def echo(xs):
+        if waits:
+            await waits.pop()
+        return xs
+
+    abandoned = [echo([1])]
+    contextvars.copy_context().run(abandoned[0].send, None)
+    abandoned.append(abandoned)
+    del abandoned
+    gc.collect()
+    assert threads.start(lambda: asyncio.run(echo([1]))).result() == [1]
+
+
+def test_each_level_of_recursion_costs_only_a_few_frames(decorate):
+    @decorate
+    def count_down(xs):
+        return [0] if xs == [0] else [count_down([xs[0] - 1])[0] + 1]
+
+    assert count_down([150]) == [150]
