@@ -3,12 +3,12 @@ project(servecore LANGUAGES CXX)
 
 option(SERVECORE_SANITIZE "Build with ASan and UBSan; Python must then preload libasan" OFF)
 if(SERVECORE_SANITIZE)
-  # Unoptimised, so that no access is removed before it is checked.
+  # Unoptimised, so that no memory access is removed before it is checked.
   add_compile_options(-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
                       -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
 else()
-  # A small hit crosses most of the source files, and inlining across them counts.
+  # A small hit passes through most of the source files, so inlining across them matters.
   include(CheckIPOSupported)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 endif()
@@ -18,12 +18,12 @@ include(cmake/core.cmake)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(pybind11 CONFIG REQUIRED)
 
-# The bindings compile as one unit, so that pybind11 is parsed once for all of them.
-file(GLOB_RECURSE bind_sources CONFIGURE_DEPENDS csrc/bind/*.cc)
+# The bindings compile as one unit, so that pybind11 is parsed once for all of them. module.cc
+# must come first, because it defines NumPy's table of functions.
+file(GLOB bind_sources CONFIGURE_DEPENDS csrc/bind/*/*.cc)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cc)
-pybind11_add_module(_core NO_EXTRAS ${bind_sources} ${cuda_sources})
+pybind11_add_module(_core NO_EXTRAS csrc/bind/module.cc ${bind_sources} ${cuda_sources})
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(csrc/bind/module.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_core PRIVATE servecore_core Python::NumPy)
 
 # The kernels ship as text, for NVRTC to compile on the machine that has the GPU.

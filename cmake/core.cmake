@@ -1,4 +1,5 @@
-# servecore_core: the part with no Python in it, shared by the extension and the native tests.
+# servecore_core: csrc/core and csrc/sparse, which need neither Python nor CUDA. The extension and
+# the native tests both link to it.
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -16,7 +17,13 @@ add_library(servecore_core STATIC ${core_sources})
 target_include_directories(servecore_core PUBLIC ${csrc})
 target_link_libraries(servecore_core PUBLIC Threads::Threads)
 
-# Updates must give the same bits on every machine, and errno would keep sqrt from vectorizing.
+# Link-time optimisation merges these files anyway, and one unit parses the standard headers once.
+if(CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+  set_target_properties(servecore_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
+
+# Updates must give the same bits on every machine, so no multiply-add may be fused. Setting errno
+# would keep sqrt from vectorizing. A file with options of its own stays out of the unity build.
 set_source_files_properties(${csrc}/sparse/optimizer.cc PROPERTIES
                             COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno;-fno-lto")
 

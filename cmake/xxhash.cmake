@@ -38,7 +38,7 @@ if(NOT XXHASH_INCLUDE_DIR)
   set(XXHASH_INCLUDE_DIR ${deps}/${package}/deps/xxhash)
 endif()
 
-# The header opens with its licence, so the notice always matches the code that was compiled.
+# The licence notice is cut from the top of the header, so it always matches the compiled code.
 file(READ ${XXHASH_INCLUDE_DIR}/xxhash.h opening LIMIT 4096)
 string(FIND "${opening}" "*/" notice_length)
 string(SUBSTRING "${opening}" 0 ${notice_length} notice)

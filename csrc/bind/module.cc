@@ -1,4 +1,7 @@
-// The one file that defines NumPy's table of functions; all others only refer to it.
+// The entry point of servecore._core. Each init_* function adds one subject's bindings.
+
+// This file defines NumPy's table of C API functions, and the others only refer to it. So it must
+// come first in the unity build.
 #define SERVECORE_DEFINE_NUMPY_API
 
 #include "bind/python/c_api.h"

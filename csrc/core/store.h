@@ -1,13 +1,14 @@
-// A byte-bounded LRU map from request digests to encoded responses, safe from any thread.
+// A byte-bounded LRU map from request digests to encoded responses. It is thread-safe, and several
+// processes can share one.
 //
 // The lock covers bookkeeping only. A put is reserve, fill, publish, and a get is find, read,
-// release; filling, reading and comparing requests all happen outside the lock, under a pin.
+// release. Filling, reading and comparing requests happen outside the lock, under a pin.
 //
 // A key carries the epoch of its scope. Once any name in the scope is invalidated, that key can
-// neither find nor store anything, so a slow miss cannot land after a model swap.
+// neither find nor store anything. So a slow miss cannot store the old model's answer after a swap.
 //
-// If a shared store's lock cannot be had, a lookup is a counted miss and a put is rejected, while
-// the operations that remove entries throw Stalled.
+// If a shared store's lock times out, a lookup is a counted miss and a put is rejected. The
+// operations that remove entries throw LockTimeout.
 #pragma once
 
 #include <cstdint>
@@ -17,12 +18,14 @@
 
 #include "core/hash/digest.h"
 #include "core/memory/region.h"
+#include "core/shared/fork_handler.h"
 #include "core/shared/membership.h"
+#include "core/shared/store_lock.h"
 #include "core/store/state.h"
 
 namespace servecore {
 
-// A scope at one moment.
+// A scope, with the epoch that it had when the stamp was made.
 struct Stamp {
   Scope scope;
   std::uint16_t model_slot;
@@ -30,8 +33,8 @@ struct Stamp {
   Epoch checked_at;  // the store's latest epoch at that moment
 };
 
-// Turns a request's digest, which is the same on every host, into one that no other epoch shares.
-// Applied again, it turns it back.
+// Mixes a local epoch into a request's digest, so that each epoch has different keys. Applying it
+// again restores the plain digest, which is the same on every host.
 constexpr Digest with_epoch(Digest digest, Epoch epoch) {
   return {.low = digest.low ^ (epoch * 0x9E3779B97F4A7C15U), .high = digest.high};
 }
@@ -44,12 +47,13 @@ struct Key {
 
 class Store;
 
-// A file of the store's size that other processes map too. Its last kTrailerBytes are the caller's.
+// The file that holds a shared store. Its size is the store's `bytes`. The store does not use the
+// last kTrailerBytes, which are for the caller.
 struct Segment {
   static constexpr std::size_t kTrailerBytes = 256;
 
-  int fd = -1;         // none: the store is private
-  bool is_new = true;  // it is all zeros
+  int fd = -1;         // -1 for a private store
+  bool is_new = true;  // the file is all zeros, and must be initialised
 };
 
 struct ReserveOptions {
@@ -68,9 +72,7 @@ class Pin {
  public:
   Pin() = default;
   Pin(Pin&& other) noexcept
-      : store_(std::exchange(other.store_, nullptr)),
-        entry_(other.entry_),
-        ticket_(other.ticket_) {}
+      : store_(std::exchange(other.store_, nullptr)), entry_(other.entry_), token_(other.token_) {}
   Pin& operator=(Pin&& other) noexcept {
     Pin(std::move(other)).swap(*this);
     return *this;
@@ -83,8 +85,9 @@ class Pin {
   [[nodiscard]] std::span<std::byte> head() const { return entry_->head(); }
   [[nodiscard]] std::span<std::byte> body() const { return entry_->body(); }
 
-  // Whether the pin may be kept indefinitely and released by any thread.
-  [[nodiscard]] bool lent() const { return ticket_.lent; }
+  // Whether the pin may back a borrowed view: it may be kept indefinitely, and released by any
+  // thread.
+  [[nodiscard]] bool lent() const { return token_.lent; }
 
  private:
   friend class Store;
@@ -92,12 +95,12 @@ class Pin {
   void swap(Pin& other) noexcept {
     std::swap(store_, other.store_);
     std::swap(entry_, other.entry_);
-    std::swap(ticket_, other.ticket_);
+    std::swap(token_, other.token_);
   }
 
   Store* store_ = nullptr;
   Entry* entry_ = nullptr;
-  Ticket ticket_;
+  PinToken token_;
 };
 
 class Store {
@@ -109,7 +112,7 @@ class Store {
   };
 
   struct Reservation {
-    Pin pin;            // empty if there is nothing to fill
+    Pin pin;            // empty if the put was rejected, or if `held` is set
     bool held = false;  // the store already has a response for the key
   };
 
@@ -118,8 +121,8 @@ class Store {
     std::uint64_t cost_ns = 0;  // added to saved_ns by each hit
   };
 
-  // Throws std::invalid_argument for a size outside the ledger's limits.
-  // The arena is the caller's memory: the store only decides which entry has which part of it.
+  // Throws std::invalid_argument unless the sizes are from StoreState::kMinBytes to kMaxBytes. The
+  // caller allocates the arena. The store only decides which entry has which part of it.
   Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes = 0, Segment segment = {});
 
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
@@ -130,14 +133,14 @@ class Store {
     return digest_path_.whole(bytes.data(), bytes.size(), secret_.data());
   }
 
-  // Random, and the same in every process that shares the store.
-  [[nodiscard]] std::uint64_t origin() const { return ledger_.header().origin; }
+  // A random number that identifies the store. It is the same in every process that shares it.
+  [[nodiscard]] std::uint64_t id() const { return state_.header().store_id; }
 
   Stamp stamp(const Scope& scope);
 
   // Rises with every invalidation. Takes no lock.
   [[nodiscard]] Epoch latest_epoch() const {
-    return ledger_.header().latest_epoch.load(std::memory_order_acquire);
+    return state_.header().latest_epoch.load(std::memory_order_acquire);
   }
 
   // True if nothing at all was invalidated since the stamp was made. Takes no lock.
@@ -145,63 +148,73 @@ class Store {
     return stamp.checked_at == latest_epoch();
   }
 
-  // True if nothing in the stamp's scope was invalidated since.
-  bool is_alive(const Stamp& stamp);
+  // True if no name in the stamp's scope was invalidated since the stamp was made. False on a lock
+  // timeout.
+  bool is_valid(const Stamp& stamp);
 
-  void prefetch(const Digest& digest) const { ledger_.index().prefetch(digest); }
+  void prefetch(const Digest& digest) const { state_.index().prefetch(digest); }
 
   // Returns an empty pin on a miss.
   Pin find(const Key& key, Lookup lookup);
 
-  // Looks up a prefix of `keys` under one lock, and returns its length, which is at least one.
-  // Requires: `keys` is not empty, and `pins` has as many pins, all empty.
+  // Looks up as many of `keys` as there are free pins for, taking the lock once. Returns how many
+  // it looked up, which is at least one. Requires: `keys` is not empty, and `pins` has as many
+  // pins, all empty.
   std::size_t find(std::span<const Key> keys, std::span<Pin> pins, Lookup lookup);
 
-  // A second, lent pin on the same entry, or an empty one if there is none to lend.
+  // Returns a second, lent pin on the same entry, or an empty pin if no more can be lent.
   Pin share(const Pin& pin);
 
-  // Empty if the entry has none.
+  // The entry's block of the arena. Its size is zero if the entry has none.
   ArenaBlock arena_block_of(const Pin& pin);
 
   // Releases many pins under one lock.
   void release(std::span<Pin> pins);
 
-  // Removes the entry of a hit that proved unreadable, and counts an error and a miss instead.
+  // For a hit that could not be decoded: removes the entry, and counts an error and a miss in place
+  // of the hit.
   void retract(const Key& key, const Pin& pin, Lookup lookup);
 
-  // Makes room for a response. A refusal evicts nothing. Dropping the pin gives the room back.
+  // Allocates an entry for the caller to fill, evicting others if necessary. A rejected reservation
+  // evicts nothing. Dropping the pin without publishing frees the entry.
   Reservation reserve(const Key& key, std::size_t head_size, std::size_t body_size,
                       ReserveOptions options = {});
 
-  // Lists a filled reservation. Returns whether the store now has a response for the key.
+  // Makes a filled reservation visible to lookups. Returns whether the store now has a response for
+  // the key.
   bool publish(const Key& key, Pin pin, Lifetime lifetime);
 
-  // Readies a key for a removal, which must not miss its entry because of a stall: one that was
-  // made during a stall gets its scope's present epoch, and a live one is known to be so unlocked.
+  // Prepares a key for a deletion, which must find its entry despite lock timeouts. A key that was
+  // made during a timeout gets its scope's current epoch. A key that is still valid gets a fresh
+  // `checked_at`, so that is_valid() needs no lock for it.
   Key for_removal(Key key);
 
   bool erase(const Key& key);
   std::size_t evict(std::size_t count);
 
-  // Makes stale, at once, the keys and entries under a name, or with none all of them.
+  // Makes every key and entry with this name in its scope stale, at once. With nullopt, makes all
+  // of them stale.
   void invalidate(std::optional<NameId> name);
 
-  // Removes stale entries a few at a time, so that other threads are not kept waiting. Naming the
-  // model, if all are of one, saves visiting the others.
+  // Removes stale entries a few at a time, so that other threads are not kept waiting. With
+  // `model`, visits only that model's entries.
   void sweep(std::optional<NameId> model);
 
-  // Turns counted misses into hits, for an answer that was then found elsewhere.
+  // Recounts misses as hits, because the remote tier had the response.
   void count_as_hits(const Stamp& stamp, std::uint64_t misses, std::uint64_t cost_ns);
 
   void count(const Stamp& stamp, std::uint64_t Counters::* counter, std::uint64_t amount);
 
-  // The total's used_bytes includes entries that only pins keep.
+  // The counters of one model, or with nullopt the totals. The total `used_bytes` includes entries
+  // that are evicted but still pinned.
   Counters stats(std::optional<NameId> model);
 
-  Gate& gate() { return gate_; }
+  Membership& membership() { return membership_; }
 
-  // For tests, which must hold the lock or be alone.
-  Ledger& ledger() { return ledger_; }
+  // For tests. state() requires the lock, or that nothing else is using the store.
+  StoreLock& lock() { return lock_; }
+  ForkHandler& fork_handler() { return fork_handler_; }
+  StoreState& state() { return state_; }
 
  private:
   friend class Pin;
@@ -220,10 +233,12 @@ class Store {
   void unlist(const Key& key, const Pin& pin);
   void sweep_slot(std::uint16_t model_slot);
 
-  std::size_t capacity_;  // the arena's if there is one, and otherwise the region's
+  std::size_t capacity_;  // the arena's size if there is one, and otherwise the region's
   Region region_;
-  Ledger ledger_;
-  Gate gate_;
+  StoreState state_;
+  Membership membership_;
+  StoreLock lock_;
+  ForkHandler fork_handler_;
   std::uint32_t reservations_ = 0;  // guarded by the lock
   DigestPath digest_path_;
   alignas(kGranule) Secret secret_;

@@ -11,7 +11,7 @@ namespace {
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
 constexpr unsigned kThreadsPerBlock = 256;
-constexpr std::size_t kSmallestScratch = std::size_t{16} << 10U;
+constexpr std::size_t kMinScratchBytes = std::size_t{16} << 10U;
 
 void refuse_fork() {
   if (is_forked()) throw Error("CUDA cannot be used after a fork; start workers with spawn");
@@ -78,7 +78,7 @@ void Device::launch(Kernel kernel, std::size_t blocks, Handle stream, void** arg
 
 // Scratch is reused and never freed, because freeing pinned memory waits for the whole device.
 Scratch Device::scratch(std::size_t size) {
-  size = std::bit_ceil(std::max(size, kSmallestScratch));
+  size = std::bit_ceil(std::max(size, kMinScratchBytes));
   std::byte* memory = nullptr;
   {
     const std::scoped_lock lock(mutex_);

@@ -14,8 +14,8 @@ namespace servecore::cuda {
 
 class Device;
 
-// Pinned host memory that kernels can address. It returns to its device when dropped, which must
-// not be before the work that uses it has finished.
+// Page-locked host memory that kernels can address. Dropping it returns it to its Device's pool, so
+// keep it until the work that uses it has finished.
 struct ScratchDeleter {
   Device* device;
   std::size_t size;
@@ -27,8 +27,8 @@ class Device {
  public:
   enum class Kernel : std::uint8_t { kHashLeaves, kCopyPieces };
 
-  // Makes the device's context current on this thread for as long as it lives. Our calls meanwhile
-  // do not disturb a graph that is being captured on some other stream.
+  // Makes the device's context current on this thread for a scope. It also relaxes the thread's
+  // capture mode, so that our calls do not invalidate a graph that another stream is capturing.
   class Current {
    public:
     explicit Current(const Device& device);
@@ -70,11 +70,11 @@ class Device {
   std::vector<std::pair<std::byte*, std::size_t>> idle_scratch_;
 };
 
-// Where a tensor's work is ordered.
+// The stream that orders the work on a device tensor.
 struct Stream {
   Device* device = nullptr;  // null for a host tensor
   Handle handle = nullptr;
-  bool synchronous = false;  // the library does not order its own work after this stream
+  bool synchronous = false;  // we must wait for it: the tensor's library does not use it
 
   bool operator==(const Stream&) const = default;
 

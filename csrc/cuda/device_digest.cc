@@ -23,7 +23,7 @@ std::vector<Digest> digest_rows(const Stream& stream, const std::byte* data,
                         ((rows * leaves) + kLeavesPerBlock - 1) / kLeavesPerBlock, stream.handle,
                         arguments.data());
   if (const Result waited = driver.cuStreamSynchronize(stream.handle); waited != kSuccess) {
-    // Unless a second wait succeeds, the kernel might yet write there, so it is never reused.
+    // Unless a second wait succeeds, the kernel might still write to the scratch, so leak it.
     if (driver.cuStreamSynchronize(stream.handle) != kSuccess) std::ignore = scratch.release();
     check(waited, "cuStreamSynchronize");
   }

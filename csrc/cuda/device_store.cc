@@ -5,7 +5,7 @@
 namespace servecore::cuda {
 namespace {
 
-constexpr std::size_t kMostReaders = 1024;
+constexpr std::size_t kMaxReaders = 1024;
 
 }  // namespace
 
@@ -18,12 +18,12 @@ DeviceStore::DeviceStore(std::size_t bytes, const Secret& secret, Device* device
   const std::string call = "cuMemAlloc of " + std::to_string(bytes) +
                            " bytes for the cache on cuda:" + std::to_string(device->ordinal());
   check(driver.cuMemAlloc(&arena_, bytes), call.c_str());
-  place_ = device->ordinal();
+  location_ = device->ordinal();
 }
 
 DeviceStore::~DeviceStore() {
   if (is_forked()) {
-    new std::list(std::move(readers_));  // NOLINT: the parent's, and perhaps in mid-change
+    new std::list(std::move(readers_));  // NOLINT: leaked; the parent may have been changing it
     return;
   }
   readers_.clear();
@@ -36,21 +36,22 @@ DeviceStore::~DeviceStore() {
   }
 }
 
-Place DeviceStore::prepare(const Device& device) {
-  if (has_arena()) return place();
+Location DeviceStore::prepare(const Device& device) {
+  if (has_arena()) return location();
   const Device::Current current(device);
   std::call_once(page_locking_, [&] {
-    // If the system will not lock this much, copies are staged by the driver: slower, but right.
+    // If the system will not page-lock this much, the driver stages each copy, which is slower but
+    // still correct.
     std::byte* start = region().data();
     page_locked_ = driver.cuMemHostRegister(start, region().size(), kPortableAndMapped) == kSuccess;
     device_ = &device;
     std::byte* mapped = nullptr;
     if (page_locked_ && driver.cuMemHostGetDevicePointer(&mapped, start, 0) == kSuccess &&
         mapped == start) {
-      place_.store(kMappedHost, std::memory_order_release);
+      location_.store(kMappedHost, std::memory_order_release);
     }
   });
-  return place();
+  return location();
 }
 
 std::span<std::byte> DeviceStore::arena_block(const Pin& pin) {
@@ -65,7 +66,7 @@ void DeviceStore::keep_until(Fence fence, std::vector<Pin> pins) {
     const std::scoped_lock lock(mutex_);
     readers_.push_back(reader);
     reader_count_ = readers_.size();
-    if (readers_.size() > kMostReaders) oldest = readers_.front();
+    if (readers_.size() > kMaxReaders) oldest = readers_.front();
   }
   if (!oldest) return;
   oldest->fence.wait();
@@ -76,13 +77,14 @@ void DeviceStore::reap(bool wait) {
   if (!has_readers() || is_forked()) return;
   std::unique_lock lock(mutex_);
   if (wait) {
-    // They stay listed meanwhile, so that another put that needs their room waits for them too.
+    // The readers stay in the list during the wait, so that another put that needs their memory
+    // waits for them too.
     const std::vector<std::shared_ptr<Reader>> pending(readers_.begin(), readers_.end());
     lock.unlock();
     for (const auto& reader : pending) reader->fence.wait();
     lock.lock();
   }
-  // A stream's fences pass in order, so a few that have not are enough to stop looking.
+  // A stream's fences pass in order, so stop looking after a few that have not passed.
   int unfinished = 0;
   for (auto reader = readers_.begin(); reader != readers_.end() && unfinished < 8;) {
     if ((*reader)->fence.passed()) {

@@ -1,5 +1,6 @@
-// A store that can hold device tensors: in an arena on one device, or else in its own region, which
-// it page-locks when the first arrives. With no device tensor it never calls CUDA.
+// A Store that can also hold device tensors. It keeps their data in an arena on one device, if it
+// has one. Otherwise it keeps the data in its host region, which it page-locks when the first
+// device tensor arrives. A store with no arena and no device tensors never calls CUDA.
 #pragma once
 
 #include <atomic>
@@ -19,26 +20,28 @@ class DeviceStore : public Store {
   DeviceStore(std::size_t bytes, const Secret& secret, Device* device, Segment segment);
   ~DeviceStore();
 
-  // Half is for the arena's tags, and the rest for entries.
+  // The region's size for an arena. An eighth of `arena_bytes` is for the arena's tags, and the
+  // rest is for the host part of the entries.
   static constexpr std::size_t host_bytes_for(std::size_t arena_bytes) {
     return (arena_bytes / 4) + (std::size_t{16} << 20U);
   }
 
   [[nodiscard]] bool has_arena() const { return arena_ != nullptr; }
 
-  // Where entries' device bytes are. Page-locks the region first if that is where.
-  Place prepare(const Device& device);
-  [[nodiscard]] Place place() const { return place_.load(std::memory_order_acquire); }
+  // Returns where device tensors' data is stored. If that is the region, page-locks it first.
+  Location prepare(const Device& device);
+  [[nodiscard]] Location location() const { return location_.load(std::memory_order_acquire); }
 
   // An entry's block of the arena, which the CPU must not touch.
   [[nodiscard]] std::span<std::byte> arena_block(const Pin& pin);
 
-  // Keeps the pins until the fence has passed, since copies are still reading their entries.
+  // Keeps the pins until the fence has passed, because asynchronous copies are still reading their
+  // entries.
   void keep_until(Fence fence, std::vector<Pin> pins);
 
   [[nodiscard]] bool has_readers() const { return reader_count_.load() != 0; }
 
-  // Releases the pins whose copies have finished; with `wait`, all of them.
+  // Releases the pins whose copies have finished. With `wait`, first waits for all the copies.
   void reap(bool wait = false);
 
  private:
@@ -46,12 +49,12 @@ class DeviceStore : public Store {
     Reader(std::vector<Pin> held, Fence until) : pins(std::move(held)), fence(std::move(until)) {}
 
     std::vector<Pin> pins;
-    Fence fence;  // destroyed first, which waits
+    Fence fence;  // declared last, so that it waits before the pins are released
   };
 
-  const Device* device_;  // the arena's, or the one that page-locked the region
+  const Device* device_;  // the arena's device, or the one that page-locked the region
   std::byte* arena_ = nullptr;
-  std::atomic<Place> place_ = kPageableHost;
+  std::atomic<Location> location_ = kPageableHost;
   std::once_flag page_locking_;
   bool page_locked_ = false;
 

@@ -33,7 +33,6 @@ inline constexpr Result kNotReady = 600;
   F(cuMemAlloc, std::byte**, std::size_t)                                                         \
   F(cuMemFree, std::byte*)                                                                        \
   F(cuMemHostAlloc, std::byte**, std::size_t, unsigned)                                           \
-  F(cuMemFreeHost, std::byte*)                                                                    \
   F(cuMemHostRegister, std::byte*, std::size_t, unsigned)                                         \
   F(cuMemHostUnregister, std::byte*)                                                              \
   F(cuMemHostGetDevicePointer, std::byte**, std::byte*, unsigned)                                 \
@@ -67,7 +66,7 @@ std::span<const char* const> function_names();
 void install(std::span<const std::uintptr_t> addresses);
 bool is_installed();
 
-// Whether this process is a child of the one that installed the driver. It may not call CUDA.
+// Whether this process was forked after the driver was installed. If so, it must not call CUDA.
 bool is_forked();
 
 // Throws an Error that names the call, unless it succeeded.

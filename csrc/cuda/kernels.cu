@@ -1,8 +1,8 @@
-// The device's two kernels. NVRTC compiles this text at run time, so it includes nothing.
+// The two CUDA kernels. NVRTC compiles this text at run time, so it includes no headers.
 //
-// Both need a 1-D grid of blocks of kThreads threads. Both take any alignment, and touch no byte
-// outside what they are given. Their tables are in the host's memory, where every access crosses
-// the bus, so a block reads or writes its part of one only once.
+// Both kernels need a 1-D grid of blocks of kThreads threads. Both accept any alignment, and touch
+// no byte outside the ranges that they are given. The `digests` and `pieces` arrays are in host
+// memory, where every access crosses the bus, so each block accesses its part of them only once.
 
 using u8 = unsigned char;
 using u32 = unsigned int;
@@ -161,8 +161,8 @@ class Hasher {
   }
 
  private:
-  // The warp's total for this lane's accumulator. Trading away the word that it does not keep
-  // halves a lane's shuffles.
+  // Sums this lane's accumulator over the warp. A lane first exchanges the word that it does not
+  // keep, which halves the number of shuffles.
   __device__ u64 over_stripes(Pair sum) const {
     u64 total = (odd_ ? sum.odd : sum.even) + exchange(odd_ ? sum.even : sum.odd, 4);
     total += exchange(total, 8);
@@ -178,7 +178,8 @@ class Hasher {
 
 __device__ u64 hash_leaf(const u8* data, u32 size, const Secret& secret, u32 lane) {
   Hasher hasher(secret, lane);
-  // Narrow loads take more registers, and the kernel is given as many as its worst path needs.
+  // Narrow loads need more registers, and the kernel is allotted what its worst path needs. So
+  // those paths keep fewer loads in flight.
   if (aligned<Pair>(u64(data))) {
     hasher.add_stripes<Pair, 4>(data, size);
   } else if (aligned<u32>(u64(data))) {

@@ -7,11 +7,12 @@
 namespace servecore::cuda {
 namespace {
 
-constexpr std::size_t kMostSeparateCopies = 4;
+constexpr std::size_t kMaxSeparateCopies = 4;
 constexpr std::uint64_t kBytesPerBlock = std::uint64_t{256} << 10U;
 constexpr unsigned kEventDisableTiming = 2;
 
-// For destructors. If the context cannot be entered, no work of ours can still be running in it.
+// Runs `work` with the device current, and never throws, for use in destructors. If the context
+// cannot be made current, none of our work can still be running in it.
 template <class Work>
 void try_on(const Device& device, Work work) noexcept {
   try {
@@ -44,27 +45,27 @@ bool Fence::passed() const {
   return passed;
 }
 
-void Transfer::add(const Stream& stream, std::byte* to, Bytes from, Place place) {
+void Transfer::add(const Stream& stream, std::byte* to, Bytes from, Location location) {
   if (from.empty()) return;
-  auto lane = std::ranges::find(lanes_, stream, &Lane::stream);
-  if (lane == lanes_.end()) lane = lanes_.insert(lane, {.stream = stream, .pieces = {}});
-  lane->pieces.push_back({.to = to, .from = from.data(), .size = from.size()});
-  lane->kernel_can_reach &= place == kMappedHost || place == stream.device->ordinal();
+  auto copies = std::ranges::find(streams_, stream, &StreamCopies::stream);
+  if (copies == streams_.end()) copies = streams_.insert(copies, {.stream = stream, .pieces = {}});
+  copies->pieces.push_back({.to = to, .from = from.data(), .size = from.size()});
+  copies->kernel_can_reach &= location == kMappedHost || location == stream.device->ordinal();
 }
 
-void Transfer::follow(const Stream& source) {
-  if (std::ranges::find(followed_, source) == followed_.end()) followed_.push_back(source);
+void Transfer::wait_for(const Stream& source) {
+  if (std::ranges::find(awaited_, source) == awaited_.end()) awaited_.push_back(source);
 }
 
-void Transfer::issue(Lane& lane) {
-  const std::vector<Piece> pieces = std::exchange(lane.pieces, {});
+void Transfer::issue(StreamCopies& copies) {
+  const std::vector<Piece> pieces = std::exchange(copies.pieces, {});
   const bool by_kernel =
-      std::exchange(lane.kernel_can_reach, true) && pieces.size() > kMostSeparateCopies;
-  lane.stream.refuse_capture();
-  lane.issued = true;
+      std::exchange(copies.kernel_can_reach, true) && pieces.size() > kMaxSeparateCopies;
+  copies.stream.refuse_capture();
+  copies.issued = true;
   if (!by_kernel) {
     for (const Piece& piece : pieces) {
-      CUDA_CHECK(cuMemcpyAsync, piece.to, piece.from, piece.size, lane.stream.handle);
+      CUDA_CHECK(cuMemcpyAsync, piece.to, piece.from, piece.size, copies.stream.handle);
     }
     return;
   }
@@ -75,56 +76,56 @@ void Transfer::issue(Lane& lane) {
     }
   }
   const Bytes table = std::as_bytes(std::span(blocks));
-  std::byte* mapped = scratch_.emplace_back(lane.stream.device->scratch(table.size())).get();
+  std::byte* mapped = scratch_.emplace_back(copies.stream.device->scratch(table.size())).get();
   std::memcpy(mapped, table.data(), table.size());
   std::array<void*, 1> arguments{static_cast<void*>(&mapped)};
-  lane.stream.device->launch(Device::Kernel::kCopyPieces, blocks.size(), lane.stream.handle,
-                             arguments.data());
+  copies.stream.device->launch(Device::Kernel::kCopyPieces, blocks.size(), copies.stream.handle,
+                               arguments.data());
 }
 
 void Transfer::launch() {
-  for (const Stream& source : std::exchange(followed_, {})) {
+  for (const Stream& source : std::exchange(awaited_, {})) {
     const Device::Current current(*source.device);
     source.refuse_capture();
     CUDA_CHECK(cuStreamSynchronize, source.handle);
   }
-  for (Lane& lane : lanes_) {
-    if (lane.pieces.empty()) continue;
-    const Device::Current current(*lane.stream.device);
-    issue(lane);
-    if (lane.stream.synchronous) CUDA_CHECK(cuStreamSynchronize, lane.stream.handle);
+  for (StreamCopies& copies : streams_) {
+    if (copies.pieces.empty()) continue;
+    const Device::Current current(*copies.stream.device);
+    issue(copies);
+    if (copies.stream.synchronous) CUDA_CHECK(cuStreamSynchronize, copies.stream.handle);
   }
 }
 
 void Transfer::wait() {
   launch();
-  for (const Lane& lane : lanes_) {
-    const Device::Current current(*lane.stream.device);
-    CUDA_CHECK(cuStreamSynchronize, lane.stream.handle);
+  for (const StreamCopies& copies : streams_) {
+    const Device::Current current(*copies.stream.device);
+    CUDA_CHECK(cuStreamSynchronize, copies.stream.handle);
   }
-  lanes_.clear();
+  streams_.clear();
   scratch_.clear();
 }
 
 Fence Transfer::fence() {
   launch();
   Fence fence;
-  for (const Lane& lane : lanes_) {
-    const Device::Current current(*lane.stream.device);
+  for (const StreamCopies& copies : streams_) {
+    const Device::Current current(*copies.stream.device);
     Handle event = nullptr;
     CUDA_CHECK(cuEventCreate, &event, kEventDisableTiming);
-    fence.events_.emplace_back(lane.stream.device, event);
-    CUDA_CHECK(cuEventRecord, event, lane.stream.handle);
+    fence.events_.emplace_back(copies.stream.device, event);
+    CUDA_CHECK(cuEventRecord, event, copies.stream.handle);
   }
   fence.scratch_ = std::exchange(scratch_, {});
-  lanes_.clear();
+  streams_.clear();
   return fence;
 }
 
-void Transfer::abandon() {
-  for (const Lane& lane : lanes_) {
-    if (lane.issued) {
-      try_on(*lane.stream.device, [&] { driver.cuStreamSynchronize(lane.stream.handle); });
+void Transfer::wait_for_issued() {
+  for (const StreamCopies& copies : streams_) {
+    if (copies.issued) {
+      try_on(*copies.stream.device, [&] { driver.cuStreamSynchronize(copies.stream.handle); });
     }
   }
 }

@@ -1,8 +1,8 @@
 // Copies to and from device tensors, each on its tensor's stream.
 //
-// Copies are collected and then issued together, so that many small ones can be one launch. The
-// memory that they use must stay in place until wait() returns, the fence has passed, or the
-// Transfer is destroyed, which waits for whatever was issued.
+// Copies are collected and then issued together, so that many small ones can be one kernel launch.
+// Their memory must stay valid until wait() returns, the fence has passed, or the Transfer is
+// destroyed. The destructor waits for the copies that were issued.
 #pragma once
 
 #include <vector>
@@ -11,12 +11,13 @@
 
 namespace servecore::cuda {
 
-// What the end of a copy that is not the tensor is: a device's ordinal, or one of these.
-using Place = int;
-inline constexpr Place kPageableHost = -2;
-inline constexpr Place kMappedHost = -1;
+// Every copy has a device tensor at one end. This says where the other end is: a device's ordinal,
+// or one of the two constants.
+using Location = int;
+inline constexpr Location kPageableHost = -2;
+inline constexpr Location kMappedHost = -1;
 
-// Marks the end of a Transfer's work. Destroying it waits for that.
+// Marks the end of a Transfer's copies. Its destructor waits for them.
 class Fence {
  public:
   Fence() = default;
@@ -24,7 +25,7 @@ class Fence {
   Fence& operator=(Fence&&) = delete;
   ~Fence();
 
-  // True also after a fault, since nothing more will then run.
+  // Whether the copies have finished. Also true after a device fault, since nothing more will run.
   [[nodiscard]] bool passed() const;
   void wait() const;
 
@@ -41,43 +42,45 @@ class Transfer {
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
   ~Transfer() {
-    if (!lanes_.empty()) abandon();
+    if (!streams_.empty()) wait_for_issued();
   }
 
-  [[nodiscard]] bool empty() const { return lanes_.empty(); }
+  [[nodiscard]] bool empty() const { return streams_.empty(); }
 
-  // `place` is where the end that is not the stream's tensor lies.
-  void add(const Stream& stream, std::byte* to, Bytes from, Place place);
+  // Adds a copy on the tensor's stream. `location` is where the copy's other end is.
+  void add(const Stream& stream, std::byte* to, Bytes from, Location location);
 
-  // The copies that are issued next read what this other stream may still be writing.
-  void follow(const Stream& source);
+  // Makes the next launch() wait for `source` first, because it may still be writing the data to
+  // copy.
+  void wait_for(const Stream& source);
 
-  // Issues what was added, and waits only for synchronous streams and those that it follows.
+  // Issues the copies that were added. Waits only for synchronous streams, and for those passed to
+  // wait_for().
   void launch();
 
-  // These launch too, and leave the transfer empty.
+  // Both call launch() first, and leave the Transfer empty.
   void wait();
   Fence fence();
 
  private:
-  struct Piece {  // as the kernel reads it
+  struct Piece {  // the layout of Piece in kernels.cu
     std::byte* to;
     const std::byte* from;
     std::uint64_t size;
   };
 
-  struct Lane {
+  struct StreamCopies {
     Stream stream;
     std::vector<Piece> pieces;
     bool kernel_can_reach = true;
     bool issued = false;
   };
 
-  void issue(Lane& lane);
-  void abandon();
+  void issue(StreamCopies& copies);
+  void wait_for_issued();
 
-  std::vector<Lane> lanes_;
-  std::vector<Stream> followed_;
+  std::vector<StreamCopies> streams_;
+  std::vector<Stream> awaited_;
   std::vector<Scratch> scratch_;
 };
 

@@ -1,11 +1,13 @@
 // One shard's rows of an embedding table. It takes no lock, and rows are never removed.
 //
-//   slots_    open addressing, at most half full: a row's number plus one, or zero
-//   ids_      by row number
-//   values_   by row number: | weights | first state | second state |, each `dim` floats
-//   stamps_   by row number: the clock at its last change, with each block's latest beside
+//   slots_             a hash table, at most half full, of row numbers plus one; zero is empty
+//   ids_               each row's id
+//   values_            each row's | weights | first state | second state |, `dim` floats each
+//   changed_at_        the clock at each row's last change
+//   block_changed_at_  the latest of those in each block of kBlockRows rows
 //
-// A method that runs out of memory throws before it changes any row.
+// The states are the optimizer's, such as Adam's moments. The clock counts calls to assign() and
+// update(). A method that runs out of memory throws before it changes any row.
 #pragma once
 
 #include <cstddef>
@@ -18,18 +20,18 @@
 
 namespace servecore::sparse {
 
-class Table {
+class EmbeddingTable {
  public:
   // A new row's weights are uniform within `scale` of zero, and its states are zero.
-  Table(std::size_t dim, std::size_t states, std::uint64_t seed, float scale);
+  EmbeddingTable(std::size_t dim, std::size_t states, std::uint64_t seed, float scale);
 
   [[nodiscard]] std::size_t dim() const { return dim_; }
   [[nodiscard]] std::size_t states() const { return (stride_ / dim_) - 1; }
   [[nodiscard]] Ids ids() const { return {ids_.data(), size_}; }
   [[nodiscard]] std::uint64_t clock() const { return clock_; }
 
-  // Part 0 is the weights. An absent row reads as new, and is added if `create` is set.
-  // Requires: part <= states(), as does `assign`.
+  // Part 0 is the weights, and parts 1 and 2 are the states. An absent row reads as its initial
+  // values, and is added if `create` is set. Both functions require: part <= states().
   void gather(Ids ids, std::size_t part, bool create, float* out);
   void assign(Ids ids, std::size_t part, const float* rows);
   // Requires: state_count(rule.method) == states().
@@ -41,14 +43,14 @@ class Table {
   static constexpr Row kAbsent = ~Row{0};
   static constexpr std::size_t kBlockRows = 256;
 
-  [[nodiscard]] std::size_t home_of(Id id) const;
+  [[nodiscard]] std::size_t first_slot_of(Id id) const;
   [[nodiscard]] Row& slot_of(Id id) const;
   [[nodiscard]] float* values_of(Row row) const { return &values_[row * stride_]; }
   std::vector<Row> locate(Ids ids, bool create);
   void reserve(std::size_t rows);
   void initialize(Id id, float* weights) const;
   void prefetch(const std::vector<Row>& rows, std::size_t next, std::size_t floats) const;
-  void stamp(Row row) { stamps_[row] = block_stamps_[row / kBlockRows] = clock_; }
+  void mark_changed(Row row) { changed_at_[row] = block_changed_at_[row / kBlockRows] = clock_; }
 
   std::size_t dim_;
   std::size_t stride_;
@@ -58,11 +60,11 @@ class Table {
   std::size_t size_ = 0;
   std::size_t mask_ = 0;
   std::uint64_t clock_ = 0;
-  Growing<Row> slots_;
-  Growing<Id> ids_;
-  Growing<float> values_;
-  Growing<std::uint64_t> stamps_;
-  Growing<std::uint64_t> block_stamps_;
+  GrowableArray<Row> slots_;
+  GrowableArray<Id> ids_;
+  GrowableArray<float> values_;
+  GrowableArray<std::uint64_t> changed_at_;
+  GrowableArray<std::uint64_t> block_changed_at_;
 };
 
 }  // namespace servecore::sparse

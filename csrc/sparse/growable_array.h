@@ -1,5 +1,5 @@
-// An array that grows without copying or doubling its memory: the kernel moves its pages, and those
-// that were never written cost nothing.
+// An array that grows with mremap, so it is never copied and never held twice. Pages that were
+// never written use no memory.
 #pragma once
 
 #include <sys/mman.h>
@@ -14,16 +14,16 @@ namespace servecore::sparse {
 
 // New elements are zero.
 template <class T>
-class Growing {
+class GrowableArray {
  public:
-  Growing() = default;
-  Growing(const Growing&) = delete;
-  Growing& operator=(const Growing&) = delete;
-  ~Growing() {
+  GrowableArray() = default;
+  GrowableArray(const GrowableArray&) = delete;
+  GrowableArray& operator=(const GrowableArray&) = delete;
+  ~GrowableArray() {
     if (data_ != nullptr) munmap(data_, bytes_);
   }
 
-  void swap(Growing& other) noexcept {
+  void swap(GrowableArray& other) noexcept {
     std::swap(data_, other.data_);
     std::swap(bytes_, other.bytes_);
   }
@@ -35,12 +35,12 @@ class Growing {
     std::size_t bytes = std::max(count * sizeof(T), 2 * bytes_);
     const std::size_t unit = bytes < kHugeFrom ? kSmallUnit : kHugePage;
     bytes = (bytes + unit - 1) / unit * unit;
-    void* place = data_ != nullptr ? mremap(data_, bytes_, bytes, MREMAP_MAYMOVE)
-                                   : mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (place == MAP_FAILED) throw std::bad_alloc();
-    if (bytes >= kHugeFrom) madvise(place, bytes, MADV_HUGEPAGE);
-    data_ = static_cast<T*>(place);
+    void* address = data_ != nullptr ? mremap(data_, bytes_, bytes, MREMAP_MAYMOVE)
+                                     : mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (address == MAP_FAILED) throw std::bad_alloc();
+    if (bytes >= kHugeFrom) madvise(address, bytes, MADV_HUGEPAGE);
+    data_ = static_cast<T*>(address);
     bytes_ = bytes;
   }
 
@@ -50,7 +50,7 @@ class Growing {
  private:
   static constexpr std::size_t kSmallUnit = std::size_t{64} << 10U;
   static constexpr std::size_t kHugePage = std::size_t{2} << 20U;
-  static constexpr std::size_t kHugeFrom = 2 * kHugePage;  // where a part-used one matters little
+  static constexpr std::size_t kHugeFrom = 2 * kHugePage;  // so a part-used huge page wastes little
 
   T* data_ = nullptr;
   std::size_t bytes_ = 0;

@@ -16,9 +16,10 @@ std::uint32_t shard_of(Id id, std::size_t shards) {
   return reduce(static_cast<std::uint32_t>(mix(static_cast<std::uint64_t>(id)) >> 32U), shards);
 }
 
-std::vector<Id> drop_repeats(Ids ids, std::int64_t* places) {
+std::vector<Id> deduplicate(Ids ids, std::int64_t* inverse) {
   const std::uint64_t salt = random_salt();
-  std::vector<std::uint32_t> slots(std::bit_ceil((2 * ids.size()) + 1));  // a place plus one
+  // An index into `distinct`, plus one.
+  std::vector<std::uint32_t> slots(std::bit_ceil((2 * ids.size()) + 1));
   const std::size_t mask = slots.size() - 1;
   std::vector<Id> distinct;
   distinct.reserve(ids.size());
@@ -29,7 +30,7 @@ std::vector<Id> drop_repeats(Ids ids, std::int64_t* places) {
       distinct.push_back(id);
       slots[at] = static_cast<std::uint32_t>(distinct.size());
     }
-    *places++ = slots[at] - 1;
+    *inverse++ = slots[at] - 1;
   }
   return distinct;
 }
@@ -44,8 +45,8 @@ std::uint64_t random_salt() {
   return salt;
 }
 
-Routing route(Ids ids, std::size_t shards, std::int64_t* places) {
-  std::vector<Id> distinct = drop_repeats(ids, places);
+Routing route(Ids ids, std::size_t shards, std::int64_t* inverse) {
+  std::vector<Id> distinct = deduplicate(ids, inverse);
   const std::size_t count = distinct.size();
   if (shards == 1) return {.distinct = std::move(distinct), .bounds = {0, count}};
 
@@ -54,33 +55,33 @@ Routing route(Ids ids, std::size_t shards, std::int64_t* places) {
   for (const Id id : distinct) ++routing.bounds[shard_of(id, shards) + 1];
   std::partial_sum(routing.bounds.begin(), routing.bounds.end(), routing.bounds.begin());
   std::vector<std::size_t> next = routing.bounds;
-  std::vector<std::size_t> moved_to(count);
+  std::vector<std::size_t> new_index(count);
   for (std::size_t i = 0; i < count; ++i) {
-    moved_to[i] = next[shard_of(distinct[i], shards)]++;
-    routing.distinct[moved_to[i]] = distinct[i];
+    new_index[i] = next[shard_of(distinct[i], shards)]++;
+    routing.distinct[new_index[i]] = distinct[i];
   }
-  for (std::int64_t& place : std::span(places, ids.size())) {
-    place = static_cast<std::int64_t>(moved_to[place]);
+  for (std::int64_t& index : std::span(inverse, ids.size())) {
+    index = static_cast<std::int64_t>(new_index[index]);
   }
   return routing;
 }
 
-void sum_rows(const float* rows, std::span<const std::int64_t> places, std::size_t dim,
+void sum_rows(const float* rows, std::span<const std::int64_t> inverse, std::size_t dim,
               std::span<float> sums) {
-  std::vector<std::uint8_t> is_begun(sums.size() / dim);
+  std::vector<std::uint8_t> has_rows(sums.size() / dim);
   vectorized([&] {
-    for (const std::int64_t place : places) {
-      float* __restrict sum = &sums[static_cast<std::size_t>(place) * dim];
+    for (const std::int64_t index : inverse) {
+      float* __restrict sum = &sums[static_cast<std::size_t>(index) * dim];
       const float* __restrict row = std::exchange(rows, rows + dim);
-      if (std::exchange(is_begun[place], 1) == 0) {
+      if (std::exchange(has_rows[index], 1) == 0) {
         for (std::size_t i = 0; i < dim; ++i) sum[i] = 0 + row[i];
       } else {
         for (std::size_t i = 0; i < dim; ++i) sum[i] += row[i];
       }
     }
   });
-  for (std::size_t place = 0; place < is_begun.size(); ++place) {
-    if (is_begun[place] == 0) std::ranges::fill(sums.subspan(place * dim, dim), 0);
+  for (std::size_t index = 0; index < has_rows.size(); ++index) {
+    if (has_rows[index] == 0) std::ranges::fill(sums.subspan(index * dim, dim), 0);
   }
 }
 

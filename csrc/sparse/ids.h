@@ -1,4 +1,4 @@
-// The ids of embedding rows: which shard has each, and the merging of repeats in a batch.
+// The ids of embedding rows: which shard owns each, and how repeated ids in a batch are merged.
 #pragma once
 
 #include <cstddef>
@@ -18,20 +18,22 @@ constexpr std::uint64_t mix(std::uint64_t bits) {
   return bits ^ (bits >> 31U);
 }
 
-// Keeps ids that come from users, and were chosen to collide, from slowing a hash table.
+// A random value for this process. Hash tables mix it in, so that users cannot choose ids that
+// collide.
 std::uint64_t random_salt();
 
 struct Routing {
-  std::vector<Id> distinct;         // by shard, and within one in order of first appearance
-  std::vector<std::size_t> bounds;  // shard s has those from bounds[s] up to bounds[s + 1]
+  std::vector<Id> distinct;         // grouped by shard, then in order of first appearance
+  std::vector<std::size_t> bounds;  // shard s owns distinct[bounds[s]:bounds[s + 1]]
 };
 
-// Sets places[i] to where ids[i] is in `distinct`. Requires: shards > 0, and under 2^31 ids.
-Routing route(Ids ids, std::size_t shards, std::int64_t* places);
+// Removes repeated ids and groups the rest by shard. Sets inverse[i] to the index of ids[i] in
+// `distinct`. Requires: shards > 0, and fewer than 2^31 ids.
+Routing route(Ids ids, std::size_t shards, std::int64_t* inverse);
 
-// Each row of `sums` becomes the sum, in order, of the rows that have its place.
-// Requires: dim > 0, and the places are in range.
-void sum_rows(const float* rows, std::span<const std::int64_t> places, std::size_t dim,
+// Sets row j of `sums` to the sum, in order, of the rows i for which inverse[i] == j. Requires: dim
+// > 0, and every index is in range.
+void sum_rows(const float* rows, std::span<const std::int64_t> inverse, std::size_t dim,
               std::span<float> sums);
 
 }  // namespace servecore::sparse

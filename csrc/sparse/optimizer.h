@@ -1,5 +1,6 @@
-// One update of a run of weights. Each element's result depends on that element alone and no
-// operation is fused, so the bits are the same on any machine, however a variable is cut up.
+// The optimizers' update of an array of weights. Each element's result depends on that element
+// alone, and no multiply-add is fused. So the result is bit-identical on any machine, however a
+// variable is sharded.
 #pragma once
 
 #include <cstddef>
@@ -10,12 +11,13 @@ namespace servecore::sparse {
 
 enum class Method : std::uint8_t { kSgd, kMomentum, kAdagrad, kAdam };
 
-// How many numbers of state a method keeps for each weight.
+// How many state values a method keeps for each weight.
 constexpr std::size_t state_count(Method method) {
   return method == Method::kSgd ? 0 : method == Method::kAdam ? 2 : 1;
 }
 
-// The schedule and Adam's bias corrections are already in `rate` and `epsilon`.
+// The settings of one update. The caller has already folded the learning-rate schedule and Adam's
+// bias corrections into `rate` and `epsilon`.
 struct Rule {
   Method method;
   double rate;
@@ -28,7 +30,7 @@ struct Rule {
 bool all_finite(std::span<const float> values);
 bool all_finite(std::span<const double> values);
 
-// `values` is `count` weights, followed by each of their states in a run of the same length.
+// `values` holds `count` weights, followed by `count` values of each state.
 void optimize(const Rule& rule, float* values, const float* gradient, std::size_t count);
 void optimize(const Rule& rule, double* values, const double* gradient, std::size_t count);
 

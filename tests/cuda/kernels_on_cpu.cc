@@ -1,8 +1,9 @@
 // Runs the kernels' own source on the CPU. This checks arithmetic, and proves nothing about a GPU.
 //
-// A block's threads are fibers. Each runs until it meets a barrier, and the runnable one with the
-// lowest number (or the highest) goes next. So one warp gets as far ahead of the others as the
-// barriers allow, and a missing barrier shows in one order or the other.
+// A block's threads are fibers. Each runs until it reaches a barrier, and the runnable fiber with
+// the lowest number goes next (the highest, with `backwards`). One warp thus gets as far ahead of
+// the others as the barriers allow, so a missing barrier gives a wrong result in one order or the
+// other.
 
 #include <ucontext.h>
 
@@ -77,7 +78,7 @@ void start(Fiber& fiber) {
   makecontext(&fiber.context, run_thread, 0);
 }
 
-// Returns false if some thread waits for another that never comes.
+// Returns false on a deadlock.
 bool launch(unsigned blocks, std::function<void()> body) {
   kernel = body;
   for (block_index.x = 0; block_index.x < blocks; ++block_index.x) {
@@ -101,7 +102,7 @@ const cpu::Index& blockIdx = cpu::block_index;
 void __syncthreads() { cpu::wait(cpu::block_barrier, cpu::kThreads); }
 
 unsigned long long __shfl_xor_sync(unsigned, unsigned long long value, unsigned bits) {
-  // A lane may be one shuffle ahead of another, so shuffles take turns with two sets of slots.
+  // A lane may be one shuffle ahead of another, so shuffles alternate between two sets of slots.
   static unsigned long long slots[2][cpu::kThreads];
   cpu::Barrier& barrier = cpu::warp_barriers[threadIdx.x / cpu::kLanes];
   unsigned long long* offered = slots[barrier.passes % 2];

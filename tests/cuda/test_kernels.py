@@ -1,6 +1,6 @@
 """The kernels' source, run on the CPU. This checks arithmetic, and proves nothing about a GPU.
 
-Every run also fails on an access that is misaligned, or even one byte outside what was given.
+A run also fails if a kernel makes a misaligned access, or touches any byte that it was not given.
 """
 
 import ctypes
@@ -37,7 +37,7 @@ def library(tmp_path_factory):
 
 
 class Device:
-    """Memory full of noise, of which a kernel may touch only the parts handed out."""
+    """Fake device memory, filled with random bytes. A kernel may touch only allocated ranges."""
 
     def __init__(self, library):
         self._library = library
@@ -72,7 +72,7 @@ def xxh3(leaf, secret):
 
 
 def split(row):
-    """Cut a row into leaves, of which the last takes the remainder."""
+    """Cut a row into leaves. The last leaf also takes the remainder."""
     return np.split(row, range(LEAF, len(row) - LEAF + 1, LEAF))
 
 

@@ -32,11 +32,11 @@ class Request {
   static NameId model_of(std::uint64_t number) { return (1 + (number % 3)) * 0x3779B1U * 257; }
 
   bool put(std::size_t size) {
-    Store::Reservation room = store_.reserve(key, 3, size);
-    if (!room.pin) return room.held;
-    std::ranges::fill(room.pin.head(), filler());
-    std::ranges::fill(room.pin.body(), filler());
-    return store_.publish(key, std::move(room.pin), {});
+    Store::Reservation reservation = store_.reserve(key, 3, size);
+    if (!reservation.pin) return reservation.held;
+    std::ranges::fill(reservation.pin.head(), filler());
+    std::ranges::fill(reservation.pin.body(), filler());
+    return store_.publish(key, std::move(reservation.pin), {});
   }
 
   Pin get(bool lend = false) {
@@ -62,9 +62,8 @@ class Request {
 };
 
 // Returns the blocks that are in use.
-template <class Tags>
-std::set<Ref> check_heap(const Allocator<Tags>& heap, const FreeLists& lists, const Tags& tags,
-                         Ref first, std::uint64_t total) {
+inline std::set<Ref> check_heap(const Allocator& heap, const FreeLists& lists, Base base, Ref first,
+                                std::uint64_t total) {
   std::set<Ref> used;
   std::set<Ref> holes;
   std::uint64_t covered = 0;
@@ -86,9 +85,10 @@ std::set<Ref> check_heap(const Allocator<Tags>& heap, const FreeLists& lists, co
       const std::uint64_t width = level == 0 ? 1 : 1U << (level - 1);
       const std::uint64_t smallest = level == 0 ? step : (32 + step) * width;
       Ref previous = kNone;
-      for (Ref hole = lists.heads[level][step]; hole != kNone; hole = tags[hole].next_free) {
-        CHECK(holes.erase(hole) == 1 && tags[hole].previous_free == previous);
-        CHECK(tags[hole].size >= smallest && tags[hole].size < smallest + width);
+      for (Ref hole = lists.heads[level][step]; hole != kNone;
+           hole = base.at<Tag>(hole).next_free) {
+        CHECK(holes.erase(hole) == 1 && base.at<Tag>(hole).previous_free == previous);
+        CHECK(base.at<Tag>(hole).size >= smallest && base.at<Tag>(hole).size < smallest + width);
         previous = hole;
       }
     }
@@ -97,16 +97,15 @@ std::set<Ref> check_heap(const Allocator<Tags>& heap, const FreeLists& lists, co
   return used;
 }
 
-// The invariants at the top of ledger.h.
-inline void check_ledger(Store& store) {
-  Ledger& ledger = store.ledger();
-  const Ledger::Header& header = ledger.header();
-  const InlineTags tags(Base(reinterpret_cast<std::byte*>(&ledger.header())), ledger.heap().end());
+// Checks the invariants at the top of core/store/state.h.
+inline void check_invariants(Store& store) {
+  StoreState& state = store.state();
+  const StoreState::Header& header = state.header();
   const std::set<Ref> used =
-      check_heap(ledger.heap(), header.free_lists, tags, ledger.heap().begin(),
-                 ledger.heap().end() - ledger.heap().begin());
+      check_heap(state.heap(), header.free_lists, store.region().base(), state.heap().begin(),
+                 state.heap().end() - state.heap().begin());
   std::map<Ref, std::uint32_t> pins;
-  for (const PinTable::Record& record : ledger.pins().records()) {
+  for (const PinTable::Record& record : state.pins().records()) {
     if (record.entry != kNone) ++pins[record.entry];
   }
   CHECK(pins.size() == header.pinned_blocks);
@@ -114,26 +113,26 @@ inline void check_ledger(Store& store) {
   std::set<Ref> listed;
   std::uint64_t pinned_granules = 0;
   for (const Ref ref : used) {
-    const Entry& entry = ledger.entry(ref);
+    const Entry& entry = state.entry(ref);
     CHECK(entry.pins == pins[ref] && (entry.listed || entry.pins > 0));
     pinned_granules += entry.pins > 0 ? entry.tag.size : 0;
     if (!entry.listed) continue;
-    CHECK(ledger.index().find(entry.digest) == ref);
+    CHECK(state.index().find(entry.digest) == ref);
     listed.insert(ref);
   }
   CHECK(pinned_granules == header.pinned_granules);
 
   std::set<Ref> by_recency;
-  for (Ref ref = ledger.least_recent(); ref != kNone; ref = ledger.entry(ref).by_recency.newer) {
+  for (Ref ref = state.least_recent(); ref != kNone; ref = state.entry(ref).by_recency.newer) {
     CHECK(by_recency.insert(ref).second);
   }
   std::set<Ref> by_model;
-  for (const Models::Slot& model : ledger.models().all()) {
+  for (const ModelStatsTable::Slot& model : state.models().all()) {
     Counters found{};
-    for (Ref ref = model.entries.oldest; ref != kNone; ref = ledger.entry(ref).by_model.newer) {
+    for (Ref ref = model.entries.oldest; ref != kNone; ref = state.entry(ref).by_model.newer) {
       CHECK(by_model.insert(ref).second);
       ++found.entries;
-      found.used_bytes += ledger.entry(ref).tag.size * kGranule;
+      found.used_bytes += state.entry(ref).tag.size * kGranule;
     }
     CHECK(found.entries == model.counters.entries && found.used_bytes == model.counters.used_bytes);
   }

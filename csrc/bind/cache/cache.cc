@@ -29,7 +29,7 @@ void dealloc_cache(PyObject* self) {
 }
 
 PyObject* cache_open(PyObject* self, PyObject* args) {
-  return guarded([&] {
+  return translate_errors([&] {
     const auto [owner, ttl, exact, remote] =
         py::handle(args).cast<std::tuple<py::object, py::object, bool, py::object>>();
     CacheState& cache = state_of(self);
@@ -37,7 +37,7 @@ PyObject* cache_open(PyObject* self, PyObject* args) {
     cache.ttl_ns = ttl_from(ttl.ptr(), 0);
     cache.exact = exact;
     cache.store = owner.cast<cuda::DeviceStore*>();
-    cache.origin = cache.store->origin();
+    cache.store_id = cache.store->id();
     if (!remote.is_none()) cache.remote = remote;
     cache.store_owner = owner;
     return py::none();
@@ -45,7 +45,7 @@ PyObject* cache_open(PyObject* self, PyObject* args) {
 }
 
 PyObject* cache_close(PyObject* self, PyObject* /*unused*/) {
-  return guarded([&] {
+  return translate_errors([&] {
     state_of(self).store_owner = {};
     if (const py::object remote = std::move(state_of(self).remote)) remote.attr("close")();
     return py::none();
@@ -62,28 +62,28 @@ PyObject* cache_closed(PyObject* self, void* /*closure*/) {
 }
 
 PyObject* cache_store(PyObject* self, void* /*closure*/) {
-  return guarded([&] { return Access(state_of(self)).cache().store_owner; });
+  return translate_errors([&] { return CacheCall(state_of(self)).cache().store_owner; });
 }
 
 PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
-  return guarded([&] {
-    static const Signature<3> signature("key", {"request", "model", "version"}, 2, 1);
-    const auto [request, model, given_version] = signature.parse(args, count, keywords);
+  return translate_errors([&] {
+    static const ArgumentParser<3> parser("key", {"request", "model", "version"}, 2, 1);
+    const auto [request, model, given_version] = parser.parse(args, count, keywords);
     PyObject* version = given_version == nullptr ? Py_None : given_version;
 
-    const Access access(state_of(self));
-    CacheState& cache = access.cache();
+    const CacheCall call(state_of(self));
+    CacheState& cache = call.cache();
     const std::uintptr_t names =
         reinterpret_cast<std::uintptr_t>(model) ^ (reinterpret_cast<std::uintptr_t>(version) << 1U);
     KeyPrefix& prefix = cache.prefixes[reduce(static_cast<std::uint32_t>(names >> 4U) * 0x9E3779B1U,
                                               cache.prefixes.size())];
-    RequestEncoder encoder = access.new_request();
+    RequestEncoder encoder = call.new_request();
     KeyDraft draft(encoder.head());
-    const Stamp stamp = prefix.write(encoder.head(), access.store(), model, version);
+    const Stamp stamp = prefix.write(encoder.head(), call.store(), model, version);
     encoder.sorted_tree(request, "request");
     const Key key = encoder.key(stamp);
-    access.store().prefetch(key.digest);
-    return draft.finish(key, cache.origin);
+    call.store().prefetch(key.digest);
+    return draft.finish(key, cache.store_id);
   });
 }
 
@@ -95,58 +95,59 @@ PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
 
 template <bool kAsksRemote>
 PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
-  return guarded([&] {
-    static const Signature<3> signature("get", {"key", "default", "copy"}, 1, 2);
-    const auto [given_key, fallback, copy] = signature.parse(args, count, keywords);
+  return translate_errors([&] {
+    static const ArgumentParser<3> parser("get", {"key", "default", "copy"}, 1, 2);
+    const auto [given_key, fallback, copy] = parser.parse(args, count, keywords);
     const int lend = copy == nullptr ? 0 : PyObject_Not(copy);
     check(lend);
 
-    Access access(state_of(self));
-    KeyObject& key = key_from(given_key, access.cache().origin);
-    py::object response = access.get(key.key, {.lend = lend != 0});
+    CacheCall call(state_of(self));
+    KeyObject& key = key_from(given_key, call.cache().store_id);
+    py::object response = call.get(key.key, {.lend = lend != 0});
     if (response) return response;
-    if (kAsksRemote && access.cache().remote) {
-      if (py::object found = ask_remote(access.cache().remote, given_key)) return found;
+    if (kAsksRemote && call.cache().remote) {
+      if (py::object found = ask_remote(call.cache().remote, given_key)) return found;
     }
     key.missed_ns = now_ns();
     return keep(fallback == nullptr ? Py_None : fallback);
   });
 }
 
-// A second look, for a caller whose miss is already counted. Returns the key itself on a miss.
+// Looks the key up again without counting, for a caller whose miss is already counted. Returns the
+// key itself on a miss.
 PyObject* cache_peek(PyObject* self, PyObject* key) {
-  return guarded([&] {
-    Access access(state_of(self));
-    const py::object response = access.get(key_from(key, access.cache().origin).key, kUncounted);
+  return translate_errors([&] {
+    CacheCall call(state_of(self));
+    const py::object response = call.get(key_from(key, call.cache().store_id).key, kUncounted);
     return response ? response : keep(key);
   });
 }
 
 PyObject* cache_put(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
-  return guarded([&] {
-    static const Signature<3> signature("put", {"key", "response", "ttl"}, 2, 2);
-    const auto [key, response, ttl] = signature.parse(args, count, keywords);
-    Access access(state_of(self));
-    return py::bool_(access.put(key_from(key, access.cache().origin), response,
-                                ttl_from(ttl, access.cache().ttl_ns)));
+  return translate_errors([&] {
+    static const ArgumentParser<3> parser("put", {"key", "response", "ttl"}, 2, 2);
+    const auto [key, response, ttl] = parser.parse(args, count, keywords);
+    CacheCall call(state_of(self));
+    return py::bool_(call.put(key_from(key, call.cache().store_id), response,
+                              ttl_from(ttl, call.cache().ttl_ns)));
   });
 }
 
 PyObject* cache_delete(PyObject* self, PyObject* const* args, Py_ssize_t count,
                        PyObject* keywords) {
-  return guarded([&] {
-    static const Signature<1> signature("delete", {"key"}, 1, 1);
-    const auto [key] = signature.parse(args, count, keywords);
-    const Access access(state_of(self));
-    Store& store = access.store();
-    const bool may_wait = store.gate().is_shared();
-    Key doomed = key_from(key, access.cache().origin).key;
-    if (may_wait) doomed = without_gil([&] { return store.for_removal(doomed); });
-    // The server's copy goes first, or a lookup could bring it back.
-    const py::object remote = access.cache().remote;
+  return translate_errors([&] {
+    static const ArgumentParser<1> parser("delete", {"key"}, 1, 1);
+    const auto [key] = parser.parse(args, count, keywords);
+    const CacheCall call(state_of(self));
+    Store& store = call.store();
+    const bool may_wait = store.membership().is_shared();
+    Key removed = key_from(key, call.cache().store_id).key;
+    if (may_wait) removed = without_gil([&] { return store.for_removal(removed); });
+    // Delete the remote copy first, or a concurrent lookup could fetch it back into the store.
+    const py::object remote = call.cache().remote;
     const bool was_remote =
-        remote && remote.attr("delete")(new_key(doomed, access.cache().origin)).cast<bool>();
-    const auto erase = [&] { return store.erase(doomed); };
+        remote && remote.attr("delete")(new_key(removed, call.cache().store_id)).cast<bool>();
+    const auto erase = [&] { return store.erase(removed); };
     const bool was_here = may_wait ? without_gil(erase) : erase();
     return py::bool_(was_here || was_remote);
   });
@@ -216,8 +217,8 @@ void init_cache(py::module_& module) {
                    PyType_Slot{}};
   cache_type = add_type(module, {"servecore._core.CacheBase", sizeof(CacheObject), 0,
                                  Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots.data()});
-  // The interpreter calls a C method directly only on an instance of the very class that defines
-  // it.
+  // CPython's fast path for a C method applies only when the instance's exact class defines the
+  // method. So Cache, a Python subclass, gets its own descriptors for these methods.
   module.def("define_methods", [](const py::type& subclass) {
     auto* type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
     if (PyType_IsSubtype(type, cache_type) == 0) throw py::type_error("expected a cache class");

@@ -1,5 +1,5 @@
-// The native base of servecore.Cache. Its hot methods are raw vectorcalls: at 1 KiB, the cost of
-// crossing from Python is most of a hit.
+// The native base class of servecore.Cache. Its hot methods use CPython's vectorcall protocol
+// directly, not pybind11: for a 1 KiB request, the call overhead is most of a hit.
 #pragma once
 
 #include "bind/cache/cache_call.h"

@@ -16,14 +16,14 @@ std::uint64_t ttl_from(PyObject* seconds, std::uint64_t fallback) {
   if (!(ns > 0)) {
     throw py::value_error("ttl must be more than 0 seconds, not " + std::string(py::str(seconds)));
   }
-  constexpr double kForever = 4e18;  // over a century
-  return ns >= kForever ? 0 : std::max<std::uint64_t>(static_cast<std::uint64_t>(ns), 1);
+  constexpr double kUnlimitedNs = 4e18;  // over a century
+  return ns >= kUnlimitedNs ? 0 : std::max<std::uint64_t>(static_cast<std::uint64_t>(ns), 1);
 }
 
 template <class Operation>
-[[gnu::always_inline]] inline auto Access::timed(Sampler& sampler, const Stamp& stamp,
-                                                 std::uint64_t Counters::* counter,
-                                                 Operation operation) {
+[[gnu::always_inline]] inline auto CacheCall::timed(TimingSampler& sampler, const Stamp& stamp,
+                                                    std::uint64_t Counters::* counter,
+                                                    Operation operation) {
   const std::uint64_t weight = sampler.weight();
   const std::uint64_t start = weight == 0 ? 0 : now_ns();
   auto result = operation();
@@ -32,19 +32,19 @@ template <class Operation>
   return result;
 }
 
-py::object Access::get(const Key& key, Store::Lookup lookup) {
+py::object CacheCall::get(const Key& key, Store::Lookup lookup) {
   return timed(cache_->lookups, key.stamp, &Counters::lookup_ns,
                [&] { return fetch(key, lookup); });
 }
 
-[[gnu::always_inline]] inline py::object Access::fetch(const Key& key, Store::Lookup lookup) {
-  Pin own_pin = work_on(key.request.size(), [&] { return store_->find(key, lookup); });
+[[gnu::always_inline]] inline py::object CacheCall::fetch(const Key& key, Store::Lookup lookup) {
+  Pin own_pin = without_gil_if_large(key.request.size(), [&] { return store_->find(key, lookup); });
   if (!own_pin) return {};
   const py::object lease = own_pin.lent() ? new_lease(std::move(own_pin), owner_) : py::object();
   const Pin& pin = lease ? pin_of(lease) : own_pin;
   const Encoded encoded{.head = pin.head(), .body = pin.body()};
   py::object response;
-  if (!readable([&] {
+  if (!try_decode([&] {
         response = encoded.has_device_part() ? read_with_device(pin, lease)
                                              : Decoder(encoded, lease).whole();
       })) {
@@ -53,7 +53,7 @@ py::object Access::get(const Key& key, Store::Lookup lookup) {
   return response;
 }
 
-[[gnu::noinline]] py::object Access::read_with_device(const Pin& pin, py::handle lease) {
+[[gnu::noinline]] py::object CacheCall::read_with_device(const Pin& pin, py::handle lease) {
   DeviceReads reads(*store_);
   py::object response = Decoder(reads.open(pin), lease).whole();
   reads.keep(pin);
@@ -61,35 +61,37 @@ py::object Access::get(const Key& key, Store::Lookup lookup) {
   return response;
 }
 
-bool Access::insert(const Insertion& insertion, Store::Lifetime lifetime) {
+bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
   const auto& [key, response] = insertion;
   const std::size_t head_size = response->head_size();
   const std::size_t body_size = response->body_size(false);
-  return work_on(key.request.size() + head_size + body_size, [&] {
-    Store::Reservation room = store_->reserve(insertion.key, head_size, body_size);
-    if (!room.pin) return room.held;
-    insertion.response->write(room.pin.head().data(), room.pin.body().data());
-    return store_->publish(insertion.key, std::move(room.pin), lifetime);
+  return without_gil_if_large(key.request.size() + head_size + body_size, [&] {
+    Store::Reservation reservation = store_->reserve(insertion.key, head_size, body_size);
+    if (!reservation.pin) return reservation.held;
+    insertion.response->write(reservation.pin.head().data(), reservation.pin.body().data());
+    return store_->publish(insertion.key, std::move(reservation.pin), lifetime);
   });
 }
 
-// Hands the remote tier the responses that are new here.
-[[gnu::noinline]] void Access::offer(py::object remote, std::span<const Insertion> insertions,
-                                     Store::Lifetime lifetime) {
+// Passes the remote tier each response that the local store does not already hold.
+[[gnu::noinline]] void CacheCall::write_to_remote(py::object remote,
+                                                  std::span<const Insertion> insertions,
+                                                  Store::Lifetime lifetime) {
   for (const auto& [key, response] : insertions) {
     if (store_->find(key, kUncounted)) continue;
-    const py::object place = remote.attr("place_for")(
-        new_key(key, cache_->origin), response->head_size() + response->body_size(true));
-    if (place.is_none()) continue;
-    remote.attr("write")(place, response->flat(), lifetime.ttl_ns, lifetime.cost_ns);
+    const py::object remote_key = remote.attr("place_for")(
+        new_key(key, cache_->store_id), response->head_size() + response->body_size(true));
+    if (remote_key.is_none()) continue;
+    remote.attr("write")(remote_key, response->flat(), lifetime.ttl_ns, lifetime.cost_ns);
   }
 }
 
-// Returns how many of the responses are now held. Requires: at least one, and all of one model.
-std::size_t Access::put(std::span<const Insertion> insertions, Store::Lifetime lifetime) {
+// Returns how many of the keys now have a response in the store. Requires: at least one insertion,
+// and all of the same model.
+std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetime lifetime) {
   return timed(cache_->inserts, insertions.front().key.stamp, &Counters::insert_ns, [&] {
     if (cache_->remote) [[unlikely]]
-      offer(cache_->remote, insertions, lifetime);
+      write_to_remote(cache_->remote, insertions, lifetime);
     const auto on_device = [](const Insertion& one) {
       return !one.response->device_buffers().empty();
     };
@@ -102,7 +104,7 @@ std::size_t Access::put(std::span<const Insertion> insertions, Store::Lifetime l
   });
 }
 
-bool Access::put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns) {
+bool CacheCall::put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns) {
   const Store::Lifetime lifetime{.ttl_ns = ttl_ns,
                                  .cost_ns = key.missed_ns == 0 ? 0 : now_ns() - key.missed_ns};
   ResponseEncoder encoder;

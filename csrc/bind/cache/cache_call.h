@@ -1,4 +1,5 @@
-// One call's use of a cache. It keeps the store mapped even if another thread closes the cache.
+// The get and put paths between Python objects and the store. A CacheCall lasts for one call from
+// Python, and keeps the store mapped even if another thread closes the cache meanwhile.
 #pragma once
 
 #include <array>
@@ -16,46 +17,48 @@
 
 namespace servecore::bind {
 
-// For a second look by a caller whose miss is already counted.
+// For a repeated lookup by a caller whose miss is already counted.
 inline constexpr Store::Lookup kUncounted{.count_hit = false, .count_miss = false};
 
-// Reading the clock twice would add a fifth to a small hit. So after the first few operations
-// only one in kPeriod is timed, and it stands for all of them.
-class Sampler {
+// Chooses which operations to time, since reading the clock twice would add a fifth to a small hit.
+// The first kAlwaysTimedCount are all timed. After that one in kPeriod is, and its time is
+// multiplied by kPeriod.
+class TimingSampler {
  public:
-  // How many operations this one's time stands for; zero if it is not to be timed.
+  // The factor for this operation's time, or zero if it is not to be timed.
   std::uint64_t weight() {
-    if (++operations_ <= kAllTimed) return 1;
+    if (++operations_ <= kAlwaysTimedCount) return 1;
     return operations_ % kPeriod == 0 ? kPeriod : 0;
   }
 
  private:
-  static constexpr std::uint64_t kAllTimed = 1024;
-  static constexpr std::uint64_t kPeriod = 61;  // prime, so as not to beat with a caller's loop
+  static constexpr std::uint64_t kAlwaysTimedCount = 1024;
+  static constexpr std::uint64_t kPeriod = 61;  // prime, so as not to align with a caller's loop
 
   std::uint64_t operations_ = 0;
 };
 
 // Guarded by the GIL.
 struct CacheState {
-  py::object store_owner;  // null until opened, and once closed
-  py::object remote;       // a servecore.cache.remote.tier.Tier, or null
+  py::object store_owner;  // the Python Store; null before open and after close
+  py::object remote;       // the remote tier, a Python object, or null
   cuda::DeviceStore* store = nullptr;
-  std::uint64_t origin = 0;
+  std::uint64_t store_id = 0;
   std::uint64_t ttl_ns = 0;
   bool exact = false;
-  Sampler lookups;
-  Sampler inserts;
+  TimingSampler lookups;
+  TimingSampler inserts;
   std::array<KeyPrefix, 16> prefixes;
 };
 
-// Seconds as nanoseconds, with zero for no limit. Null and None give `fallback`.
+// Converts a TTL in seconds to nanoseconds, where zero means no limit. Null and None give
+// `fallback`.
 std::uint64_t ttl_from(PyObject* seconds, std::uint64_t fallback);
 
-class Access {
+class CacheCall {
  public:
   // Throws ValueError if the cache is closed.
-  explicit Access(CacheState& cache)
+  explicit CacheCall(CacheState& cache)
       : cache_(&cache), store_(cache.store), owner_(cache.store_owner) {
     if (!owner_) [[unlikely]]
       throw py::value_error("the cache is closed");
@@ -75,11 +78,12 @@ class Access {
  private:
   py::object fetch(const Key& key, Store::Lookup lookup);
   py::object read_with_device(const Pin& pin, py::handle lease);
-  void offer(py::object remote, std::span<const Insertion> insertions, Store::Lifetime lifetime);
+  void write_to_remote(py::object remote, std::span<const Insertion> insertions,
+                       Store::Lifetime lifetime);
   bool insert(const Insertion& insertion, Store::Lifetime lifetime);
 
   template <class Operation>
-  auto timed(Sampler& sampler, const Stamp& stamp, std::uint64_t Counters::* counter,
+  auto timed(TimingSampler& sampler, const Stamp& stamp, std::uint64_t Counters::* counter,
              Operation operation);
 
   CacheState* cache_;

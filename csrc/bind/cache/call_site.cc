@@ -38,7 +38,7 @@ PyTypeObject* call_site_type = nullptr;
 CallSiteObject& as_site(PyObject* self) { return *reinterpret_cast<CallSiteObject*>(self); }
 
 int init_site(PyObject* self, PyObject* arguments, PyObject* /*kwargs*/) {
-  PyObject* done = guarded([&] {
+  PyObject* done = translate_errors([&] {
     if (as_site(self).site != nullptr) throw py::value_error("a call site is initialised once");
     const auto [cache, spec] = py::handle(arguments).cast<std::pair<py::object, py::object>>();
     as_site(self).site = new CallSite(cache, spec);
@@ -63,7 +63,7 @@ void dealloc_site(PyObject* self) {
 }
 
 PyObject* site_look_up(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  return guarded([&] {
+  return translate_errors([&] {
     CallSite* site = as_site(self).site;
     if (site == nullptr || count != 2 || !PyTuple_Check(args[0]) || !PyDict_Check(args[1])) {
       throw py::type_error("look_up takes a call's args and kwargs");
@@ -73,14 +73,14 @@ PyObject* site_look_up(PyObject* self, PyObject* const* args, Py_ssize_t count) 
 }
 
 PyObject* site_counts(PyObject* self, PyObject* /*unused*/) {
-  return guarded([&] {
+  return translate_errors([&] {
     const CallSite& site = call_site_from(self);
     return py::make_tuple(site.hits, site.misses);
   });
 }
 
 PyObject* site_count_as_hits(PyObject* self, PyObject* given) {
-  return guarded([&] {
+  return translate_errors([&] {
     CallSite& site = call_site_from(self);
     const auto misses = std::min(py::handle(given).cast<std::uint64_t>(), site.misses);
     site.misses -= misses;
@@ -90,7 +90,7 @@ PyObject* site_count_as_hits(PyObject* self, PyObject* given) {
 }
 
 PyObject* site_reset_counts(PyObject* self, PyObject* /*unused*/) {
-  return guarded([&] {
+  return translate_errors([&] {
     CallSite& site = call_site_from(self);
     site.hits = site.misses = 0;
     return py::none();
@@ -177,37 +177,38 @@ void CallSite::encode_matched(RequestEncoder& encoder, PyObject* args, PyObject*
   }
 }
 
-Stamp CallSite::encode_owner(const Access& access, RequestEncoder& encoder, PyObject* instance) {
+Stamp CallSite::encode_owner(const CacheCall& call, RequestEncoder& encoder, PyObject* instance) {
   const py::object model = name_for(model_, instance);
   const py::object version = name_for(version_, instance);
   if (version.is_none() && version_ != Py_None) {
     throw py::type_error("version= returned None, which would let all instances share answers");
   }
-  const Stamp stamp = prefix_.write(encoder.head(), access.store(), model.ptr(), version.ptr(),
-                                    contents(identity_));
+  const Stamp stamp =
+      prefix_.write(encoder.head(), call.store(), model.ptr(), version.ptr(), contents(identity_));
   if (instance_token_ != Py_None) {
     encoder.head().put_framed(contents(own(PyObject_CallOneArg(instance_token_, instance))));
   }
   return stamp;
 }
 
-Stamp CallSite::encode(const Access& access, RequestEncoder& encoder, PyObject* args,
+Stamp CallSite::encode(const CacheCall& call, RequestEncoder& encoder, PyObject* args,
                        PyObject* kwargs) {
-  std::array<PyObject*, 16> few;
-  std::vector<PyObject*> many(parameters_.size() > few.size() ? parameters_.size() : 0);
-  PyObject** values = many.empty() ? few.data() : many.data();
+  std::array<PyObject*, 16> on_stack;
+  std::vector<PyObject*> on_heap(parameters_.size() > on_stack.size() ? parameters_.size() : 0);
+  PyObject** values = on_heap.empty() ? on_stack.data() : on_heap.data();
   py::object extra_kwargs;
   const bool fits = match(args, kwargs, values, extra_kwargs);
 
   if (is_method_ && values[0] == nullptr) throw py::type_error("a method needs its instance");
-  const Stamp stamp = encode_owner(access, encoder, is_method_ ? values[0] : Py_None);
+  const Stamp stamp = encode_owner(call, encoder, is_method_ ? values[0] : Py_None);
   if (key_function_ != Py_None) {
     const py::object request = own(PyObject_Call(key_function_, args, kwargs));
     encoder.tree(request.ptr(), [] { return "key(...)"; });
   } else if (fits) [[likely]] {
     encode_matched(encoder, args, values, extra_kwargs);
   } else {
-    // Either the function will raise its own TypeError, or a decorator has changed what it takes.
+    // The call does not match the signature. Either the function will raise its own TypeError, or a
+    // decorator has changed its parameters. The arguments are encoded as they were passed.
     encoder.head().put_plain(Kind::kUnboundCall);
     const py::object rest = own(PyTuple_GetSlice(args, is_method_ ? 1 : 0, PY_SSIZE_T_MAX));
     encoder.tree(rest.ptr(), [] { return "args"; });
@@ -217,16 +218,16 @@ Stamp CallSite::encode(const Access& access, RequestEncoder& encoder, PyObject* 
 }
 
 py::object CallSite::look_up(PyObject* args, PyObject* kwargs) {
-  Access access(*cache_);
-  RequestEncoder encoder = access.new_request();
-  const Key key = encoder.key(encode(access, encoder, args, kwargs));
-  if (py::object response = access.get(key, {.lend = lend_})) {
+  CacheCall call(*cache_);
+  RequestEncoder encoder = call.new_request();
+  const Key key = encoder.key(encode(call, encoder, args, kwargs));
+  if (py::object response = call.get(key, {.lend = lend_})) {
     ++hits;
     return response;
   }
   ++misses;
-  py::object missed = new_key(key, cache_->origin, &encoder.head());
-  key_from(missed, cache_->origin).missed_ns = now_ns();
+  py::object missed = new_key(key, cache_->store_id, &encoder.head());
+  key_from(missed, cache_->store_id).missed_ns = now_ns();
   return missed;
 }
 

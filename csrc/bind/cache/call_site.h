@@ -1,5 +1,6 @@
-// A memoized function's signature, and the keys of calls to it. Binding the arguments here is what
-// makes position, keyword and default give one key, without the cost of inspect.Signature.bind.
+// Turns calls to one memoized function into keys, and looks them up. Arguments are matched to
+// parameters here, so a value gives the same key whether it is passed by position, by keyword or as
+// a default. inspect.Signature.bind would do the same, but too slowly.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +13,17 @@ namespace servecore::bind {
 
 class CallSite {
  public:
-  // `spec` is a servecore.cache.signature.CallSpec. It and `cache` must outlive this.
+  // `spec` is the Python CallSpec that describes the function. It and `cache` must outlive this
+  // object.
   CallSite(py::handle cache, py::handle spec);
 
   [[nodiscard]] CacheState& cache() const { return *cache_; }
 
-  // Appends whose call it is and its arguments. Requires: a tuple and a dict.
-  Stamp encode(const Access& access, RequestEncoder& encoder, PyObject* args, PyObject* kwargs);
+  // Encodes the call: the model, version, function and instance, then the arguments. Requires:
+  // `args` is a tuple and `kwargs` a dict.
+  Stamp encode(const CacheCall& call, RequestEncoder& encoder, PyObject* args, PyObject* kwargs);
 
-  // The response, or else the Key to store it under.
+  // Returns the response on a hit. On a miss, returns the Key to store the response under.
   py::object look_up(PyObject* args, PyObject* kwargs);
 
   std::uint64_t hits = 0;
@@ -32,17 +35,17 @@ class CallSite {
     PyObject* fallback;  // the default, or null
     bool by_keyword;
     bool ignored;
-    bool opaque_default;  // the default cannot be encoded, so the key just says that it was used
+    bool opaque_default;  // the default is not encodable; the key notes only its use
   };
 
   // Fills `values` in the order of the parameters. Returns false if the call does not fit them.
   bool match(PyObject* args, PyObject* kwargs, PyObject** values, py::object& extra_kwargs) const;
   void encode_matched(RequestEncoder& encoder, PyObject* args, PyObject* const* values,
                       py::handle extra_kwargs) const;
-  Stamp encode_owner(const Access& access, RequestEncoder& encoder, PyObject* instance);
+  Stamp encode_owner(const CacheCall& call, RequestEncoder& encoder, PyObject* instance);
 
-  // Python objects are borrowed from the spec, which is immutable, so that the garbage collector
-  // needs to be shown nothing else.
+  // The Python objects are borrowed from the spec, which is immutable. The garbage collector
+  // therefore needs to traverse only the spec and the cache.
   CacheState* cache_;
   std::vector<Parameter> parameters_;
   Py_ssize_t positional_;

@@ -10,30 +10,33 @@ namespace {
 
 PyTypeObject* key_type = nullptr;
 
-// A key for 1 KiB of data is too large for Python's allocator and for malloc's fast path. So such
-// keys all get this much room, and the last one to die is kept for the next.
-constexpr Py_ssize_t kRecycledRoom = 1280;
+// A key that holds 1 KiB of data is too large for Python's allocator and for malloc's fast path. So
+// keys of about that size all get this capacity, and one freed key is kept for reuse.
+constexpr Py_ssize_t kRecycledCapacity = 1280;
 KeyObject* spare_key = nullptr;
 
-bool is_recycled(Py_ssize_t room) { return room > kRecycledRoom / 2 && room <= kRecycledRoom; }
+bool is_recycled(Py_ssize_t capacity) {
+  return capacity > kRecycledCapacity / 2 && capacity <= kRecycledCapacity;
+}
 
-py::object allocate_key(Py_ssize_t room) {
-  if (is_recycled(room) && spare_key != nullptr) {
+py::object allocate_key(Py_ssize_t capacity) {
+  if (is_recycled(capacity) && spare_key != nullptr) {
     return own(PyObject_Init(&std::exchange(spare_key, nullptr)->header.ob_base, key_type));
   }
-  auto* key = PyObject_NewVar(KeyObject, key_type, is_recycled(room) ? kRecycledRoom : room);
+  auto* key =
+      PyObject_NewVar(KeyObject, key_type, is_recycled(capacity) ? kRecycledCapacity : capacity);
   if (key == nullptr) raise_current();
   key->missed_ns = 0;
   key->adopted = nullptr;
   return own(&key->header.ob_base);
 }
 
-std::byte* room_of(KeyObject& key) { return reinterpret_cast<std::byte*>(&key + 1); }
+std::byte* request_storage(KeyObject& key) { return reinterpret_cast<std::byte*>(&key + 1); }
 
 KeyObject& as_key(PyObject* object) { return *reinterpret_cast<KeyObject*>(object); }
 
 void dealloc_key(PyObject* self) {
-  if (Py_SIZE(self) == kRecycledRoom && spare_key == nullptr) {
+  if (Py_SIZE(self) == kRecycledCapacity && spare_key == nullptr) {
     spare_key = &as_key(self);
     spare_key->missed_ns = 0;
     Py_DECREF(key_type);
@@ -53,51 +56,51 @@ PyObject* compare_keys(PyObject* self, PyObject* other, int operation) {
   }
   const KeyObject& left = as_key(self);
   const KeyObject& right = as_key(other);
-  const bool equal = left.origin == right.origin && left.key.digest == right.key.digest &&
+  const bool equal = left.store_id == right.store_id && left.key.digest == right.key.digest &&
                      left.key.stamp.epoch == right.key.stamp.epoch &&
                      as_text(left.key.request) == as_text(right.key.request);
   return PyBool_FromLong(equal == (operation == Py_EQ));
 }
 
 PyObject* key_digest(PyObject* self, void* /*closure*/) {
-  return guarded([&] { return as_int(as_key(self).key.digest); });
+  return translate_errors([&] { return as_int(as_key(self).key.digest); });
 }
 
 }  // namespace
 
-py::object new_key(const Key& key, std::uint64_t origin, Writer* frame) {
+py::object new_key(const Key& key, std::uint64_t store_id, Writer* frame) {
   const bool adopt = frame != nullptr && frame->on_heap() && frame->size() == key.request.size();
   py::object object = allocate_key(adopt ? 0 : std::ssize(key.request));
   KeyObject& made = as_key(object.ptr());
   made.key = key;
-  made.origin = origin;
+  made.store_id = store_id;
   if (adopt) {
     made.adopted = frame->release();
   } else {
-    copy_bytes(key.request, room_of(made));
-    made.key.request = {room_of(made), key.request.size()};
+    copy_bytes(key.request, request_storage(made));
+    made.key.request = {request_storage(made), key.request.size()};
   }
   return object;
 }
 
-KeyDraft::KeyDraft(Writer& frame) : frame_(&frame), draft_(allocate_key(kRecycledRoom)) {
-  frame.start_in({room_of(as_key(draft_.ptr())), kRecycledRoom});
+KeyDraft::KeyDraft(Writer& frame) : frame_(&frame), draft_(allocate_key(kRecycledCapacity)) {
+  frame.start_in({request_storage(as_key(draft_.ptr())), kRecycledCapacity});
 }
 
-py::object KeyDraft::finish(const Key& key, std::uint64_t origin) {
+py::object KeyDraft::finish(const Key& key, std::uint64_t store_id) {
   if (frame_->on_heap() || !is_recycled(std::ssize(key.request)))
-    return new_key(key, origin, frame_);
+    return new_key(key, store_id, frame_);
   as_key(draft_.ptr()).key = key;
-  as_key(draft_.ptr()).origin = origin;
+  as_key(draft_.ptr()).store_id = store_id;
   return std::move(draft_);
 }
 
-KeyObject& key_from(py::handle object, std::uint64_t origin) {
+KeyObject& key_from(py::handle object, std::uint64_t store_id) {
   if (!Py_IS_TYPE(object.ptr(), key_type)) [[unlikely]] {
     throw py::type_error("expected a key from Cache.key(), not " + type_name(object));
   }
   KeyObject& key = as_key(object.ptr());
-  if (key.origin != origin) [[unlikely]] {
+  if (key.store_id != store_id) [[unlikely]] {
     throw py::value_error("this key was made by another cache; make one with this cache's key()");
   }
   return key;

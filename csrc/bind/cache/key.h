@@ -13,28 +13,30 @@ namespace servecore::bind {
 struct KeyObject {
   PyVarObject header;
   Key key;
-  std::uint64_t origin;     // which store it is for
-  std::uint64_t missed_ns;  // when it last missed, or zero; a put measures the cost from this
-  std::byte* adopted;       // the request, if it is not just after this struct
+  std::uint64_t store_id;   // the id of the store that made the key
+  std::uint64_t missed_ns;  // time of its last miss, or zero; a put's cost counts from it
+  std::byte* adopted;       // malloc'd request bytes; null if they follow this struct
 };
 
-// If the request is all that `frame` holds, its memory may be taken instead of copied.
-py::object new_key(const Key& key, std::uint64_t origin, Writer* frame = nullptr);
+// Makes a servecore.Key. If `frame` holds exactly the request, the key may take over the frame's
+// memory instead of copying it.
+py::object new_key(const Key& key, std::uint64_t store_id, Writer* frame = nullptr);
 
-// A key object whose request is encoded in place, which saves copying it.
+// Allocates a servecore.Key before its request is encoded, and points `frame` at the key's storage.
+// A request that fits there is never copied.
 class KeyDraft {
  public:
   explicit KeyDraft(Writer& frame);
 
-  // Requires: a key for all that the frame holds.
-  py::object finish(const Key& key, std::uint64_t origin);
+  // Requires: `key` was computed from the whole frame.
+  py::object finish(const Key& key, std::uint64_t store_id);
 
  private:
   Writer* frame_;
   py::object draft_;
 };
 
-// Throws unless `object` is a key with this origin.
-KeyObject& key_from(py::handle object, std::uint64_t origin);
+// Throws unless `object` is a servecore.Key that was made by this store.
+KeyObject& key_from(py::handle object, std::uint64_t store_id);
 
 }  // namespace servecore::bind

@@ -59,7 +59,7 @@ NameId function_id(const Store& store, Bytes identity) {
   return id_of(store, encoded.bytes());
 }
 
-void KeyPrefix::rename(Store& store, PyObject* model, PyObject* version, Bytes identity) {
+void KeyPrefix::set_names(Store& store, PyObject* model, PyObject* version, Bytes identity) {
   Writer encoded;
   Scope scope{};
   write_model(encoded, model);
@@ -69,7 +69,8 @@ void KeyPrefix::rename(Store& store, PyObject* model, PyObject* version, Bytes i
   encoded.put_framed(identity);
   scope.function = function_id(store, identity);
 
-  // Only exact types are remembered: others may be mutable, or run code when they are released.
+  // Only exact str and int objects are remembered. Subclasses may be mutable, or run code when they
+  // are released.
   const bool plain =
       PyUnicode_CheckExact(model) &&
       (version == Py_None || PyUnicode_CheckExact(version) || PyLong_CheckExact(version));

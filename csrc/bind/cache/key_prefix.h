@@ -1,4 +1,4 @@
-// A model and version as users give them, turned into the start of a key.
+// Encodes the model, version and function with which every key starts, and hashes them to NameIds.
 #pragma once
 
 #include <string>
@@ -10,22 +10,22 @@
 
 namespace servecore::bind {
 
-// These throw TypeError unless a model is a str, and a version a str, an int or None.
+// These throw TypeError unless `model` is a str, and `version` is a str, an int or None.
 NameId model_id(const Store& store, py::handle model);
 NameId version_id(const Store& store, py::handle model, py::handle version);
 void check_names(py::handle model, py::handle version);
 
 NameId function_id(const Store& store, Bytes identity);
 
-// Remembers the last names that it was given, since callers repeat them. Serves one store, and
-// one function identity.
+// Caches the encoding and stamp of the last model and version that it saw, since callers repeat
+// them. Use each KeyPrefix with only one store and one function identity.
 class KeyPrefix {
  public:
   // Writes the names, and returns the stamp for their current epoch.
   [[gnu::always_inline]] Stamp write(Writer& out, Store& store, PyObject* model, PyObject* version,
                                      Bytes identity = {}) {
     if (model != model_.ptr() || version != version_.ptr()) [[unlikely]] {
-      rename(store, model, version, identity);
+      set_names(store, model, version, identity);
     } else if (!store.is_latest(stamp_)) [[unlikely]] {
       stamp_ = store.stamp(stamp_.scope);
     }
@@ -34,9 +34,9 @@ class KeyPrefix {
   }
 
  private:
-  [[gnu::cold]] void rename(Store& store, PyObject* model, PyObject* version, Bytes identity);
+  [[gnu::cold]] void set_names(Store& store, PyObject* model, PyObject* version, Bytes identity);
 
-  py::object model_;  // held, so that its address cannot come to mean another name
+  py::object model_;  // a strong reference, since names are compared by address
   py::object version_;
   std::string encoded_;
   Stamp stamp_{};

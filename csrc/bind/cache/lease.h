@@ -1,4 +1,5 @@
-// The base object of borrowed arrays: it keeps their entry pinned, and their store mapped.
+// The `base` object of the arrays that get(copy=False) returns. It keeps their entry pinned and
+// their store mapped.
 #pragma once
 
 #include "bind/python/c_api.h"

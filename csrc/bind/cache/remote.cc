@@ -1,4 +1,5 @@
-// What a remote tier needs of a store: keys as other hosts know them, and entries from elsewhere.
+// What the remote tier needs from C++: keys in a form that is the same on every host, insertion of
+// fetched responses, and the NH hash for signing them.
 #include <pybind11/stl.h>
 
 #include <optional>
@@ -12,9 +13,9 @@
 namespace servecore::bind {
 namespace {
 
-const Key& key_in(const Store& store, py::handle key) { return key_from(key, store.origin()).key; }
+const Key& key_in(const Store& store, py::handle key) { return key_from(key, store.id()).key; }
 
-// The key's digest without its epoch, followed by the bytes that a lookup here would compare.
+// The key's digest without its epoch, followed by the request bytes that a local lookup compares.
 py::bytes portable_key(const cuda::DeviceStore& store, py::handle given) {
   const Key& key = key_in(store, given);
   Writer out;
@@ -23,44 +24,47 @@ py::bytes portable_key(const cuda::DeviceStore& store, py::handle given) {
   return as_text(out.bytes());
 }
 
-// The names that can invalidate the key. None if one has, or if `latest` is no longer the latest.
+// Returns the NameIds of the key's scope. Returns None if any of them has been invalidated, or if
+// `latest` is given and is no longer the store's latest epoch.
 py::object live_scope(cuda::DeviceStore& store, py::handle given, std::optional<Epoch> latest) {
   const Stamp& stamp = key_in(store, given).stamp;
-  if (!store.is_alive(stamp) || (latest && store.latest_epoch() != latest)) return py::none();
+  if (!store.is_valid(stamp) || (latest && store.latest_epoch() != latest)) return py::none();
   return py::make_tuple(stamp.scope.model, stamp.scope.version, stamp.scope.function);
 }
 
-// Stores an encoding that was fetched for `misses` lookups, and counts those as hits.
+// Stores an encoded response that came from the remote tier, and recounts `misses` local misses as
+// hits.
 void adopt(cuda::DeviceStore& store, py::handle given, const py::buffer& flat, std::uint64_t ttl_ns,
            std::uint64_t cost_ns, std::uint64_t misses) {
   const Key& key = key_in(store, given);
   const HeldBuffer held(flat);
   const Encoded encoded = Encoded::from_flat(held.bytes());
-  work_on(held.bytes().size(), [&] {
+  without_gil_if_large(held.bytes().size(), [&] {
     store.count_as_hits(key.stamp, misses, cost_ns);
-    Store::Reservation room = store.reserve(key, encoded.head.size(), encoded.body.size());
-    if (!room.pin) return;
-    copy_bytes(encoded.head, room.pin.head().data());
-    copy_bytes(encoded.body, room.pin.body().data());
-    store.publish(key, std::move(room.pin), {.ttl_ns = ttl_ns, .cost_ns = cost_ns});
+    Store::Reservation reservation = store.reserve(key, encoded.head.size(), encoded.body.size());
+    if (!reservation.pin) return;
+    copy_bytes(encoded.head, reservation.pin.head().data());
+    copy_bytes(encoded.body, reservation.pin.body().data());
+    store.publish(key, std::move(reservation.pin), {.ttl_ns = ttl_ns, .cost_ns = cost_ns});
   });
 }
 
-// What a MAC signs in place of `data`: its length, the NH sums of its whole blocks, and the rest.
-py::object condense(const py::buffer& data, const py::bytes& key) {
+// Shortens `data` to what the MAC signs: its length, the NH sums of its whole blocks, and the
+// remaining bytes.
+py::object nh_compress(const py::buffer& data, const py::bytes& key) {
   if (contents(key).size() != kNhKeyBytes) throw py::value_error("an NH key has 4096 bytes");
   const HeldBuffer held(data);
   const std::uint64_t size = held.bytes().size();
   const Bytes rest = held.bytes().last(size % kNhBlockBytes);
   const std::size_t rest_at = sizeof size + (size / kNhBlockBytes * kNhSumBytes);
-  py::object condensed =
+  py::object compressed =
       own(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(rest_at + rest.size())));
-  auto* out = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(condensed.ptr()));
+  auto* out = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(compressed.ptr()));
   std::memcpy(out, &size, sizeof size);
   const Bytes secret = contents(key);
-  work_on(size, [&] { nh(held.bytes(), secret.data(), out + sizeof size); });
+  without_gil_if_large(size, [&] { nh(held.bytes(), secret.data(), out + sizeof size); });
   copy_bytes(rest, out + rest_at);
-  return condensed;
+  return compressed;
 }
 
 }  // namespace
@@ -69,7 +73,7 @@ void init_remote(py::module_& module) {
   module.def("portable_key", &portable_key);
   module.def("live_scope", &live_scope);
   module.def("adopt", &adopt);
-  module.def("condense", &condense);
+  module.def("condense", &nh_compress);
   module.attr("NH_KEY_BYTES") = kNhKeyBytes;
   module.def("count_error", [](cuda::DeviceStore& store, py::handle key) {
     store.count(key_in(store, key).stamp, &Counters::errors, 1);

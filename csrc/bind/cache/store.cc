@@ -1,4 +1,5 @@
-// The store's operations that are not on the path of a request.
+// Binds _core.Store: creation, invalidation, eviction, claims and counters. Gets and puts are in
+// cache.cc.
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -15,7 +16,7 @@
 namespace servecore::bind {
 namespace {
 
-// Unmapping takes a while, and may first have to wait for copies.
+// Destroying a store unmaps its memory and may wait for device copies, so it runs without the GIL.
 struct DeleteWithoutGil {
   void operator()(cuda::DeviceStore* store) const {
     without_gil([store] { delete store; });
@@ -61,14 +62,14 @@ void init_store(py::module_& module) {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));
-    } catch (const Stalled& error) {
+    } catch (const LockTimeout& error) {
       PyErr_SetString(PyExc_TimeoutError, error.what());
     }
   });
-  module.attr("LAYOUT_VERSION") = Ledger::kLayoutVersion;
+  module.attr("LAYOUT_VERSION") = StoreState::kLayoutVersion;
   module.attr("TRAILER_BYTES") = Segment::kTrailerBytes;
-  module.attr("MIN_SIZE") = Ledger::kMinBytes;
-  module.attr("MAX_SIZE") = Ledger::kMaxBytes;
+  module.attr("MIN_SIZE") = StoreState::kMinBytes;
+  module.attr("MAX_SIZE") = StoreState::kMaxBytes;
   module.attr("SECRET_BYTES") = kSecretBytes;
   py::class_<cuda::DeviceStore, OwnedStore>(module, "Store")
       .def(py::init(&new_store))
@@ -87,11 +88,12 @@ void init_store(py::module_& module) {
       .def("fileno", [](const cuda::DeviceStore& store) { return store.region().fd(); })
       .def("evict", &evict)
       .def("claim",
-           [](cuda::DeviceStore& store, std::uint64_t id) { return store.gate().claim(id); })
-      .def("unclaim", [](cuda::DeviceStore& store, std::uint64_t id) { store.gate().unclaim(id); })
+           [](cuda::DeviceStore& store, std::uint64_t id) { return store.membership().claim(id); })
+      .def("unclaim",
+           [](cuda::DeviceStore& store, std::uint64_t id) { store.membership().unclaim(id); })
       .def("is_claimed_elsewhere",
            [](cuda::DeviceStore& store, std::uint64_t id) {
-             return store.gate().is_claimed_elsewhere(id);
+             return store.membership().is_claimed_elsewhere(id);
            })
       .def("counters", &counters);
 }

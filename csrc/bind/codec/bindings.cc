@@ -1,4 +1,4 @@
-// The codec on its own, for responses that travel without being stored.
+// Binds encode and decode, for values that are sent elsewhere and not put in the store.
 #include "bind/codec/decoder.h"
 #include "bind/codec/encoder.h"
 #include "bind/codec/hooks.h"
@@ -6,13 +6,13 @@
 namespace servecore::bind {
 namespace {
 
-py::object decode(py::handle flat, py::handle donor) {
+py::object decode(py::handle flat, py::handle body_owner) {
   const HeldBuffer held(flat);
   DeviceSource device;
   Encoded encoded = Encoded::from_flat(held.bytes());
   encoded.device = &device;
   Decoder decoder(encoded);
-  decoder.adopt(donor);
+  decoder.adopt(body_owner);
   py::object tree = decoder.whole();
   if (!device.transfer.empty()) without_gil([&] { device.transfer.wait(); });
   return tree;
@@ -45,7 +45,7 @@ void init_codec(py::module_& module) {
   module.def("encode_pieces", [](py::handle tree) -> py::object {
     ResponseEncoder encoder;
     encoder.tree(tree.ptr(), [] { return "value"; });
-    if (encoder.body_size(false) < kSharedBytes || !encoder.device_buffers().empty()) {
+    if (encoder.body_size(false) < kZeroCopyBytes || !encoder.device_buffers().empty()) {
       return encoder.flat();
     }
     return encoder.pieces();

@@ -1,4 +1,4 @@
-// Writing and reading the plain parts of an encoding: bytes, numbers and LEB128 counts.
+// Writes and reads the primitives of the encoding: bytes, fixed-size numbers and LEB128 counts.
 #pragma once
 
 #include <algorithm>
@@ -32,7 +32,7 @@ inline constexpr std::size_t kMaxCountBytes = 10;
   return out + 1;
 }
 
-// Appends to a buffer that starts on the stack.
+// Appends to a buffer that starts on the stack, and moves to the heap when it outgrows that.
 class Writer {
  public:
   Writer() : begin_(inline_), end_(inline_), limit_(inline_ + sizeof inline_) {}
@@ -46,7 +46,7 @@ class Writer {
   [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(end_ - begin_); }
   [[nodiscard]] bool on_heap() const { return on_heap_; }
 
-  // Uses the caller's memory for as long as it is enough. Requires: nothing was appended yet.
+  // Writes into the caller's memory until it is full. Requires: nothing was appended yet.
   void start_in(std::span<std::byte> room) {
     begin_ = end_ = room.data();
     limit_ = begin_ + room.size();
@@ -62,7 +62,8 @@ class Writer {
     return bytes;
   }
 
-  // To append several parts with one check: write up to `count` bytes here, and commit their end.
+  // reserve() and commit() append several parts with one bounds check. Write up to `count` bytes at
+  // the result, then pass the end of what was written to commit().
   [[gnu::always_inline]] std::byte* reserve(std::size_t count) {
     if (count > static_cast<std::size_t>(limit_ - end_)) grow(count);
     return end_;

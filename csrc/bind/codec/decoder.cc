@@ -15,8 +15,8 @@ py::object decode_text(Bytes bytes) {
   return own(PyUnicode_DecodeUTF8(as_text(bytes).data(), std::ssize(bytes), "surrogatepass"));
 }
 
-// Responses repeat a few names. Reusing their strs saves an allocation and a hash for each.
-// Requires: at least one byte.
+// Responses repeat a few dict keys. Reusing their str objects saves an allocation and a hash for
+// each. Requires: `bytes` is not empty.
 [[gnu::always_inline]] inline py::object recent_name(Bytes bytes) {
   static std::array<PyObject*, 256> recent{};
   const auto ends =
@@ -70,12 +70,12 @@ void Decoder::copy_device_buffer(std::size_t size, const cuda::Stream& stream, s
   }
   device_end_ = start + size;
   if (device_part_ != nullptr) {
-    return device_->transfer.add(stream, to, {device_part_ + start, size}, device_->place);
+    return device_->transfer.add(stream, to, {device_part_ + start, size}, device_->location);
   }
-  if (device_->in_place.empty()) return;  // the part has no bytes
+  if (device_->in_place.empty()) return;  // the device part is empty
   const DeviceBuffer& made = device_->in_place.front();
   device_->in_place = device_->in_place.subspan(1);
-  if (made.stream != stream) device_->transfer.follow(made.stream);
+  if (made.stream != stream) device_->transfer.wait_for(made.stream);
   device_->transfer.add(stream, to, made.bytes.first(size), made.stream.device->ordinal());
 }
 
@@ -85,7 +85,8 @@ void Decoder::copy_device_buffer(std::size_t size, const cuda::Stream& stream, s
   if (device_ == nullptr || size > device_size_) malformed("a device tensor has no data");
   NewDeviceTensor made = new_device_tensor(described.type, described.shape());
   copy_device_buffer(size, made.stream, made.data);
-  without_gil([&] { device_->transfer.launch(); });  // a class that is being rebuilt may use it
+  // Issue the copy now: a node's rebuild hook may use the tensor.
+  without_gil([&] { device_->transfer.launch(); });
   return std::move(made.object);
 }
 
@@ -100,7 +101,8 @@ void Decoder::expect_end() const {
   if (!head_.rest().empty() || body_.rest().size() > padding) malformed("bytes are left over");
 }
 
-// Each child takes a byte at least, which bounds what a lying count can make us allocate.
+// Reads a container's length. Each child takes at least one byte, which bounds how much a false
+// length can make us allocate.
 Py_ssize_t Decoder::count() {
   const std::uint64_t count = head_.take_count();
   values_ += count;
@@ -125,9 +127,9 @@ py::object Decoder::value(std::size_t depth) {
     case Kind::kStr: return decode_text(data());
     case Kind::kBytes: {
       const Bytes bytes = data();
-      if (bytes.size() < kLongWorkBytes) return py::bytes(as_text(bytes));
+      if (bytes.size() < kReleaseGilBytes) return py::bytes(as_text(bytes));
       py::object copied = own(PyBytes_FromStringAndSize(nullptr, std::ssize(bytes)));
-      copy(Source(bytes), reinterpret_cast<std::byte*>(PyBytes_AS_STRING(copied.ptr())));
+      copy(StridedView(bytes), reinterpret_cast<std::byte*>(PyBytes_AS_STRING(copied.ptr())));
       return copied;
     }
     case Kind::kList: return sequence(PyList_New, depth);
@@ -143,18 +145,18 @@ py::object Decoder::value(std::size_t depth) {
 }
 
 [[gnu::always_inline]] inline py::object Decoder::name(std::size_t depth) {
-  constexpr std::size_t kLongestReused = 64;
+  constexpr std::size_t kMaxReusedLength = 64;
   Reader ahead = head_;
   if (ahead.take_plain<Kind>() != Kind::kStr) return value(depth);
   const std::size_t size = ahead.take_plain<std::uint8_t>();
-  if (size == 0 || size > kLongestReused) return value(depth);
+  if (size == 0 || size > kMaxReusedLength) return value(depth);
   const Bytes bytes = ahead.take(size);
   head_ = ahead;
   return recent_name(bytes);
 }
 
-// The commonest value needs no Tensor to describe it. Returns null, having read nothing, for
-// others.
+// A fast path for the commonest value, a NumPy array of a builtin dtype with few axes. For any
+// other value it returns null and consumes no input.
 [[gnu::always_inline]] inline py::object Decoder::try_plain_array() {
   constexpr std::size_t kFewAxes = 4;
   Reader in = head_;
@@ -171,9 +173,9 @@ py::object Decoder::value(std::size_t depth) {
   head_ = in;
   const Bytes bytes = buffer(size);
   if (lender_) return borrow_array(dtype, {extents.data(), rank}, bytes.data(), lender_);
-  if (size >= kSharedBytes && donor_) return adopted(dtype, {extents.data(), rank}, bytes);
+  if (size >= kZeroCopyBytes && body_owner_) return adopted(dtype, {extents.data(), rank}, bytes);
   py::object array = new_array(dtype, {extents.data(), rank}, nullptr);
-  copy(Source(bytes), data_of(array));
+  copy(StridedView(bytes), data_of(array));
   return array;
 }
 
@@ -191,7 +193,8 @@ py::object Decoder::value(std::size_t depth) {
   const Py_ssize_t size = count();
   py::object items = own(make(size));
   if (size == 0) return items;
-  // Python code may run before it is full, and must not find it through the collector.
+  // Decoding an item may run Python code, which must not find the half-filled container through the
+  // garbage collector.
   PyObject_GC_UnTrack(items.ptr());
   for (Py_ssize_t index = 0; index < size; ++index) {
     PySequence_Fast_ITEMS(items.ptr())[index] = value(depth + 1).release().ptr();
@@ -202,7 +205,8 @@ py::object Decoder::value(std::size_t depth) {
 
 [[gnu::noinline]] py::object Decoder::node(std::size_t depth) {
   const py::object codec = hooks.resolve_node(py::bytes(as_text(head_.take_framed())));
-  // Code that we do not know might hand a view to a library that ignores its read-only flag.
+  // Unless its codec allows borrowing, a node gets copies: its rebuild hook might pass a view to a
+  // library that ignores the read-only flag.
   const py::handle lender = lender_;
   if (lender && !codec.attr("may_borrow").cast<bool>()) lender_ = {};
   const py::object children = sequence(PyTuple_New, depth);
@@ -212,26 +216,29 @@ py::object Decoder::value(std::size_t depth) {
 
 [[gnu::noinline]] py::object Decoder::adopted(PyArray_Descr* dtype, Extents shape,
                                               Bytes bytes) const {
-  py::object array = borrow_array(dtype, shape, bytes.data(), donor_);
+  py::object array = borrow_array(dtype, shape, bytes.data(), body_owner_);
   PyArray_ENABLEFLAGS(reinterpret_cast<PyArrayObject*>(array.ptr()), NPY_ARRAY_WRITEABLE);
   return array;
 }
 
-// Not inlined, to keep a Tensor out of every level's stack frame.
+// Not inlined, to keep a Tensor out of the stack frame of each level of recursion.
+//
+// `flatten` inlines every callee into this function. A callee that makes heavy use of pybind11 must
+// therefore be gnu::noinline, or linking takes many minutes.
 [[gnu::noinline, gnu::flatten]] py::object Decoder::tensor(Kind kind) {
   Tensor described;
   const Bytes bytes = buffer(read_tensor_head(head_, kind, described));
   if (lender_ && kind == Kind::kArray) {
     return borrow_array(dtype_of(described.type), described.shape(), bytes.data(), lender_);
   }
-  if (bytes.size() >= kSharedBytes && donor_ && kind != Kind::kScalar) {
+  if (bytes.size() >= kZeroCopyBytes && body_owner_ && kind != Kind::kScalar) {
     if (kind == Kind::kArray) return adopted(dtype_of(described.type), described.shape(), bytes);
     const std::int64_t size = std::ssize(bytes);
     return torch_over(adopted(coded_dtype(NPY_UBYTE), {&size, 1}, bytes), described.type,
                       described.shape());
   }
   NewTensor made = new_tensor(described.type, described.shape());
-  copy(Source(bytes), made.data);
+  copy(StridedView(bytes), made.data);
   if (kind != Kind::kScalar) return std::move(made.object);
   return own(PyArray_ToScalar(made.data, reinterpret_cast<PyArrayObject*>(made.object.ptr())));
 }

@@ -1,5 +1,5 @@
-// Turns the encoding of format.h back into a tree. The input is treated as hostile: every length
-// is checked against the bytes that are there, and nothing is imported because the bytes name it.
+// Decodes the format of format.h into Python objects. The input is untrusted: every length is
+// checked against the bytes that remain, and no module is imported because the input names it.
 #pragma once
 
 #include "bind/codec/cursor.h"
@@ -9,11 +9,12 @@
 
 namespace servecore::bind {
 
-// Where an encoding's device part is, and the copies that read it.
+// Says where an encoding's device part is, and collects the copies that read it. The part is in
+// `in_place` if that is not empty, otherwise in `arena`, and otherwise at the end of the body.
 struct DeviceSource {
-  Bytes arena;                             // if empty, the part is at the end of the body,
-  std::span<const DeviceBuffer> in_place;  // unless the tensors are still where they were made
-  cuda::Place place = cuda::kPageableHost;
+  Bytes arena;                             // the entry's block of the arena
+  std::span<const DeviceBuffer> in_place;  // the original tensors of a response not yet stored
+  cuda::Location location = cuda::kPageableHost;
   cuda::Transfer transfer;
 };
 
@@ -32,17 +33,18 @@ struct Encoded {
 
 class Decoder {
  public:
-  // With a `lender`, NumPy arrays are read-only views of the body, and keep the lender alive.
+  // With a `lender`, NumPy arrays are read-only views of the body, and hold a reference to the
+  // lender. Without one, they are copies.
   explicit Decoder(const Encoded& encoded, py::handle lender = {});
 
-  // Lets tensors of kSharedBytes or more take over their part of the body, which `owner` keeps
-  // alive. Requires: the body is writable and aligned, and nothing else will use it.
-  void adopt(py::handle owner) { donor_ = owner; }
+  // Makes tensors of kZeroCopyBytes or more writable views of the body, which `owner` keeps alive.
+  // Requires: the body is writable and aligned, and nothing else will use it.
+  void adopt(py::handle owner) { body_owner_ = owner; }
 
-  // The one tree that the encoding holds.
+  // Decodes the encoding's single value, and checks that no input is left.
   py::object whole();
 
-  // These read an encoding part by part.
+  // For callers that read an encoding piece by piece, as RowOutput does.
   Reader& head() { return head_; }
   py::object value(std::size_t depth = 0);
   [[gnu::always_inline]] Bytes buffer(std::size_t size) {
@@ -74,17 +76,17 @@ class Decoder {
   std::size_t body_size_;
   std::size_t values_ = 0;
   py::handle lender_;
-  py::handle donor_;
+  py::handle body_owner_;
   DeviceSource* device_ = nullptr;
   const std::byte* device_part_ = nullptr;
   std::size_t device_size_ = 0;
-  std::size_t device_end_ = 0;  // of the last buffer that was read
+  std::size_t device_end_ = 0;  // where the last device buffer that was read ends
 };
 
-// Runs `read`, and returns false if it found its input unreadable. Errors that are not about the
-// input, such as KeyboardInterrupt and MemoryError, pass through.
+// Runs `read`, and returns false if it failed because its input cannot be decoded. Errors that are
+// not about the input, such as KeyboardInterrupt and MemoryError, propagate.
 template <class Read>
-[[gnu::always_inline]] inline bool readable(Read&& read) {
+[[gnu::always_inline]] inline bool try_decode(Read&& read) {
   try {
     read();
     return true;

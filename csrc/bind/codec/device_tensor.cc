@@ -9,7 +9,8 @@
 namespace servecore::bind {
 namespace {
 
-// A library's failure to allocate says nothing about the entry, so it must not pass for bad input.
+// Wraps a tensor library's error, such as running out of device memory, so that try_decode does not
+// take it for a corrupt entry.
 class LibraryFailure : public py::builtin_exception {
  public:
   explicit LibraryFailure(const py::error_already_set& error)
@@ -21,7 +22,8 @@ class LibraryFailure : public py::builtin_exception {
   mutable py::error_already_set error_;
 };
 
-// Fills all but the element type. The hooks make tensors contiguous, but JAX may choose a layout.
+// Fills in all of `out` except the dtype. The hooks make tensors contiguous, but JAX may choose
+// another layout, so the strides are checked.
 void view_dense(py::object dense, Tensor& out) {
   dlpack::Tensor tensor{};
   py::object capsule;
@@ -40,7 +42,7 @@ void view_dense(py::object dense, Tensor& out) {
     out.stream.handle = out.stream.synchronous ? nullptr : PyLong_AsVoidPtr(exported[1].ptr());
   }
   out.rank = static_cast<std::size_t>(tensor.rank);
-  if (out.rank > kMaxRank) throw Refusal("it has more than 64 axes.", PyExc_ValueError);
+  if (out.rank > kMaxRank) throw EncodeError("it has more than 64 axes.", PyExc_ValueError);
   out.type.size = tensor.type.bits / 8U;
   auto stride = static_cast<std::int64_t>(out.type.size);
   for (std::size_t axis = out.rank; axis-- > 0;) {
@@ -84,7 +86,8 @@ cuda::Device& device_at(int ordinal) {
 }
 
 bool view_device_tensor(PyObject* object, Tensor& out) {
-  const py::object described = unless_refused(hooks.describe_device_tensor(py::handle(object)));
+  const py::object described =
+      checked_hook_result(hooks.describe_device_tensor(py::handle(object)));
   if (described.is_none()) return false;
   const py::tuple parts = described;
   view_dense(parts[1], out);
@@ -97,7 +100,7 @@ bool view_device_tensor(PyObject* object, Tensor& out) {
 [[gnu::noinline]] NewDeviceTensor new_device_tensor(const ElementType& type, Extents shape) try {
   const py::tuple extents(shape.size());
   for (std::size_t axis = 0; axis < shape.size(); ++axis) extents[axis] = py::int_(shape[axis]);
-  device_at(type.named.attr("device").cast<int>());  // our errors say more than the library's
+  device_at(type.named.attr("device").cast<int>());  // first, for our clearer errors
   py::object object = type.named.attr("empty")(extents);
   Tensor view;
   view_dense(object, view);

@@ -1,4 +1,5 @@
-// CUDA tensors of any library, through DLPack. `servecore.values.gpu` knows the libraries.
+// Reads and allocates CUDA tensors of any library, through DLPack. What differs between libraries
+// is in the Python hooks.
 #pragma once
 
 #include "bind/codec/tensor.h"
@@ -11,7 +12,7 @@ namespace servecore::bind {
 // The driver functions whose addresses Python must look up, in the order of cuda::Driver.
 py::list cuda_function_names();
 
-// Loads the driver and the kernels on first use.
+// Returns a device by its ordinal. Loads the driver and the kernels on first use.
 cuda::Device& device_at(int ordinal);
 
 // Returns false if the object is not a device tensor. The view is contiguous, and the CPU must not
@@ -24,10 +25,10 @@ struct NewDeviceTensor {
   cuda::Stream stream;
 };
 
-// Requires: a type that read_tensor_head read.
+// Allocates an uninitialised tensor. Requires: `type` came from read_tensor_head.
 NewDeviceTensor new_device_tensor(const ElementType& type, Extents shape);
 
-// Waits for the stream.
+// Copies on the stream, and waits for it to finish.
 void copy_to_host(const cuda::Stream& stream, Bytes device_bytes, std::byte* out);
 
 }  // namespace servecore::bind

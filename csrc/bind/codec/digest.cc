@@ -1,4 +1,5 @@
-// Exposes each build of the hash, so that tests can check it and benchmarks can time it.
+// Converts secrets and digests to and from Python. Also exposes each build of the hash, for tests
+// and benchmarks.
 #include "bind/codec/digest.h"
 
 #include <algorithm>

@@ -31,11 +31,11 @@ bool has_text_names(PyObject* dict) {
 
 }  // namespace
 
-void raise_refusal(const Refusal& refusal, std::string_view root) {
+void raise_encode_error(const EncodeError& error, std::string_view root) {
   std::string path(root);
-  std::string reason = refusal.reason;
+  std::string reason = error.reason;
   std::set<const void*> entered;
-  for (auto step = refusal.path.rbegin(); step != refusal.path.rend(); ++step) {
+  for (auto step = error.path.rbegin(); step != error.path.rend(); ++step) {
     if (!entered.insert(step->container).second) {
       reason = "it is a cycle, leading back to a value that contains it.";
       break;
@@ -45,7 +45,7 @@ void raise_refusal(const Refusal& refusal, std::string_view root) {
   const std::string message = "cannot cache " + path + ": " + reason;
   const py::object text =
       own(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
-  PyErr_SetObject(refusal.error_type, text.ptr());
+  PyErr_SetObject(error.error_type, text.ptr());
   throw py::error_already_set();
 }
 
@@ -61,10 +61,10 @@ Bytes utf8_beyond_ascii(PyObject* text, py::object& holder) {
 
 void Encoder::value(PyObject* object, std::size_t depth) {
   if (depth > kMaxDepth) [[unlikely]] {
-    throw Refusal("it is nested more than 64 levels deep.", PyExc_ValueError);
+    throw EncodeError("it is nested more than 64 levels deep.", PyExc_ValueError);
   }
   if (++values_ > kMaxValues) [[unlikely]] {
-    throw Refusal("the tree has more than 16,777,216 values. Use arrays.", PyExc_ValueError);
+    throw EncodeError("the tree has more than 16,777,216 values. Use arrays.", PyExc_ValueError);
   }
   const PyTypeObject* type = Py_TYPE(object);
   if (type == &PyUnicode_Type) {
@@ -112,12 +112,13 @@ void Encoder::value(PyObject* object, std::size_t depth) {
 
 [[gnu::always_inline]] inline void Encoder::data(Kind kind, Bytes bytes, py::handle owner) {
   head_.put_counted(kind, bytes.size());
-  if (bytes.size() > kInlineBytes) return buffer(Source(bytes), owner);
+  if (bytes.size() > kInlineBytes) return buffer(StridedView(bytes), owner);
   head_.put(bytes);
   data_bytes_ += bytes.size();
 }
 
-// The commonest leaf needs no description: its bytes are already in order.
+// A fast path for the commonest value, a contiguous NumPy array of a builtin dtype. It needs no
+// Tensor. Returns false for any other array.
 [[gnu::always_inline]] inline bool Encoder::try_plain_array(PyObject* object) {
   auto* array = reinterpret_cast<PyArrayObject*>(object);
   if (!PyArray_IS_C_CONTIGUOUS(array) || !has_code(PyArray_DESCR(array))) return false;
@@ -125,19 +126,20 @@ void Encoder::value(PyObject* object, std::size_t depth) {
   auto size = static_cast<std::size_t>(PyArray_ITEMSIZE(array));
   for (const std::int64_t extent : shape) size *= static_cast<std::size_t>(extent);
   const ElementType type{.code = static_cast<std::uint8_t>(PyArray_TYPE(array)), .named = {}};
-  tensor(type, shape, Source({static_cast<const std::byte*>(PyArray_DATA(array)), size}), object);
+  tensor(type, shape, StridedView({static_cast<const std::byte*>(PyArray_DATA(array)), size}),
+         object);
   return true;
 }
 
-// Not inlined, to keep a Tensor out of every level's stack frame.
+// Not inlined, to keep a Tensor out of the stack frame of each level of recursion.
 [[gnu::noinline]] bool Encoder::try_tensor(PyObject* object) {
   Tensor view;
   if (!view_tensor(object, view)) return false;
   write_tensor_head(head_, view.type, view.shape());
   if (view.stream.device == nullptr) {
-    buffer(view.source(), view.owner);
+    buffer(view.data_view(), view.owner);
   } else {
-    device_buffer(view.stream, {view.data, view.source().size()}, view.owner);
+    device_buffer(view.stream, {view.data, view.data_view().size()}, view.owner);
   }
   return true;
 }
@@ -148,8 +150,8 @@ void Encoder::value(PyObject* object, std::size_t depth) {
   for (Py_ssize_t index = 0; index < count; ++index) {
     try {
       value(keep(PySequence_Fast_GET_ITEM(items, index)).ptr(), depth + 1);
-    } catch (Refusal& refusal) {
-      refusal.path.push_back({items, "[" + std::to_string(index) + "]"});
+    } catch (EncodeError& error) {
+      error.path.push_back({items, "[" + std::to_string(index) + "]"});
       throw;
     }
     if (Py_SIZE(items) != count) raise_changed();
@@ -186,14 +188,14 @@ void Encoder::value(PyObject* object, std::size_t depth) {
     } else {
       value(child, depth + 1);
     }
-  } catch (Refusal& refusal) {
-    refusal.path.push_back({dict, named ? subscript(name) : ".keys()"});
+  } catch (EncodeError& error) {
+    error.path.push_back({dict, named ? subscript(name) : ".keys()"});
     throw;
   }
 }
 
 [[gnu::noinline]] void Encoder::node(PyObject* object, std::size_t depth) {
-  const py::tuple parts = unless_refused(hooks.split_node(py::handle(object)));
+  const py::tuple parts = checked_hook_result(hooks.split_node(py::handle(object)));
   const py::bytes name = parts[0];
   const py::tuple children = parts[1];
   head_.put_plain(Kind::kNode);
@@ -202,10 +204,9 @@ void Encoder::value(PyObject* object, std::size_t depth) {
   for (std::size_t index = 0; index < children.size(); ++index) {
     try {
       value(children[index].ptr(), depth + 1);
-    } catch (Refusal& refusal) {
+    } catch (EncodeError& error) {
       const py::tuple fields = parts[2];
-      refusal.path.push_back(
-          {object, fields.empty() ? "" : "." + fields[index].cast<std::string>()});
+      error.path.push_back({object, fields.empty() ? "" : "." + fields[index].cast<std::string>()});
       throw;
     }
   }
@@ -215,8 +216,8 @@ void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
   if (!PyDict_CheckExact(object)) return value(object, 0);
   if (PyDict_GET_SIZE(object) < 2 || !has_text_names(object)) return mapping(object, 0);
   sorted_mapping(object);
-} catch (const Refusal& refusal) {
-  raise_refusal(refusal, root);
+} catch (const EncodeError& error) {
+  raise_encode_error(error, root);
 }
 
 [[gnu::noinline]] void Encoder::sorted_mapping(PyObject* object) {
@@ -232,13 +233,14 @@ void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
   for (const auto& [name, child] : items) item(object, name.ptr(), child.ptr(), 0);
 }
 
-void RequestEncoder::buffer(const Source& source, py::handle /*owner*/) {
+void RequestEncoder::buffer(const StridedView& source, py::handle /*owner*/) {
   if (keeps(source.size())) {
     copy(source, head_.extend(source.size()));
     data_bytes_ += source.size();
     return;
   }
-  digest(work_on(source.size(), [&] { return source.digest(store_->digest_path(), secret()); }));
+  digest(without_gil_if_large(source.size(),
+                              [&] { return source.digest(store_->digest_path(), secret()); }));
 }
 
 void RequestEncoder::device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle /*owner*/) {
@@ -251,17 +253,18 @@ void RequestEncoder::device_buffer(const cuda::Stream& stream, Bytes bytes, py::
       [&] { return cuda::digest_rows(stream, bytes.data(), bytes.size(), 1, secret())[0]; }));
 }
 
-void RequestEncoder::condense() {
+void RequestEncoder::shorten_to_digest() {
   if (exact_ || data_bytes_ <= kInlineBytes) return;
   const Digest digest = key({}).digest;
   head_.clear();
-  head_.put_plain(Kind::kNone);  // a head that is not condensed starts with its model's name
+  head_.put_plain(Kind::kNone);  // unambiguous: a full head starts with a kStr model name
   head_.put_plain(digest);
   data_bytes_ = sizeof digest;
 }
 
-void ResponseEncoder::buffer(const Source& source, py::handle owner) {
-  // A broadcast array can claim any size. Saturate, and let the store or the allocator refuse it.
+void ResponseEncoder::buffer(const StridedView& source, py::handle owner) {
+  // A broadcast array can have any nominal size. Saturate the total so that it cannot overflow, and
+  // let the store or the allocator reject it.
   constexpr std::size_t kHuge = std::size_t{1} << 60U;
   body_size_ = std::min(align_up(body_size_) + std::min(source.size(), kHuge), kHuge);
   buffers_.push_back({.source = source, .owner = keep(owner.ptr())});
@@ -287,11 +290,11 @@ void ResponseEncoder::device_buffer(const cuda::Stream& stream, Bytes bytes, py:
 }
 
 void ResponseEncoder::add_device_copies(cuda::Transfer& transfer, std::byte* device_part,
-                                        cuda::Place place) const {
+                                        cuda::Location location) const {
   std::size_t end = 0;
   for (const DeviceBuffer& buffer : device_buffers_) {
-    if (place < 0) std::fill(device_part + end, device_part + align_up(end), std::byte{});
-    transfer.add(buffer.stream, device_part + align_up(end), buffer.bytes, place);
+    if (location < 0) std::fill(device_part + end, device_part + align_up(end), std::byte{});
+    transfer.add(buffer.stream, device_part + align_up(end), buffer.bytes, location);
     end = align_up(end) + buffer.bytes.size();
   }
 }
@@ -305,7 +308,7 @@ py::bytes ResponseEncoder::flat(bool with_device_part) const {
   std::byte* body = out + align_up(head_end);
   std::memcpy(out, &head_bytes, sizeof head_bytes);
   std::fill(out + head_end, body, std::byte{});
-  work_on(size, [&] { write(out + sizeof head_bytes, body); });
+  without_gil_if_large(size, [&] { write(out + sizeof head_bytes, body); });
   if (with_device_part && device_size_ > 0) {
     without_gil([&] {
       cuda::Transfer transfer;
@@ -317,15 +320,17 @@ py::bytes ResponseEncoder::flat(bool with_device_part) const {
 }
 
 py::list ResponseEncoder::pieces() const {
-  const auto is_shared = [](const Buffer& buffer) {
-    return buffer.source.size() >= kSharedBytes && buffer.source.contiguous();
+  const auto is_zero_copy = [](const Buffer& buffer) {
+    return buffer.source.size() >= kZeroCopyBytes && buffer.source.contiguous();
   };
   const std::uint64_t head_bytes = head_.size();
   const std::size_t body_start = align_up(sizeof head_bytes + head_bytes);
   std::size_t copied_size = body_start + body_size_;
-  for (const Buffer& buffer : buffers_) copied_size -= is_shared(buffer) ? buffer.source.size() : 0;
+  for (const Buffer& buffer : buffers_)
+    copied_size -= is_zero_copy(buffer) ? buffer.source.size() : 0;
 
-  // All that is not shared goes into one allocation, and the pieces between are views of that.
+  // Everything that is copied goes into one allocation. The pieces between the zero-copy buffers
+  // are views of it.
   const py::object copied =
       own(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(copied_size)));
   auto* start = reinterpret_cast<std::byte*>(PyBytes_AS_STRING(copied.ptr()));
@@ -342,7 +347,7 @@ py::list ResponseEncoder::pieces() const {
   for (const Buffer& buffer : buffers_) {
     out = std::fill_n(out, align_up(end) - end, std::byte{});
     end = align_up(end) + buffer.source.size();
-    if (is_shared(buffer)) {
+    if (is_zero_copy(buffer)) {
       add({start, out}, copied);
       add(*buffer.source.contiguous(), buffer.owner);
       start = out;

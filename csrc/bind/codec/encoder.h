@@ -1,5 +1,5 @@
-// Turns trees into the encoding of format.h. Hooks and other threads may run during the walk, so
-// it holds a reference to whatever it reads.
+// Encodes a tree of Python values in the format of format.h. Hooks and other threads may run during
+// the traversal, so the encoder holds a reference to every object that it is reading.
 #pragma once
 
 #include <string>
@@ -17,19 +17,22 @@
 
 namespace servecore::bind {
 
-// Throws a Python error that names the path from `root` to the refused value.
-[[noreturn]] void raise_refusal(const Refusal& refusal, std::string_view root);
+// Raises the Python exception for an EncodeError. Its message gives the path from `root` to the
+// value at fault.
+[[noreturn]] void raise_encode_error(const EncodeError& error, std::string_view root);
 
 Bytes utf8_beyond_ascii(PyObject* text, py::object& holder);
 
-// A str's UTF-8, with lone surrogates passed through. `holder` may be given the bytes to keep.
+// A str's UTF-8, with lone surrogates passed through. If that needs a new bytes object, `holder`
+// receives it, and must outlive the result.
 [[gnu::always_inline]] inline Bytes utf8_of(PyObject* text, py::object& holder) {
   if (PyUnicode_IS_COMPACT_ASCII(text)) [[likely]]
     return ascii_of(text);
   return utf8_beyond_ascii(text, holder);
 }
 
-// The walk, which is the same for requests and responses. They differ in where data goes.
+// The traversal, which is the same for requests and responses. The subclasses decide where large
+// data goes.
 class Encoder {
  public:
   Encoder() = default;
@@ -38,27 +41,27 @@ class Encoder {
 
   Writer& head() { return head_; }
 
-  // Appends one tree. `root()` names it, and is called only for an error.
+  // Appends one tree. `root()` returns its name for error messages, and is called only on an error.
   template <class Root>
   void tree(PyObject* object, Root root) {
     try {
       value(object, 0);
-    } catch (const Refusal& refusal) {
-      raise_refusal(refusal, root());
+    } catch (const EncodeError& error) {
+      raise_encode_error(error, root());
     }
   }
 
-  // Appends a dict in the order of its names, if they are all strings; otherwise as tree() does.
+  // Like tree(), but a top-level dict whose keys are all strings is written in sorted order.
   void sorted_tree(PyObject* object, std::string_view root);
 
-  [[gnu::always_inline]] void tensor(const ElementType& type, Extents shape, const Source& source,
-                                     py::handle owner) {
+  [[gnu::always_inline]] void tensor(const ElementType& type, Extents shape,
+                                     const StridedView& source, py::handle owner) {
     write_tensor_head(head_, type, shape);
     buffer(source, owner);
   }
 
-  // Data that stays out of the head where it can. `owner` keeps it alive.
-  virtual void buffer(const Source& source, py::handle owner) = 0;
+  // Appends a tensor's data, or a long string's. `owner` keeps the data alive.
+  virtual void buffer(const StridedView& source, py::handle owner) = 0;
   virtual void device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle owner) = 0;
 
  protected:
@@ -66,7 +69,7 @@ class Encoder {
 
   Writer head_;
   std::size_t values_ = 0;
-  std::size_t data_bytes_ = 0;  // what the leaves have put in the head, leaving out names
+  std::size_t data_bytes_ = 0;  // bytes of values in the head, not counting dict keys
 
  private:
   void value(PyObject* object, std::size_t depth);
@@ -86,10 +89,10 @@ class RequestEncoder final : public Encoder {
  public:
   RequestEncoder(const Store& store, bool exact) : store_(&store), exact_(exact) {}
 
-  void buffer(const Source& source, py::handle owner) override;
+  void buffer(const StridedView& source, py::handle owner) override;
   void device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle owner) override;
 
-  // Whether data of this size is put in the key itself, and not as its digest.
+  // Whether data of this size goes into the key as it is. Otherwise its digest does.
   [[nodiscard]] bool keeps(std::size_t size) const { return exact_ || size <= kInlineBytes; }
   [[nodiscard]] const Secret& secret() const { return store_->secret(); }
 
@@ -98,19 +101,21 @@ class RequestEncoder final : public Encoder {
     data_bytes_ += sizeof digest;
   }
 
-  // The key for what is in the head from `start` on. It points into the head.
+  // Hashes the head from `start` on. The key's `request` points into the head.
   [[nodiscard, gnu::always_inline]] Key key(const Stamp& stamp, std::size_t start = 0) const {
     const Bytes frame = head_.bytes().subspan(start);
-    const Digest digest = work_on(frame.size(), [this, frame] { return store_->digest(frame); });
+    const Digest digest =
+        without_gil_if_large(frame.size(), [this, frame] { return store_->digest(frame); });
     return {.digest = with_epoch(digest, stamp.epoch),
             .request = exact_ || data_bytes_ <= kInlineBytes ? frame : Bytes(),
             .stamp = stamp};
   }
 
-  // Replaces a long head with its digest, so that it is cheap to repeat. Not if exact.
-  void condense();
+  // Replaces a long head with its digest, so that repeating it for each row is cheap. Does nothing
+  // in an exact cache.
+  void shorten_to_digest();
 
-  // Begins a further request with a copy of what `shared` holds, and returns its start.
+  // Starts another request in the same head, beginning with a copy of `shared`. Returns its offset.
   std::size_t begin(const RequestEncoder& shared) {
     const std::size_t start = head_.size();
     head_.put(shared.head_.bytes());
@@ -134,7 +139,7 @@ class ResponseEncoder final : public Encoder {
  public:
   ResponseEncoder() { head_.put_plain(kFormatVersion); }
 
-  void buffer(const Source& source, py::handle owner) override;
+  void buffer(const StridedView& source, py::handle owner) override;
   void device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle owner) override;
 
   [[nodiscard]] std::span<const DeviceBuffer> device_buffers() const { return device_buffers_; }
@@ -149,20 +154,22 @@ class ResponseEncoder final : public Encoder {
     return align_up(body_size_) + (with_device_part ? device_size_ : 0);
   }
 
-  // These need no GIL. Requires: room for head_size(), body_size(false) and device_size() bytes.
+  // These do not need the GIL. Requires: `head` has room for head_size() bytes, `body` for
+  // body_size(false), and `device_part` for device_size().
   void write(std::byte* head, std::byte* body) const;
-  void add_device_copies(cuda::Transfer& transfer, std::byte* device_part, cuda::Place place) const;
+  void add_device_copies(cuda::Transfer& transfer, std::byte* device_part,
+                         cuda::Location location) const;
 
   // The whole encoding as one bytes object: the head's size, the head, padding and the body.
   [[nodiscard]] py::bytes flat(bool with_device_part = true) const;
 
-  // The same bytes as a list of buffers. Contiguous data of kSharedBytes or more is not copied: its
-  // piece is a view that keeps it alive. Requires: no device buffers.
+  // The same bytes as flat(), as a list of buffers. Contiguous data of kZeroCopyBytes or more is
+  // not copied: its buffer is a view of the original. Requires: no device buffers.
   [[nodiscard]] py::list pieces() const;
 
  private:
   struct Buffer {
-    Source source;
+    StridedView source;
     py::object owner;
   };
 

@@ -22,14 +22,15 @@ struct Hooks {
 
 inline Hooks hooks;
 
-// A value that cannot be encoded. Containers add their steps as it passes through them.
-struct Refusal {
+// Thrown for a value that cannot be encoded. Each enclosing container adds a step to `path` as the
+// exception unwinds.
+struct EncodeError {
   struct Step {
     const void* container;
     std::string text;
   };
 
-  explicit Refusal(std::string why, PyObject* type = PyExc_TypeError)
+  explicit EncodeError(std::string why, PyObject* type = PyExc_TypeError)
       : reason(std::move(why)), error_type(type) {}
 
   std::string reason;
@@ -37,9 +38,9 @@ struct Refusal {
   std::vector<Step> path;  // innermost first
 };
 
-// A hook refuses a value by returning the reason as a str.
-inline py::object unless_refused(py::object result) {
-  if (PyUnicode_Check(result.ptr())) throw Refusal(result.cast<std::string>());
+// A hook rejects a value by returning the reason as a str. This turns that into an EncodeError.
+inline py::object checked_hook_result(py::object result) {
+  if (PyUnicode_Check(result.ptr())) throw EncodeError(result.cast<std::string>());
   return result;
 }
 

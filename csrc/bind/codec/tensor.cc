@@ -29,12 +29,13 @@ bool view_array(py::object owner, Kind kind, Tensor& out) {
   }
   if (dtype->type_num == NPY_OBJECT || dtype->type_num == kNumPyStringDType) return false;
   out.type.code = kNamedDtype;
-  out.type.named = unless_refused(hooks.name_dtype(py::handle(reinterpret_cast<PyObject*>(dtype))));
+  out.type.named =
+      checked_hook_result(hooks.name_dtype(py::handle(reinterpret_cast<PyObject*>(dtype))));
   return true;
 }
 
 bool view_scalar(PyObject* scalar, Tensor& out) {
-  // An array of strings would lose a scalar's trailing NULs.
+  // NumPy's str and bytes scalars are left to the hooks: as arrays they would lose trailing NULs.
   if (PyUnicode_Check(scalar) || PyBytes_Check(scalar)) return false;
   py::object array = own(PyArray_FromScalar(scalar, nullptr));
   const PyArray_Descr* dtype = PyArray_DESCR(reinterpret_cast<PyArrayObject*>(array.ptr()));
@@ -96,7 +97,7 @@ std::size_t read_tensor_head(Reader& reader, Kind kind, Tensor& out) {
   }
   out.rank = in.take_count();
   if (out.rank > (kind == Kind::kScalar ? 0 : kMaxRank)) malformed("too many axes");
-  // Zero extents are left out of the product, since strides must fit even in an empty tensor.
+  // The overflow check skips zero extents, because the strides must fit even in an empty tensor.
   auto size = static_cast<std::int64_t>(out.type.size);
   bool empty = false;
   for (std::int64_t& extent : std::span(out.extents).first(out.rank)) {

@@ -1,4 +1,4 @@
-// One description of a dense tensor, whichever library it belongs to.
+// Describes a dense tensor in the same way whichever library it belongs to.
 #pragma once
 
 #include <algorithm>
@@ -29,16 +29,18 @@ struct Tensor {
   py::object owner;  // keeps `data` alive
   ElementType type;
   const std::byte* data = nullptr;
-  cuda::Stream stream;  // has a device if that is where `data` is
+  cuda::Stream stream;  // its `device` is null if `data` is in host memory
   std::size_t rank = 0;
   std::array<std::int64_t, kMaxRank> extents;
   std::array<std::int64_t, kMaxRank> strides;  // in bytes
 
   [[nodiscard]] Extents shape() const { return {extents.data(), rank}; }
-  [[nodiscard]] Source source() const { return {data, type.size, shape(), {strides.data(), rank}}; }
+  [[nodiscard]] StridedView data_view() const {
+    return {data, type.size, shape(), {strides.data(), rank}};
+  }
 
-  // One index of the first axis. Requires: rank > 0.
-  [[nodiscard]] Source row(std::size_t index) const {
+  // The data at one index of the first axis. Requires: rank > 0.
+  [[nodiscard]] StridedView row(std::size_t index) const {
     return {data + (static_cast<std::int64_t>(index) * strides[0]),
             type.size,
             shape().subspan(1),
@@ -46,7 +48,7 @@ struct Tensor {
   }
 };
 
-// Requires: a NumPy type that read_tensor_head read.
+// Requires: `type` is a NumPy type that came from read_tensor_head.
 inline PyArray_Descr* dtype_of(const ElementType& type) {
   if (type.code != kNamedDtype) return coded_dtype(type.code);
   return reinterpret_cast<PyArray_Descr*>(type.named.ptr());
@@ -60,11 +62,12 @@ struct NewTensor {
 // The C exchange API of a tensor type, or null if it has none that we can use.
 const dlpack::ExchangeApi* exchange_api_of(py::handle type);
 
-// Returns false if the object is not a tensor that C++ reads. Throws Refusal if it is one that
-// could not come back as it is.
+// Describes `object` in `out`. Returns false if it is not a tensor that C++ handles. Throws
+// EncodeError for a tensor that could not be decoded to an equal one.
 bool view_tensor(PyObject* object, Tensor& out);
 
-// Uninitialised and row-major. Requires: a shape that passed read_tensor_head.
+// Allocates an uninitialised, row-major tensor. Requires: `type` and `shape` came from
+// read_tensor_head.
 NewTensor new_tensor(const ElementType& type, Extents shape);
 
 [[gnu::always_inline]] inline void write_tensor_head(Writer& writer, const ElementType& type,

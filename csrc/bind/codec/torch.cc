@@ -16,7 +16,7 @@ struct TorchDtype {
   std::uint8_t bits;
 };
 
-// A dtype's place here is its code in the encoding, so only append.
+// A dtype's index in this table is its code in the encoding, so only append to the table.
 constexpr auto kTorchDtypes = std::to_array<TorchDtype>({
     {"float32", 2, 32},        {"int64", 0, 64},
     {"float16", 2, 16},        {"bfloat16", 4, 16},
@@ -69,11 +69,11 @@ bool find_torch() {
   return true;
 }
 
-bool asks(py::handle method, py::handle tensor) {
+bool returns_true(py::handle method, py::handle tensor) {
   return own(PyObject_CallOneArg(method.ptr(), tensor.ptr())).ptr() == Py_True;
 }
 
-// By identity, because DLPack reports some of PyTorch's dtypes as others.
+// Compares dtype objects by identity, because DLPack reports some of PyTorch's dtypes as others.
 std::uint8_t dtype_code(PyObject* tensor) {
   PyObject* descriptor = torch.get_dtype.ptr();
   const py::object dtype =
@@ -81,13 +81,14 @@ std::uint8_t dtype_code(PyObject* tensor) {
   const auto* found =
       std::ranges::find(torch.dtypes, dtype.ptr(), [](py::handle known) { return known.ptr(); });
   if (found == torch.dtypes.end()) {
-    throw Refusal("tensors of " + std::string(py::str(dtype)) + " are not supported.");
+    throw EncodeError("tensors of " + std::string(py::str(dtype)) + " are not supported.");
   }
   return static_cast<std::uint8_t>(found - torch.dtypes.begin());
 }
 
-// The result's shape and strides last as long as `holder`, which may be replaced with a capsule.
-// Its data lasts as long as `storage`: another thread may give the tensor new data at any time.
+// The result's shape and strides are valid while `holder` lives, and `holder` may be replaced with
+// a capsule. Its data is valid while `storage` lives. Holding the tensor would not be enough, since
+// another thread may give it new storage at any time.
 dlpack::Tensor export_tensor(py::object& holder, py::object& storage) try {
   storage = own(PyObject_CallOneArg(torch.get_storage.ptr(), holder.ptr()));
   if (torch.exchange == nullptr) {
@@ -100,8 +101,8 @@ dlpack::Tensor export_tensor(py::object& holder, py::object& storage) try {
 } catch (py::error_already_set& error) {
   if (!error.matches(PyExc_Exception)) throw;
   const std::string cause = py::str(error.value());
-  throw Refusal("only dense tensors with data can be cached (" + cause.substr(0, cause.find('\n')) +
-                ").");
+  throw EncodeError("only dense tensors with data can be cached (" +
+                    cause.substr(0, cause.find('\n')) + ").");
 }
 
 // One allocation holds a new tensor's DLPack record, shape, strides and data.
@@ -153,21 +154,21 @@ bool view_torch(PyObject* object, Tensor& out) {
   const TorchDtype& dtype = kTorchDtypes[out.type.code];
   out.type.size = dtype.bits / 8U;
 
-  // DLPack drops the bits that say "conjugate this" and "negate this".
+  // DLPack drops PyTorch's lazy conjugate and negate flags, so apply them first.
   py::object resolved = keep(object);
-  if (dtype.dlpack_code == kDlpackComplex && asks(torch.is_conj, resolved)) {
+  if (dtype.dlpack_code == kDlpackComplex && returns_true(torch.is_conj, resolved)) {
     resolved = resolved.attr("resolve_conj")();
   }
-  if (asks(torch.is_neg, resolved)) resolved = resolved.attr("resolve_neg")();
+  if (returns_true(torch.is_neg, resolved)) resolved = resolved.attr("resolve_neg")();
 
   const dlpack::Tensor tensor = export_tensor(resolved, out.owner);
   if (tensor.device_type == dlpack::kCuda) return false;
   if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kPinnedHost) {
-    throw Refusal("it is on " + std::string(py::str(py::handle(object).attr("device"))) +
-                  ", and only CPU and CUDA tensors can be cached. Move it with .cpu().");
+    throw EncodeError("it is on " + std::string(py::str(py::handle(object).attr("device"))) +
+                      ", and only CPU and CUDA tensors can be cached. Move it with .cpu().");
   }
   out.rank = static_cast<std::size_t>(tensor.rank);
-  if (out.rank > kMaxRank) throw Refusal("it has more than 64 axes.", PyExc_ValueError);
+  if (out.rank > kMaxRank) throw EncodeError("it has more than 64 axes.", PyExc_ValueError);
   std::int64_t elements = 1;
   for (std::size_t axis = out.rank; axis-- > 0;) {
     out.extents[axis] = tensor.shape[axis];
@@ -175,7 +176,7 @@ bool view_torch(PyObject* object, Tensor& out) {
                         static_cast<std::int64_t>(out.type.size);
     elements *= tensor.shape[axis];
   }
-  if (tensor.data == nullptr && elements > 0) throw Refusal("the tensor has no data.");
+  if (tensor.data == nullptr && elements > 0) throw EncodeError("the tensor has no data.");
   out.data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
   return true;
 }

@@ -17,7 +17,7 @@ std::size_t torch_element_size(std::uint8_t code);
 // Requires: a type whose code passed torch_element_size.
 NewTensor new_torch(const ElementType& type, Extents shape);
 
-// A tensor that shares the memory of a NumPy array of bytes. Requires: the same.
+// Makes a tensor that shares the memory of a NumPy array of bytes. Requires: as for new_torch.
 py::object torch_over(py::handle bytes, const ElementType& type, Extents shape);
 
 }  // namespace servecore::bind

@@ -15,11 +15,11 @@ constexpr const char* kKernelSource =
 py::object device_digest(py::handle object, const py::bytes& given_secret) {
   const Secret secret = secret_from(given_secret);
   Tensor tensor;
-  if (!view_device_tensor(object.ptr(), tensor) || tensor.source().size() <= kInlineBytes) {
+  if (!view_device_tensor(object.ptr(), tensor) || tensor.data_view().size() <= kInlineBytes) {
     throw py::value_error("expected a device tensor of over 1 KiB");
   }
   return as_int(without_gil([&] {
-    return cuda::digest_rows(tensor.stream, tensor.data, tensor.source().size(), 1, secret)[0];
+    return cuda::digest_rows(tensor.stream, tensor.data, tensor.data_view().size(), 1, secret)[0];
   }));
 }
 

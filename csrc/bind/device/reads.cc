@@ -7,14 +7,14 @@ namespace servecore::bind {
 Encoded DeviceReads::open(const Pin& pin) {
   source_.arena = store_->has_arena() ? store_->arena_block(pin) : Bytes();
   source_.in_place = {};
-  source_.place = store_->place();
+  source_.location = store_->location();
   return {.head = pin.head(), .body = pin.body(), .device = &source_};
 }
 
 Encoded DeviceReads::open(Bytes flat, std::span<const DeviceBuffer> in_place) {
   source_.arena = {};
   source_.in_place = in_place;
-  source_.place = cuda::kPageableHost;
+  source_.location = cuda::kPageableHost;
   Encoded encoded = Encoded::from_flat(flat);
   encoded.device = &source_;
   return encoded;

@@ -1,4 +1,4 @@
-// Reading and writing the entries that have device tensors.
+// Reads the entries that contain device tensors.
 #pragma once
 
 #include <span>
@@ -10,21 +10,24 @@
 
 namespace servecore::bind {
 
-// The copies out of some entries, and the pins that keep those entries until the copies are done.
+// Collects the asynchronous copies out of entries, and keeps those entries pinned until the copies
+// have finished.
 class DeviceReads {
  public:
   explicit DeviceReads(cuda::DeviceStore& store) : store_(&store) {}
 
-  // What to decode. Call keep() or wait() before the pin is released.
+  // Returns the entry in a form that Decoder takes. Call keep() or wait() before releasing the pin.
   Encoded open(const Pin& pin);
 
-  // The same for flat bytes, and for a response that was never stored.
+  // The same for a flat encoding. `in_place` gives the device tensors of a response that is not
+  // stored yet.
   Encoded open(Bytes flat, std::span<const DeviceBuffer> in_place = {});
 
-  // Holds the entry for as long as its copies take. Waits for them if there is no pin to spare.
+  // Pins the entry again, until its copies have finished. If no pin is free, waits for the copies
+  // instead.
   void keep(const Pin& pin);
 
-  // Issues the copies, and leaves the pins with the store. Does not wait.
+  // Issues the copies without waiting. The store releases the pins once the copies have finished.
   void finish();
 
   void wait();
@@ -32,7 +35,7 @@ class DeviceReads {
  private:
   cuda::DeviceStore* store_;
   std::vector<Pin> pins_;
-  DeviceSource source_;  // its transfer is destroyed before the pins, and waits
+  DeviceSource source_;  // declared last, so that it waits for the copies before pins_ is freed
 };
 
 }  // namespace servecore::bind

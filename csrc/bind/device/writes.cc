@@ -7,7 +7,7 @@ namespace servecore::bind {
 
 std::size_t insert_all(cuda::DeviceStore& store, std::span<const Insertion> insertions,
                        Store::Lifetime lifetime) {
-  // Before anything is reserved, so that a call that cannot work evicts nothing.
+  // Check the streams before reserving anything, so that a call that must fail evicts nothing.
   for (const Insertion& insertion : insertions) {
     for (const DeviceBuffer& buffer : insertion.response->device_buffers()) {
       const cuda::Device::Current current(*buffer.stream.device);
@@ -19,7 +19,7 @@ std::size_t insert_all(cuda::DeviceStore& store, std::span<const Insertion> inse
 
   std::size_t held = 0;
   std::vector<std::pair<const Key*, Pin>> filling;
-  cuda::Transfer transfer;  // destroyed before the reservations, and waits
+  cuda::Transfer transfer;  // declared after `filling`, so that it waits before that is freed
   const auto publish = [&] {
     transfer.wait();
     for (auto& [key, pin] : filling) held += store.publish(*key, std::move(pin), lifetime) ? 1 : 0;
@@ -32,22 +32,22 @@ std::size_t insert_all(cuda::DeviceStore& store, std::span<const Insertion> inse
           key, response->head_size(), response->body_size(!in_arena),
           {.arena_size = in_arena ? response->device_size() : 0, .count_rejection = last_try});
     };
-    // Pins that only wait for copies are not a lasting reason to refuse.
+    // If pending copies pin the space that we need, wait for them and try again before rejecting.
     const bool can_wait = store.has_readers() || !filling.empty();
-    Store::Reservation room = reserve(!can_wait);
-    if (!room.pin && !room.held && can_wait) {
+    Store::Reservation reservation = reserve(!can_wait);
+    if (!reservation.pin && !reservation.held && can_wait) {
       publish();
       store.reap(true);
-      room = reserve(true);
+      reservation = reserve(true);
     }
-    held += room.held ? 1 : 0;
-    if (!room.pin) continue;
-    std::byte* body = room.pin.body().data();
-    response->write(room.pin.head().data(), body);
+    held += reservation.held ? 1 : 0;
+    if (!reservation.pin) continue;
+    std::byte* body = reservation.pin.body().data();
+    response->write(reservation.pin.head().data(), body);
     std::byte* device_part =
-        in_arena ? store.arena_block(room.pin).data() : body + response->body_size(false);
-    filling.emplace_back(&key, std::move(room.pin));
-    response->add_device_copies(transfer, device_part, store.place());
+        in_arena ? store.arena_block(reservation.pin).data() : body + response->body_size(false);
+    filling.emplace_back(&key, std::move(reservation.pin));
+    response->add_device_copies(transfer, device_part, store.location());
   }
   publish();
   return held;

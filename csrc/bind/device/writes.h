@@ -13,8 +13,8 @@ struct Insertion {
   const ResponseEncoder* response;
 };
 
-// Stores a few responses with one wait for all their copies, and only then publishes them. Returns
-// how many are now held. Needs no GIL.
+// Copies the responses into the store, waits for all the copies together, and then publishes them.
+// Returns how many of the keys now have a response. Does not need the GIL.
 std::size_t insert_all(cuda::DeviceStore& store, std::span<const Insertion> insertions,
                        Store::Lifetime lifetime);
 

@@ -10,11 +10,11 @@
 namespace servecore::bind {
 
 template <std::size_t kCount>
-class Signature {
+class ArgumentParser {
  public:
   // The first `required` parameters must be given, and the first `positional` may be by position.
-  Signature(const char* method, const std::array<const char*, kCount>& names, std::size_t required,
-            std::size_t positional)
+  ArgumentParser(const char* method, const std::array<const char*, kCount>& names,
+                 std::size_t required, std::size_t positional)
       : method_(method), required_(required), positional_(positional) {
     std::ranges::transform(names, names_.begin(), PyUnicode_InternFromString);
   }
@@ -30,7 +30,7 @@ class Signature {
     for (Py_ssize_t i = 0; i < Py_ssize_t{kCount}; ++i) values[i] = i < count ? args[i] : nullptr;
     for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
       PyObject* name = PyTuple_GET_ITEM(keywords, i);
-      PyObject*& value = values[place_of(name)];
+      PyObject*& value = values[index_of(name)];
       if (value != nullptr) [[unlikely]]
         fail("got multiple values for argument", name);
       value = args[count + i];
@@ -43,15 +43,15 @@ class Signature {
   }
 
  private:
-  std::size_t place_of(PyObject* name) const {
+  std::size_t index_of(PyObject* name) const {
     for (std::size_t i = kCount; i-- > 0;) {
       if (names_[i] == name) return i;
     }
-    return place_by_text(name);
+    return index_by_text(name);
   }
 
   // Names in source code are interned, but those in a **dict need not be.
-  [[gnu::cold, gnu::noinline]] std::size_t place_by_text(PyObject* name) const {
+  [[gnu::cold, gnu::noinline]] std::size_t index_by_text(PyObject* name) const {
     for (std::size_t i = 0; i < kCount; ++i) {
       if (PyUnicode_Compare(names_[i], name) == 0) return i;
     }

@@ -1,4 +1,4 @@
-// Making NumPy arrays. These are inline, because they are most of what a small hit does.
+// Creates NumPy arrays. These functions are inline, because they are most of a small hit's work.
 #pragma once
 
 #include <array>
@@ -11,7 +11,8 @@ namespace servecore::bind {
 
 using Extents = std::span<const std::int64_t>;
 
-// NumPy's own type numbers for these are part of its ABI, so they serve as our codes.
+// Whether a dtype is encoded as its NumPy type number. Those numbers are part of NumPy's ABI, so
+// they are stable.
 inline bool has_code(int type_number) {
   return type_number <= NPY_CLONGDOUBLE || type_number == NPY_HALF;
 }
@@ -21,7 +22,7 @@ inline bool has_code(PyArray_Descr* dtype) {
          PyDataType_METADATA(dtype) == nullptr;
 }
 
-// Asked of NumPy once, and never released. Requires: has_code(code).
+// The dtype for a code. It is cached, and never released. Requires: has_code(code).
 inline PyArray_Descr* coded_dtype(std::uint8_t code) {
   static std::array<PyArray_Descr*, NPY_HALF + 1> dtypes{};
   if (dtypes[code] == nullptr) dtypes[code] = PyArray_DescrFromType(code);
@@ -32,7 +33,7 @@ inline std::byte* data_of(py::handle array) {
   return static_cast<std::byte*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr())));
 }
 
-// Allocates, unless `data` is given; then the array is read-only.
+// Allocates an uninitialised array, or with `data`, makes a read-only view of that memory.
 [[gnu::always_inline]] inline py::object new_array(PyArray_Descr* dtype, Extents shape,
                                                    const std::byte* data) {
   Py_INCREF(dtype);
@@ -45,7 +46,7 @@ inline std::byte* data_of(py::handle array) {
 [[gnu::always_inline]] inline py::object borrow_array(PyArray_Descr* dtype, Extents shape,
                                                       const std::byte* data, py::handle owner) {
   py::object array = new_array(dtype, shape, data);
-  // All that PyArray_SetBaseObject would do for a new array and an owner that is not one.
+  // This is all that PyArray_SetBaseObject would do, given a new array and a non-array owner.
   reinterpret_cast<PyArrayObject_fields*>(array.ptr())->base = owner.inc_ref().ptr();
   return array;
 }

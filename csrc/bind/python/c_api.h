@@ -1,4 +1,5 @@
-// What the raw entry points need from CPython, NumPy and pybind11.
+// Includes the CPython, NumPy and pybind11 headers, and adds helpers for code that uses the C APIs
+// directly.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -15,7 +16,7 @@
 #include <string_view>
 
 #include "core/memory/region.h"
-#include "core/shared/membership.h"
+#include "core/shared/store_lock.h"
 #include "cuda/driver.h"
 
 namespace py = pybind11;
@@ -26,14 +27,17 @@ namespace servecore::bind {
   throw py::error_already_set();
 }
 
-// Takes a new reference from the C API, where null means that an exception is set.
+// Takes ownership of a new reference from the C API. Throws the current Python exception if it is
+// null.
 [[gnu::always_inline]] inline py::object own(PyObject* object) {
   if (object == nullptr) raise_current();
   return py::reinterpret_steal<py::object>(object);
 }
 
+// Takes a reference of its own to a borrowed object.
 inline py::object keep(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
 
+// Throws the current Python exception if a C API call returned a negative status.
 inline void check(int status) {
   if (status < 0) raise_current();
 }
@@ -78,16 +82,17 @@ inline std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->
 
 inline PyObject* cuda_error_type = nullptr;
 
-// Runs the body of a raw entry point, and turns a C++ exception into a Python one.
+// Runs the body of a function that CPython calls directly, and turns a C++ exception into a Python
+// one.
 template <class Body>
-PyObject* guarded(Body&& body) {
+PyObject* translate_errors(Body&& body) {
   try {
     return body().release().ptr();
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const py::builtin_exception& error) {
     error.set_error();
-  } catch (const Stalled& error) {
+  } catch (const LockTimeout& error) {
     PyErr_SetString(PyExc_TimeoutError, error.what());
   } catch (const cuda::Error& error) {
     PyErr_SetString(cuda_error_type, error.what());

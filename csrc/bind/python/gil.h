@@ -12,44 +12,45 @@
 
 namespace servecore::bind {
 
-// Below this, the work takes less time than handing the GIL over and getting it back.
-inline constexpr std::size_t kLongWorkBytes = std::size_t{128} << 10U;
+// Copying or hashing fewer bytes than this takes less time than releasing and retaking the GIL.
+inline constexpr std::size_t kReleaseGilBytes = std::size_t{128} << 10U;
 
-// Nothing may touch Python while this lives.
+// Releases the GIL for a scope, in which no Python object may be touched.
 class ReleasedGil {
  public:
-  ReleasedGil() : thread_(PyEval_SaveThread()) { retaken_.store(false, std::memory_order_relaxed); }
+  ReleasedGil() : thread_(PyEval_SaveThread()) { held_.store(false, std::memory_order_relaxed); }
   ReleasedGil(const ReleasedGil&) = delete;
   ReleasedGil& operator=(const ReleasedGil&) = delete;
 
   ~ReleasedGil() {
-    wait_for_turn();
+    spin_while_held();
     restore();
   }
 
  private:
-  // Waiting for the GIL means sleeping, and waking costs more than a whole hit. A thread that has
-  // just come back from our work usually lets go again within a microsecond, so spin for that.
-  static void wait_for_turn() {
+  // A thread that waits for the GIL sleeps, and waking it costs more than a whole hit. If another
+  // thread has just retaken the GIL through this class, it will usually release it again within a
+  // microsecond. So spin briefly before waiting.
+  static void spin_while_held() {
     constexpr std::uint64_t kSpinNs = 3000;
-    if (!retaken_.exchange(true, std::memory_order_relaxed)) return;
+    if (!held_.exchange(true, std::memory_order_relaxed)) return;
     const std::uint64_t deadline = now_ns() + kSpinNs;
-    while (retaken_.load(std::memory_order_relaxed) && now_ns() < deadline) {
+    while (held_.load(std::memory_order_relaxed) && now_ns() < deadline) {
     }
-    retaken_.store(true, std::memory_order_relaxed);
+    held_.store(true, std::memory_order_relaxed);
   }
 
   void restore() const {
     try {
       PyEval_RestoreThread(thread_);
     } catch (...) {
-      // The interpreter is exiting, and wants to unwind this daemon thread. Our callers'
-      // destructors would then run without the GIL, so wait for the process to end instead.
+      // The interpreter is exiting, and is unwinding this daemon thread. Our callers' destructors
+      // would then run without the GIL, so block until the process ends instead.
       while (true) pause();
     }
   }
 
-  alignas(kGranule) static inline std::atomic<bool> retaken_;  // only a hint
+  alignas(kGranule) static inline std::atomic<bool> held_;  // only a hint
   PyThreadState* thread_;
 };
 
@@ -59,15 +60,16 @@ template <class Work>
   return work();
 }
 
+// Runs `work`, which copies or hashes `bytes` bytes, and must not touch Python objects.
 template <class Work>
-[[gnu::always_inline]] inline auto work_on(std::size_t bytes, Work work) {
-  if (bytes >= kLongWorkBytes) [[unlikely]]
+[[gnu::always_inline]] inline auto without_gil_if_large(std::size_t bytes, Work work) {
+  if (bytes >= kReleaseGilBytes) [[unlikely]]
     return without_gil(work);
   return work();
 }
 
-inline void copy(const Source& source, std::byte* out) {
-  work_on(source.size(), [&] { source.copy_to(out); });
+inline void copy(const StridedView& source, std::byte* out) {
+  without_gil_if_large(source.size(), [&] { source.copy_to(out); });
 }
 
 }  // namespace servecore::bind

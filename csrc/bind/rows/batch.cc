@@ -1,5 +1,6 @@
-// One call to a function that is memoized by rows. Making the Batch hashes every row, looks it up
-// and gathers the hits; Python then computes the missing rows and hands them in.
+// One call to a function that is memoized by rows. Constructing the Batch hashes each row, looks it
+// up, and copies the hits into the output. Python then computes the missing rows and passes them to
+// deliver().
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -15,8 +16,8 @@
 namespace servecore::bind {
 namespace {
 
-// Rows are looked up in groups, so that the lock is taken once for many and their cache misses
-// overlap, while few entries are pinned at a time.
+// Rows are looked up in groups of this many. A group takes the lock once and overlaps its CPU cache
+// misses, yet pins only a few entries at a time.
 constexpr std::size_t kGroupRows = 32;
 
 struct Group {
@@ -27,7 +28,8 @@ struct Group {
 
 class Batch {
  public:
-  // `kinds` describes the containers that the columns came in, which a function may tell apart.
+  // `kinds` names the container type of each column. It is part of the key, since the function may
+  // treat a list and a tuple differently.
   Batch(py::object site, const py::tuple& args, const py::dict& kwargs, const py::list& columns,
         py::handle kinds, std::optional<std::size_t> mask, py::object read_layout)
       : Batch(std::move(site), RowInput(columns_from(columns), mask), args, kwargs, kinds,
@@ -36,68 +38,70 @@ class Batch {
   [[nodiscard]] std::size_t rows() const { return rows_; }
   [[nodiscard]] std::optional<std::int64_t> padded_length() const { return padded_length_; }
 
-  // Each Key that is still to be placed, with the list of the rows that have it.
+  // Maps each Key that has no result yet to the list of the rows that have that key.
   [[nodiscard]] const py::dict& missing() const { return missing_; }
 
-  // A second look, for a key whose miss is already counted. Returns whether it placed its rows.
+  // Looks a missing key up again, without counting. On a hit, fills in its rows and returns true.
   bool peek(py::handle given) {
-    const Key& key = key_from(given, access_.cache().origin).key;
-    Pin pin = access_.store().find(key, kUncounted);
-    if (!pin && padded_length_) pin = access_.store().find(at_padded_length(key), kUncounted);
+    const Key& key = key_from(given, call_.cache().store_id).key;
+    Pin pin = call_.store().find(key, kUncounted);
+    if (!pin && padded_length_) pin = call_.store().find(at_padded_length(key), kUncounted);
     if (!pin) return false;
-    DeviceReads reads(access_.store());
-    const bool placed = readable([&] { place_encoded(given, reads.open(pin)); });
+    DeviceReads reads(call_.store());
+    const bool was_set = try_decode([&] { set_rows(given, reads.open(pin)); });
     reads.wait();
-    return placed;
+    return was_set;
   }
 
-  // Takes a row that another caller computed. Returns false if it is unreadable here.
-  bool place(py::handle key, const py::buffer& row) {
+  // Fills in a key's rows from an encoded row that another caller computed. Returns false if this
+  // process cannot decode it.
+  bool set_row(py::handle key, const py::buffer& row) {
     const HeldBuffer held(row);
-    DeviceReads reads(access_.store());
-    const bool placed = readable([&] { place_encoded(key, reads.open(held.bytes())); });
+    DeviceReads reads(call_.store());
+    const bool was_set = try_decode([&] { set_rows(key, reads.open(held.bytes())); });
     reads.wait();
-    return placed;
+    return was_set;
   }
 
-  // The other key that a row may be stored under. Requires: a mask.
+  // The key's variant from at_padded_length(). Requires: the batch has a mask.
   [[nodiscard]] py::object padded_key(py::handle key) const {
-    const std::uint64_t origin = access_.cache().origin;
-    return new_key(at_padded_length(key_from(key, origin).key), origin);
+    const std::uint64_t store_id = call_.cache().store_id;
+    return new_key(at_padded_length(key_from(key, store_id).key), store_id);
   }
 
-  // Takes the rows computed for these keys. Stores none unless all fit the output.
+  // Fills in the output from the rows that were computed for `keys`, and then stores them. If any
+  // row does not fit the output, none is stored.
   void deliver(const py::list& keys, const Rows& rows, const std::vector<bool>& need_padded_length,
                py::handle ttl, std::uint64_t cost_ns) {
-    DeviceReads reads(access_.store());
-    std::vector<py::object> sources;  // device tensors that the copies have yet to read
+    DeviceReads reads(call_.store());
+    std::vector<py::object> sources;  // keeps device tensors alive until they are copied
     for (std::size_t row = 0; row < keys.size(); ++row) {
       ResponseEncoder encoder;
       rows.encode(row, encoder);
       for (const DeviceBuffer& buffer : encoder.device_buffers()) sources.push_back(buffer.owner);
       const py::bytes flat = encoder.flat(false);
-      for (const py::handle place : missing_[keys[row]]) {
-        output_.place(place.cast<std::size_t>(),
-                      reads.open(contents(flat), encoder.device_buffers()));
+      for (const py::handle index : missing_[keys[row]]) {
+        output_.set_row(index.cast<std::size_t>(),
+                        reads.open(contents(flat), encoder.device_buffers()));
       }
       check(PyDict_DelItem(missing_.ptr(), keys[row].ptr()));
     }
     reads.wait();
 
-    const Store::Lifetime lifetime{.ttl_ns = ttl_from(ttl.ptr(), access_.cache().ttl_ns),
+    const Store::Lifetime lifetime{.ttl_ns = ttl_from(ttl.ptr(), call_.cache().ttl_ns),
                                    .cost_ns = cost_ns};
-    // Each group with device tensors costs a wait for the stream.
-    const std::size_t at_once = sources.empty() ? kGroupRows : 1024;
+    // Each put with device tensors waits for the stream, so such rows go in larger groups.
+    const std::size_t rows_per_put = sources.empty() ? kGroupRows : 1024;
     for (std::size_t row = 0; row < keys.size();) {
       std::deque<ResponseEncoder> encoders;
       std::vector<Insertion> insertions;
-      for (; row < keys.size() && insertions.size() < at_once; ++row) {
-        const Key& key = key_from(keys[row], access_.cache().origin).key;
+      for (; row < keys.size() && insertions.size() < rows_per_put; ++row) {
+        const Key& key = key_from(keys[row], call_.cache().store_id).key;
         rows.encode(row, encoders.emplace_back());
         insertions.push_back({.key = need_padded_length.at(row) ? at_padded_length(key) : key,
                               .response = &encoders.back()});
       }
-      access_.put(insertions, lifetime);
+      call_.put(insertions, lifetime);
     }
   }
 
@@ -110,36 +114,37 @@ class Batch {
   Batch(py::object site_owner, RowInput input, const py::tuple& args, const py::dict& kwargs,
         py::handle kinds, py::object read_layout)
       : site_owner_(std::move(site_owner)),
-        access_(call_site_from(site_owner_).cache()),
+        call_(call_site_from(site_owner_).cache()),
         rows_(input.rows()),
         padded_length_(input.padded_length()),
         output_(rows_, std::move(read_layout)) {
     const std::uint64_t start_ns = now_ns();
     CallSite& site = call_site_from(site_owner_);
-    RequestEncoder shared = access_.new_request();
-    const Stamp stamp = site.encode(access_, shared, args.ptr(), kwargs.ptr());
+    RequestEncoder shared = call_.new_request();
+    const Stamp stamp = site.encode(call_, shared, args.ptr(), kwargs.ptr());
     shared.tree(kinds.ptr(), [] { return "the rows' containers"; });
-    shared.condense();
+    shared.shorten_to_digest();
 
-    RequestEncoder frames = access_.new_request();
+    RequestEncoder frames = call_.new_request();
     input.read_device_columns(frames);
-    DeviceReads reads(access_.store());
+    DeviceReads reads(call_.store());
     for (std::size_t next = 0; next < rows_;) {
       Group group = hash_group(input, shared, frames, stamp, next);
       const std::size_t looked_up = group.size;
       look_up(group, reads);
       site.hits += looked_up - group.size;
       site.misses += group.size;
-      for (std::size_t i = 0; i < group.size; ++i) note_missing(group.keys[i], group.rows[i]);
+      for (std::size_t i = 0; i < group.size; ++i) add_missing(group.keys[i], group.rows[i]);
       next += looked_up;
     }
-    // The function may change the current stream, and nothing later waits for a list's hits.
+    // Device tensors in a list output are complete only in the order of the current stream. The
+    // function may switch streams while it computes the missing rows, so wait for them now.
     if (!missing_.empty() && output_.has_list()) reads.wait();
     reads.finish();
-    access_.store().count(stamp, &Counters::lookup_ns, now_ns() - start_ns);
+    call_.store().count(stamp, &Counters::lookup_ns, now_ns() - start_ns);
   }
 
-  // The keys point into `frames`.
+  // Makes the keys of the next group of rows, starting at row `first`. They point into `frames`.
   Group hash_group(RowInput& input, const RequestEncoder& shared, RequestEncoder& frames,
                    const Stamp& stamp, std::size_t first) const {
     Group group;
@@ -150,7 +155,7 @@ class Batch {
       input.encode(frames, first + group.size);
       group.keys[group.size] = frames.key(stamp, starts[group.size]);
       group.rows[group.size] = first + group.size;
-      access_.store().prefetch(group.keys[group.size].digest);
+      call_.store().prefetch(group.keys[group.size].digest);
     }
     // The buffer may have moved as it grew.
     for (std::size_t i = 0; i < group.size; ++i) {
@@ -160,16 +165,17 @@ class Batch {
     return group;
   }
 
-  // A row whose output depends on the padded length is stored under this key instead.
+  // Mixes the padded length into a key. A row whose output depends on that length is stored under
+  // the result.
   [[nodiscard]] Key at_padded_length(Key key) const {
     const auto [low, high] = with_epoch(key.digest, key.stamp.epoch);
     const std::array words{low, high, static_cast<std::uint64_t>(padded_length_.value())};
-    const Digest digest = access_.store().digest(std::as_bytes(std::span(words)));
+    const Digest digest = call_.store().digest(std::as_bytes(std::span(words)));
     key.digest = with_epoch(digest, key.stamp.epoch);
     return key;
   }
 
-  // Places the hits, and leaves the misses in the group.
+  // Copies the hits into the output, and leaves only the misses in the group.
   void look_up(Group& group, DeviceReads& reads) {
     gather(group, group.keys, {.count_miss = !padded_length_}, reads);
     if (!padded_length_) return;
@@ -178,9 +184,10 @@ class Batch {
     gather(group, keys, {}, reads);
   }
 
-  // `keys` are what to look up for the group's rows. They may be the group's own.
+  // Looks up keys[i] for the group's i-th row, and removes the hits from the group. `keys` may
+  // alias group.keys.
   void gather(Group& group, std::span<const Key> keys, Store::Lookup lookup, DeviceReads& reads) {
-    Store& store = access_.store();
+    Store& store = call_.store();
     std::array<Pin, kGroupRows> pins;
     const std::size_t size = std::exchange(group.size, 0);
     for (std::size_t begin = 0; begin < size;) {
@@ -188,7 +195,7 @@ class Batch {
           store.find(keys.subspan(begin, size - begin), std::span(pins).subspan(begin), lookup);
       for (std::size_t i = begin; i < begin + count; ++i) {
         const Pin& pin = pins[i];
-        if (pin && place_hit(group.rows[i], pin, reads)) continue;
+        if (pin && set_row_from_hit(group.rows[i], pin, reads)) continue;
         if (pin) store.retract(keys[i], pin, lookup);
         group.keys[group.size] = group.keys[i];
         group.rows[group.size++] = group.rows[i];
@@ -199,29 +206,29 @@ class Batch {
   }
 
   // Returns false if the entry is unreadable.
-  bool place_hit(std::size_t row, const Pin& pin, DeviceReads& reads) {
+  bool set_row_from_hit(std::size_t row, const Pin& pin, DeviceReads& reads) {
     const Encoded encoded{.head = pin.head(), .body = pin.body()};
-    if (!encoded.has_device_part()) return readable([&] { output_.place(row, encoded); });
-    const bool placed = readable([&] { output_.place(row, reads.open(pin)); });
+    if (!encoded.has_device_part()) return try_decode([&] { output_.set_row(row, encoded); });
+    const bool was_set = try_decode([&] { output_.set_row(row, reads.open(pin)); });
     reads.keep(pin);
-    return placed;
+    return was_set;
   }
 
-  void note_missing(const Key& key, std::size_t row) {
-    const py::object owned = new_key(key, access_.cache().origin);
+  void add_missing(const Key& key, std::size_t row) {
+    const py::object owned = new_key(key, call_.cache().store_id);
     PyObject* rows = PyDict_SetDefault(missing_.ptr(), owned.ptr(), py::list().ptr());
     if (rows == nullptr) throw py::error_already_set();
     check(PyList_Append(rows, py::int_(row).ptr()));
   }
 
-  void place_encoded(py::handle key, const Encoded& encoded) {
+  void set_rows(py::handle key, const Encoded& encoded) {
     const py::object rows = missing_[key];
-    for (const py::handle row : rows) output_.place(row.cast<std::size_t>(), encoded);
+    for (const py::handle row : rows) output_.set_row(row.cast<std::size_t>(), encoded);
     check(PyDict_DelItem(missing_.ptr(), key.ptr()));
   }
 
   py::object site_owner_;  // keeps the cache alive
-  Access access_;
+  CacheCall call_;
   std::size_t rows_;
   std::optional<std::int64_t> padded_length_;
   RowOutput output_;
@@ -241,7 +248,7 @@ void init_batch(py::module_& module) {
       .def_property_readonly("padded_length", &Batch::padded_length)
       .def_property_readonly("missing", &Batch::missing)
       .def("peek", &Batch::peek)
-      .def("place", &Batch::place)
+      .def("place", &Batch::set_row)
       .def("padded_key", &Batch::padded_key)
       .def("deliver", &Batch::deliver)
       .def("output", &Batch::output);

@@ -11,16 +11,16 @@ std::vector<Column> columns_from(const py::list& named) {
     py::object source;
     std::tie(column.name, source) = named[index].cast<std::pair<std::string, py::object>>();
     if (PyList_CheckExact(source.ptr()) || PyTuple_CheckExact(source.ptr())) {
-      column.items = own(PySequence_Tuple(source.ptr()));  // a list could change under us
+      column.items = own(PySequence_Tuple(source.ptr()));  // a copy, since a list could change
       column.rows = py::len(column.items);
       continue;
     }
     try {
       if (!view_tensor(source.ptr(), column.tensor) || column.tensor.rank == 0) {
-        throw Refusal("it has no first axis to split into rows.", PyExc_ValueError);
+        throw EncodeError("it has no first axis to split into rows.", PyExc_ValueError);
       }
-    } catch (const Refusal& refusal) {
-      raise_refusal(refusal, column.name);
+    } catch (const EncodeError& error) {
+      raise_encode_error(error, column.name);
     }
     column.rows = static_cast<std::size_t>(column.tensor.extents[0]);
   }

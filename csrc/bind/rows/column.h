@@ -1,4 +1,5 @@
-// Something with one element for each row of a batch: a list, a tuple, or a tensor's first axis.
+// An argument or output with one element for each row of a batch: a list, a tuple, or a tensor
+// along its first axis.
 #pragma once
 
 #include <string>
@@ -14,8 +15,8 @@ struct Column {
   py::object items;  // a tuple, or null if the column is a tensor
   Tensor tensor;
   std::size_t rows = 0;
-  std::vector<Digest> digests;       // of a device tensor's rows, once they are hashed
-  std::vector<std::byte> host_copy;  // of one that is not hashed there
+  std::vector<Digest> digests;       // one for each row of a tensor hashed on its device
+  std::vector<std::byte> host_copy;  // the data of a device tensor hashed on the host
 
   [[nodiscard]] PyObject* item(std::size_t row) const {
     return PyTuple_GET_ITEM(items.ptr(), static_cast<Py_ssize_t>(row));

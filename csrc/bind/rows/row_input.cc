@@ -11,7 +11,7 @@ namespace {
 
 enum class Tail : std::uint8_t { kZeros, kRepeated, kOther };
 
-// Whether the bytes are their first `period` bytes over and over.
+// Whether `bytes` consists of its first `period` bytes, repeated.
 bool repeats(Bytes bytes, std::size_t period) {
   return as_text(bytes.subspan(period)) == as_text(bytes.first(bytes.size() - period));
 }
@@ -62,9 +62,9 @@ void RowInput::read_device_columns(const RequestEncoder& encoder) {
   }
 }
 
-// Valid until the next call.
+// Returns a row's bytes, made contiguous if necessary. They are valid until the next call.
 Bytes RowInput::bytes_of(const Tensor& tensor, std::size_t row) {
-  const Source source = tensor.row(row);
+  const StridedView source = tensor.row(row);
   if (const auto contiguous = source.contiguous()) return *contiguous;
   scratch_.resize(source.size());
   copy(source, scratch_.data());
@@ -101,8 +101,8 @@ void RowInput::encode_unpadded(RequestEncoder& encoder, const Tensor& tensor, st
   std::ranges::copy(tensor.shape().subspan(1), shape.begin());
   shape[0] = static_cast<std::int64_t>(length);
   encoder.head().put_plain(Kind::kUnpadded);
-  encoder.tensor(tensor.type, {shape.data(), tensor.rank - 1}, Source(bytes.first(length * step)),
-                 tensor.owner);
+  encoder.tensor(tensor.type, {shape.data(), tensor.rank - 1},
+                 StridedView(bytes.first(length * step)), tensor.owner);
 
   Bytes tail = bytes.subspan(length * step);
   if (tail.empty() || (tail[0] == std::byte{} && repeats(tail, 1))) {
@@ -112,7 +112,7 @@ void RowInput::encode_unpadded(RequestEncoder& encoder, const Tensor& tensor, st
   if (repeated) tail = tail.first(step);
   encoder.head().put_plain(repeated ? Tail::kRepeated : Tail::kOther);
   encoder.head().put_count(tail.size());
-  encoder.buffer(Source(tail), tensor.owner);
+  encoder.buffer(StridedView(tail), tensor.owner);
 }
 
 }  // namespace servecore::bind

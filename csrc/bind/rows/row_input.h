@@ -1,9 +1,12 @@
-// The arguments of a batch that are split into rows, and each row's part of its key.
+// Encodes the arguments that are split into rows, one row at a time, as part of each row's key.
 //
-// With a mask, a tensor whose second axis is as long as the mask's is cut where the mask's row
-// ends. Nothing says that such a tensor is really padded there: it may be a second sequence, or
-// features of the same width by chance. So what is cut off is left out only if it is zeros, is
-// reduced to one element if it repeats that element, and otherwise stays in the key.
+// With a mask, padding should not affect the key. So a tensor whose second axis is as long as the
+// mask's is cut after the last nonzero element of the mask's row. But such a tensor may not really
+// be padded: it could be a second sequence, or features that have the same width by chance. The
+// tail that is cut off is therefore treated in one of three ways:
+//  - If it is all zeros, it is left out of the key.
+//  - If it repeats one element, only that element goes in the key.
+//  - Otherwise, all of it goes in the key.
 #pragma once
 
 #include <optional>
@@ -27,7 +30,7 @@ class RowInput {
   // Hashes each device column with one launch, or copies it to the host if its bytes are needed.
   void read_device_columns(const RequestEncoder& encoder);
 
-  // Requires: read_device_columns().
+  // Appends one row of every column. Requires: read_device_columns() was called.
   void encode(RequestEncoder& encoder, std::size_t row);
 
  private:

@@ -89,11 +89,12 @@ void RowOutput::start(Bytes skeleton, std::size_t data_size) {
   builder_ = std::move(builder);
 }
 
-void RowOutput::place(std::size_t row, const Encoded& encoded) {
-  // The commonest output is one tensor, whose rows all have one head and are their whole body.
+void RowOutput::set_row(std::size_t row, const Encoded& encoded) {
+  // A fast path for the commonest output, a single tensor. Every row then has the same head, and
+  // its body is just the row's data.
   if (same_bytes(encoded.head, as_bytes(plain_head_)) && !plain_head_.empty() &&
       encoded.body.size() == targets_[0].row_size) {
-    return copy(Source(encoded.body), targets_[0].data + (row * encoded.body.size()));
+    return copy(StridedView(encoded.body), targets_[0].data + (row * encoded.body.size()));
   }
   decode(row, encoded);
   if (targets_.size() == 1 && !targets_[0].is_list && !encoded.has_device_part())
@@ -106,13 +107,13 @@ void RowOutput::place(std::size_t row, const Encoded& encoded) {
   if (!builder_) [[unlikely]] {
     start(skeleton, encoded.body.size() + decoder.device_size());
   } else if (as_text(skeleton) != skeleton_) [[unlikely]] {
-    raise_misfit(skeleton, encoded.body.size() + decoder.device_size());
+    raise_mismatch(skeleton, encoded.body.size() + decoder.device_size());
   }
   for (const Target& target : targets_) {
     if (target.is_list) continue;
     std::byte* to = target.data + (row * target.row_size);
     if (target.stream.device == nullptr) {
-      copy(Source(decoder.buffer(target.row_size)), to);
+      copy(StridedView(decoder.buffer(target.row_size)), to);
     } else {
       decoder.copy_device_buffer(target.row_size, target.stream, to);
     }
@@ -133,7 +134,7 @@ py::object RowOutput::build() const {
   return builder_(columns);
 }
 
-void RowOutput::raise_misfit(Bytes skeleton, std::size_t data_size) const {
+void RowOutput::raise_mismatch(Bytes skeleton, std::size_t data_size) const {
   RowOutput other(1, read_layout_);
   other.start(skeleton, data_size);
   const std::string ours = describe();

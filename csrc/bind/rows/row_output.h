@@ -1,11 +1,13 @@
-// Splits a batch's output into rows that can be stored alone, and gathers rows into an output.
+// Splits a batch's output into rows that can be stored separately, and gathers stored rows into an
+// output. A row is encoded as:
 //
 //   head     = version length skeleton value*     one value for each list column
 //   skeleton = length layout count (kList | tensor without its data)*
 //   body     = the row of each tensor column, then the values' buffers
 //
-// The layout says how the columns make up the output, and only Python reads it. Rows fit together
-// exactly if their skeletons are equal, so gathering tensors is a comparison and a copy.
+// The layout says how the columns are nested in the output, and only Python reads it. Two rows can
+// go in the same output exactly if their skeletons are equal. Gathering a tensor's row therefore
+// takes one comparison and one copy.
 #pragma once
 
 #include <string>
@@ -16,7 +18,7 @@
 
 namespace servecore::bind {
 
-// An output that was just computed.
+// The output that the function computed for the missing rows, split into columns.
 class Rows {
  public:
   // Throws ValueError unless every column has `rows` rows.
@@ -39,12 +41,13 @@ class RowOutput {
   RowOutput(std::size_t rows, py::object read_layout)
       : rows_(rows), read_layout_(std::move(read_layout)) {}
 
-  // The first row decides the output's form. Throws ValueError for a row of another form.
-  void place(std::size_t row, const Encoded& encoded);
+  // Decodes one row into the output. The first row decides the structure, dtypes and shapes. Throws
+  // ValueError for a later row that differs in those.
+  void set_row(std::size_t row, const Encoded& encoded);
 
   [[nodiscard]] bool has_list() const;
 
-  // Requires: every row was placed.
+  // Requires: every row was set.
   [[nodiscard]] py::object build() const;
 
  private:
@@ -53,17 +56,17 @@ class RowOutput {
     std::byte* data;  // unused for a list
     std::size_t row_size;
     bool is_list;
-    cuda::Stream stream{};  // has a device if that is where `data` is
+    cuda::Stream stream{};  // its `device` is null if `data` is in host memory
   };
 
   void decode(std::size_t row, const Encoded& encoded);
   void start(Bytes skeleton, std::size_t data_size);
-  [[noreturn]] void raise_misfit(Bytes skeleton, std::size_t data_size) const;
+  [[noreturn]] void raise_mismatch(Bytes skeleton, std::size_t data_size) const;
   [[nodiscard]] std::string describe() const;
 
   std::size_t rows_;
   py::object read_layout_;
-  py::object builder_;  // null until a row is placed
+  py::object builder_;  // null until the first row is set
   std::string skeleton_;
   std::string plain_head_;  // every row's head, if the output is one tensor
   std::vector<Target> targets_;

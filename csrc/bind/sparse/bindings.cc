@@ -1,4 +1,5 @@
-// The parameter server's native parts. Their callers hold a lock, so the GIL may be released.
+// Binds csrc/sparse for the parameter server. The Python callers hold a lock on the data, so these
+// functions may release the GIL.
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -52,21 +53,22 @@ py::object id_array(sparse::Ids ids) {
 py::tuple route_ids(py::handle given, std::uint16_t shards) {
   const sparse::Ids ids = elements_of<sparse::Id>(given);
   if (shards == 0 || ids.size() >> 31U != 0) throw py::value_error("too many ids, or no shards");
-  const auto places = empty_array<std::int64_t>(ids.size());
-  const sparse::Routing routing =
-      work_on(ids.size_bytes(), [&] { return sparse::route(ids, shards, places.second); });
-  return py::make_tuple(id_array(routing.distinct), routing.bounds, places.first);
+  const auto inverse = empty_array<std::int64_t>(ids.size());
+  const sparse::Routing routing = without_gil_if_large(
+      ids.size_bytes(), [&] { return sparse::route(ids, shards, inverse.second); });
+  return py::make_tuple(id_array(routing.distinct), routing.bounds, inverse.first);
 }
 
-py::object sum_rows(py::handle given, py::handle where, std::size_t count, std::size_t dim) {
-  const auto places = elements_of<std::int64_t>(where);
-  const float* rows = float_rows(given, places.size(), dim);
-  if (!std::ranges::all_of(places, [&](std::uint64_t place) { return place < count; })) {
+py::object sum_rows(py::handle given, py::handle given_inverse, std::size_t count,
+                    std::size_t dim) {
+  const auto inverse = elements_of<std::int64_t>(given_inverse);
+  const float* rows = float_rows(given, inverse.size(), dim);
+  if (!std::ranges::all_of(inverse, [&](std::uint64_t index) { return index < count; })) {
     throw py::value_error("a place is out of range");
   }
   const auto sums = empty_array<float>(count, dim);
-  work_on(places.size() * dim,
-          [&] { sparse::sum_rows(rows, places, dim, {sums.second, count * dim}); });
+  without_gil_if_large(inverse.size() * dim,
+                       [&] { sparse::sum_rows(rows, inverse, dim, {sums.second, count * dim}); });
   return sums.first;
 }
 
@@ -78,61 +80,65 @@ void optimize_as(const sparse::Rule& rule, py::handle values, py::handle gradien
   if (held.size() != given.size() * (1 + sparse::state_count(rule.method))) {
     throw py::value_error("the gradient does not match the values");
   }
-  work_on(held.size_bytes(),
-          [&] { sparse::optimize(rule, const_cast<T*>(held.data()), given.data(), given.size()); });
+  without_gil_if_large(held.size_bytes(), [&] {
+    sparse::optimize(rule, const_cast<T*>(held.data()), given.data(), given.size());
+  });
 }
 
 template <class T>
 bool all_finite_as(py::handle given) {
   const std::span<const T> values = elements_of<T>(given);
-  return work_on(values.size(), [&] { return sparse::all_finite(values); });
+  return without_gil_if_large(values.size(), [&] { return sparse::all_finite(values); });
 }
 
-void check_part(const sparse::Table& table, std::size_t part) {
+void check_part(const sparse::EmbeddingTable& table, std::size_t part) {
   if (part > table.states()) throw py::value_error("the table has no such part");
 }
 
-py::object gather_rows(sparse::Table& table, py::handle given, std::size_t part, bool create) {
+py::object gather_rows(sparse::EmbeddingTable& table, py::handle given, std::size_t part,
+                       bool create) {
   check_part(table, part);
   const sparse::Ids ids = elements_of<sparse::Id>(given);
   const auto rows = empty_array<float>(ids.size(), table.dim());
-  work_on(ids.size() * table.dim(), [&] { table.gather(ids, part, create, rows.second); });
+  without_gil_if_large(ids.size() * table.dim(),
+                       [&] { table.gather(ids, part, create, rows.second); });
   return rows.first;
 }
 
-void assign_rows(sparse::Table& table, py::handle given, std::size_t part, py::handle values) {
+void assign_rows(sparse::EmbeddingTable& table, py::handle given, std::size_t part,
+                 py::handle values) {
   check_part(table, part);
   const sparse::Ids ids = elements_of<sparse::Id>(given);
   const float* rows = float_rows(values, ids.size(), table.dim());
-  work_on(ids.size() * table.dim(), [&] { table.assign(ids, part, rows); });
+  without_gil_if_large(ids.size() * table.dim(), [&] { table.assign(ids, part, rows); });
 }
 
-void update_rows(sparse::Table& table, py::handle given, const sparse::Rule& rule,
+void update_rows(sparse::EmbeddingTable& table, py::handle given, const sparse::Rule& rule,
                  py::handle gradients) {
   if (sparse::state_count(rule.method) != table.states()) {
     throw py::value_error("the table was made for another optimizer");
   }
   const sparse::Ids ids = elements_of<sparse::Id>(given);
   const float* rows = float_rows(gradients, ids.size(), table.dim());
-  work_on(ids.size() * table.dim(), [&] { table.update(ids, rule, rows); });
+  without_gil_if_large(ids.size() * table.dim(), [&] { table.update(ids, rule, rows); });
 }
 
 }  // namespace
 
 void init_sparse(py::module_& module) {
-  using sparse::Method, sparse::Rule, sparse::Table;
+  using sparse::Method, sparse::Rule, sparse::EmbeddingTable;
   py::enum_<Method>(module, "Method")
       .value("SGD", Method::kSgd)
       .value("MOMENTUM", Method::kMomentum)
       .value("ADAGRAD", Method::kAdagrad)
       .value("ADAM", Method::kAdam);
   py::class_<Rule>(module, "Rule").def(py::init<Method, double, double, double, double, double>());
-  py::class_<Table>(module, "Table")
+  py::class_<EmbeddingTable>(module, "Table")
       .def(py::init<std::size_t, std::size_t, std::uint64_t, float>())
-      .def_property_readonly("clock", &Table::clock)
-      .def("ids", [](const Table& table) { return id_array(table.ids()); })
+      .def_property_readonly("clock", &EmbeddingTable::clock)
+      .def("ids", [](const EmbeddingTable& table) { return id_array(table.ids()); })
       .def("changed_since",
-           [](const Table& table, std::uint64_t clock) {
+           [](const EmbeddingTable& table, std::uint64_t clock) {
              return id_array(table.changed_since(clock));
            })
       .def("gather", &gather_rows)

@@ -9,7 +9,7 @@ namespace servecore {
 
 using Bytes = std::span<const std::byte>;
 
-// Most of what a hit copies is a short name, for which calling memcpy costs more than the copy.
+// Most of what a hit copies is short names, for which a call to memcpy costs more than the copy.
 [[gnu::always_inline]] inline void copy_bytes(Bytes bytes, std::byte* out) {
   const std::size_t size = bytes.size();
   const auto copy_ends = [&](std::size_t width) __attribute__((always_inline)) {
@@ -30,7 +30,7 @@ using Bytes = std::span<const std::byte>;
   }
 }
 
-// As for copies, a call would cost more than comparing a few bytes.
+// Compares short ranges inline, since a call to memcmp would cost more than the comparison.
 [[gnu::always_inline]] inline bool same_bytes(Bytes left, Bytes right) {
   const std::size_t size = left.size();
   const auto same_ends = [&](std::size_t width) __attribute__((always_inline)) {

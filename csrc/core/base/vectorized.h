@@ -1,4 +1,5 @@
-// Runs plain loops as the compiler vectorizes them for AVX2, on a processor that has it.
+// vectorized(f) runs a copy of f that was compiled for AVX2 if the CPU has it, and the baseline
+// copy otherwise.
 #pragma once
 
 namespace servecore {

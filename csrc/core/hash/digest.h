@@ -1,4 +1,4 @@
-// XXH3-128 under a secret, on the widest vector unit that this CPU has.
+// XXH3-128 with a secret key, using the widest vector instructions that this CPU has.
 #pragma once
 
 #include <array>

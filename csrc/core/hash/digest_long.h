@@ -1,9 +1,10 @@
 // XXH3-128 of more than 240 bytes with a 192-byte secret, written from the specification for AVX2
 // and AVX-512. Only digest_path.cc includes it.
 //
-// It gives the library's digests with less work. The specification adds each input word to its
-// neighbour's accumulator; here the words are summed where they are, and the sums change places
-// once a block. Each stripe is also loaded only once, which counts when it straddles cache lines.
+// It gives the same digests as the xxHash library with less work. The specification adds each input
+// word to the neighbouring lane's accumulator. Here the words are summed in their own lanes, and
+// the sums are swapped once per block. Each stripe is also loaded only once, which matters when it
+// straddles two cache lines.
 #pragma once
 
 #include <immintrin.h>
@@ -58,11 +59,11 @@ class Accumulators {
   void add(const std::byte* stripe, const std::byte* secret) {
     for (std::size_t i = 0; i < kVectors; ++i) {
       auto words = load<Lanes>(stripe + (i * sizeof(Lanes)));
-      asm("" : "+v"(words));  // or the compiler loads it again for each use
+      asm("" : "+v"(words));  // stops the compiler from reloading it for each use
       const Lanes keyed = words ^ load<Lanes>(secret + (i * sizeof(Lanes)));
       products_[i] += multiply_low_halves(keyed, keyed >> 32U);
       sums_[i] += words;
-      asm("" : "+v"(products_[i]), "+v"(sums_[i]));  // or it adds them up last, and spills
+      asm("" : "+v"(products_[i]), "+v"(sums_[i]));  // stops reordering, which would spill
     }
   }
 

@@ -14,9 +14,9 @@ static_assert(std::endian::native == std::endian::little, "hosts must agree on t
 
 constexpr std::size_t kHalfBytes = kNhBlockBytes / 2;
 
-[[gnu::always_inline]] inline std::uint32_t word_at(const std::byte* place) {
+[[gnu::always_inline]] inline std::uint32_t word_at(const std::byte* address) {
   std::uint32_t word = 0;
-  std::memcpy(&word, place, sizeof word);
+  std::memcpy(&word, address, sizeof word);
   return word;
 }
 

@@ -1,10 +1,10 @@
-// NH, the universal hash in UMAC and Adiantum, which shrinks a long message before a MAC signs it.
+// NH, the universal hash in UMAC and Adiantum. It shortens a long message before a MAC signs it.
 //
 // One pass adds a key to a block's 32-bit words, multiplies word i by word i + 128, and sums the
-// 64-bit products. For any two different blocks that were chosen without the key, the sums are
-// equal with probability at most 2^-32. Four passes under independent keys make that 2^-128.
+// 64-bit products. For any two different blocks that were chosen without knowing the key, the sums
+// are equal with probability at most 2^-32. Four passes with independent keys make that 2^-128.
 //
-// A sum gives the key away, so it must only ever be input to a MAC.
+// The sums leak the key, so they must only ever be used as input to a MAC.
 #pragma once
 
 #include <cstddef>

@@ -1,11 +1,12 @@
-// A two-level segregated-fit allocator (TLSF): allocate and release are O(1), and release merges a
-// block with its free neighbours at once.
+// A two-level segregated-fit allocator (TLSF). Allocating and releasing are O(1), and a released
+// block is merged with its free neighbours at once. A free block is called a hole.
 //
 // Invariants:
-//  - Blocks tile the heap, and no two free blocks touch.
-//  - A free block is on the list of its size class; a bit is set exactly if its list is not empty.
-//  - The allocator reads and writes tags only, never the memory that it hands out. `Tags` says
-//    where tags live, so the same code can manage memory that this CPU cannot address.
+//  - Blocks cover the heap with no gaps, and no two holes are adjacent.
+//  - Every block starts with a Tag. That includes allocated blocks, so their users must leave the
+//    first sizeof(Tag) bytes to the allocator.
+//  - A hole is on the list of its size class. A class's bit is set exactly if its list is not
+//    empty.
 //
 // Sizes are in granules. Nothing here locks.
 #pragma once
@@ -30,34 +31,10 @@ struct Tag {
   [[nodiscard]] bool is_free() const { return previous_free != kInUse; }
 };
 
-// Keeps each tag in the first bytes of its block, so a block's Ref is also its place.
-class InlineTags {
- public:
-  InlineTags(Base base, Ref end) : base_(base), end_(end) {}
-
-  Tag& operator[](Ref block) const { return base_.at<Tag>(block); }
-
-  // The block that starts where this one ends, or kNone.
-  [[nodiscard]] Ref after(Ref block) const {
-    const Ref next = block + (*this)[block].size;
-    return next == end_ ? kNone : next;
-  }
-
-  // Names the block that will start `offset` granules into `block`.
-  static Ref split(Ref block, std::uint32_t offset) { return block + offset; }
-
-  // Forgets the name of a block that is being merged into the one before it.
-  static void merge(Ref /*absorbed*/) {}
-
- private:
-  Base base_;
-  Ref end_;
-};
-
 // All zeros is an allocator with no memory.
 struct FreeLists {
   static constexpr unsigned kStepBits = 5;
-  static constexpr unsigned kSteps = 1U << kStepBits;  // classes to each power of two
+  static constexpr unsigned kSteps = 1U << kStepBits;  // size classes in each power of two
   static constexpr unsigned kLevels = 33 - kStepBits;
 
   std::uint32_t free_granules;
@@ -66,40 +43,41 @@ struct FreeLists {
   std::array<std::array<Ref, kSteps>, kLevels> heads;
 };
 
-template <class Tags>
 class Allocator {
  public:
-  Allocator(FreeLists& lists, Tags tags) : lists_(&lists), tags_(tags) {}
+  // `end` is one past the heap's last granule.
+  Allocator(FreeLists& lists, Base base, Ref end) : lists_(&lists), base_(base), end_(end) {}
 
-  // These lay out a heap from its start, on empty lists. A kept block has its size already.
+  // format() and keep() rebuild a heap block by block from its start, beginning with empty lists.
+  // format() adds a hole. keep() adds an allocated block, whose tag must already hold its size.
   void format(Ref block, std::uint32_t size, Ref previous = kNone) {
-    tags_[block].size = size;
-    tags_[block].before = previous;
+    tag_of(block).size = size;
+    tag_of(block).before = previous;
     link(block);
   }
   void keep(Ref block, Ref previous) {
-    tags_[block].before = previous;
-    tags_[block].previous_free = Tag::kInUse;
+    tag_of(block).before = previous;
+    tag_of(block).previous_free = Tag::kInUse;
   }
 
-  // Returns a block of exactly `size`, or kNone. To stay O(1) it looks at one block of the size's
-  // own class, so it may pass over a hole that is less than 1/32 larger than `size`.
+  // Returns a block of exactly `size`, or kNone. To stay O(1), it examines only one hole of the
+  // size's own class, so it may miss a hole that is less than 1/32 larger than `size`.
   Ref allocate(std::uint32_t size) {
     const auto [level, step] = class_of(size);
     Ref hole = lists_->heads[level][step];
-    if (hole == kNone || tags_[hole].size < size) hole = first_above(level, step);
+    if (hole == kNone || tag_of(hole).size < size) hole = first_above(level, step);
     return hole == kNone ? kNone : take(hole, size);
   }
 
   // Allocates the front of one particular hole. Requires: it is free and has at least `size`.
   Ref take(Ref hole, std::uint32_t size) {
     unlink(hole);
-    if (const std::uint32_t spare = tags_[hole].size - size; spare > 0) {
-      const Ref rest = tags_.split(hole, size);
-      tags_[hole].size = size;
-      tags_[rest].size = spare;
-      tags_[rest].before = hole;
-      tell_next(rest);
+    if (const std::uint32_t spare = tag_of(hole).size - size; spare > 0) {
+      const Ref rest = hole + size;
+      tag_of(hole).size = size;
+      tag_of(rest).size = spare;
+      tag_of(rest).before = hole;
+      update_next_tag(rest);
       link(rest);
     }
     return hole;
@@ -127,17 +105,23 @@ class Allocator {
     return lists_->heads[level][top_bit(lists_->step_bits[level])];
   }
 
-  [[nodiscard]] std::uint32_t size_of(Ref block) const { return tags_[block].size; }
-  [[nodiscard]] bool is_free(Ref block) const { return tags_[block].is_free(); }
-  [[nodiscard]] Ref before(Ref block) const { return tags_[block].before; }
-  [[nodiscard]] Ref after(Ref block) const { return tags_.after(block); }
+  [[nodiscard]] std::uint32_t size_of(Ref block) const { return tag_of(block).size; }
+  [[nodiscard]] bool is_free(Ref block) const { return tag_of(block).is_free(); }
+  [[nodiscard]] Ref before(Ref block) const { return tag_of(block).before; }
+  [[nodiscard]] Ref after(Ref block) const {
+    const Ref next = block + size_of(block);
+    return next == end_ ? kNone : next;
+  }
   [[nodiscard]] std::uint32_t free_granules() const { return lists_->free_granules; }
+  [[nodiscard]] Ref end() const { return end_; }
 
  private:
   struct SizeClass {
     unsigned level;
     unsigned step;
   };
+
+  [[nodiscard]] Tag& tag_of(Ref block) const { return base_.at<Tag>(block); }
 
   static unsigned top_bit(std::uint32_t bits) { return 31U - std::countl_zero(bits); }
 
@@ -159,12 +143,12 @@ class Allocator {
   }
 
   void link(Ref block) {
-    Tag& tag = tags_[block];
+    Tag& tag = tag_of(block);
     const auto [level, step] = class_of(tag.size);
     Ref& head = lists_->heads[level][step];
     tag.previous_free = kNone;
     tag.next_free = head;
-    if (head != kNone) tags_[head].previous_free = block;
+    if (head != kNone) tag_of(head).previous_free = block;
     head = block;
     lists_->step_bits[level] |= 1U << step;
     lists_->level_bits |= 1U << level;
@@ -172,10 +156,10 @@ class Allocator {
   }
 
   void unlink(Ref block) {
-    Tag& tag = tags_[block];
-    if (tag.next_free != kNone) tags_[tag.next_free].previous_free = tag.previous_free;
+    Tag& tag = tag_of(block);
+    if (tag.next_free != kNone) tag_of(tag.next_free).previous_free = tag.previous_free;
     if (tag.previous_free != kNone) {
-      tags_[tag.previous_free].next_free = tag.next_free;
+      tag_of(tag.previous_free).next_free = tag.next_free;
     } else {
       const auto [level, step] = class_of(tag.size);
       lists_->heads[level][step] = tag.next_free;
@@ -187,17 +171,17 @@ class Allocator {
   }
 
   void absorb(Ref block, Ref next) {
-    tags_[block].size += tags_[next].size;
-    tags_.merge(next);
-    tell_next(block);
+    tag_of(block).size += tag_of(next).size;
+    update_next_tag(block);
   }
 
-  void tell_next(Ref block) {
-    if (const Ref next = after(block); next != kNone) tags_[next].before = block;
+  void update_next_tag(Ref block) {
+    if (const Ref next = after(block); next != kNone) tag_of(next).before = block;
   }
 
   FreeLists* lists_;
-  Tags tags_;
+  Base base_;
+  Ref end_;
 };
 
 }  // namespace servecore

@@ -1,8 +1,9 @@
-// A range of blocks and their allocator. A ledger has one for its entries, and may have a second
-// for an arena: memory elsewhere, such as on a GPU, that this code never touches.
+// A range of the region, with the allocator that manages it. A store has one heap for its entries,
+// and may have a second for an arena: memory on a GPU, which the CPU cannot address.
 //
-// The arena's heap is a scale model of it. Each granule of the model stands for kArenaGranule bytes
-// of the arena, and the first granule of a block holds its tag and names its entry.
+// Since tags cannot be written in the arena, its heap is a smaller range of the region that mirrors
+// it. Each granule of that heap stands for kArenaGranule bytes of the arena. The first granule of a
+// block holds an ArenaTag, which names the entry that owns the block.
 #pragma once
 
 #include <span>
@@ -20,13 +21,14 @@ struct ArenaTag {
   Ref entry;
 };
 
-class Heap : public Allocator<InlineTags> {
+class Heap : public Allocator {
  public:
   Heap(FreeLists& lists, Base base, Ref begin, Ref end)
-      : Allocator(lists, InlineTags(base, end)), lists_(&lists), begin_(begin), end_(end) {}
+      : Allocator(lists, base, end), lists_(&lists), begin_(begin) {}
 
-  // Frees everything but these blocks, which are distinct and in order. It reads only their sizes,
-  // and writes none of those, so it can be run again if it is cut short.
+  // Frees everything except the `kept` blocks, which must be distinct and in address order. It
+  // reads only their sizes and never writes them, so it can be run again if the process dies
+  // halfway.
   void reset(std::span<const Ref> kept = {}) {
     *lists_ = {};
     Ref previous = kNone;
@@ -36,18 +38,16 @@ class Heap : public Allocator<InlineTags> {
       keep(block, std::exchange(previous, block));
       next = block + size_of(block);
     }
-    if (next < end_) format(next, end_ - next, previous);
+    if (next < end()) format(next, end() - next, previous);
   }
 
   // These need no lock.
   [[nodiscard]] Ref begin() const { return begin_; }
-  [[nodiscard]] Ref end() const { return end_; }
-  [[nodiscard]] std::uint32_t granules() const { return end_ - begin_; }
+  [[nodiscard]] std::uint32_t granules() const { return end() - begin_; }
 
  private:
   FreeLists* lists_;
   Ref begin_;
-  Ref end_;
 };
 
 }  // namespace servecore

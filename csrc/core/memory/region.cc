@@ -19,7 +19,8 @@ std::byte* map(std::size_t bytes, int fd) {
     throw std::system_error(cause, std::generic_category(),
                             "cannot map " + std::to_string(bytes) + " bytes for the cache");
   }
-  // Lookups land anywhere in the region, so small pages would cost a TLB miss each. Only a hint.
+  // Lookups touch the region at random, so with small pages each would cost a TLB miss. The kernel
+  // may ignore this hint.
   madvise(address, bytes, MADV_HUGEPAGE);
   return static_cast<std::byte*>(address);
 }

@@ -1,5 +1,5 @@
-// The one mapping that holds a whole cache. Nothing inside it is a pointer: parts refer to each
-// other by `Ref`, so the bytes mean the same at any address.
+// The single memory mapping that holds a whole cache. It contains no pointers. Its parts refer to
+// each other by offset (Ref), so processes can map it at different addresses.
 #pragma once
 
 #include <cstddef>
@@ -12,14 +12,14 @@ namespace servecore {
 // The unit of allocation and alignment: one cache line.
 inline constexpr std::size_t kGranule = 64;
 
-// An offset into the region, in granules. Zero is the region's header, so it serves as "none".
+// An offset into the region, in granules. The header is at offset zero, so zero also means "none".
 using Ref = std::uint32_t;
 inline constexpr Ref kNone = 0;
 
 constexpr std::size_t granules_for(std::size_t bytes) { return (bytes + kGranule - 1) / kGranule; }
 constexpr std::size_t align_up(std::size_t bytes) { return granules_for(bytes) * kGranule; }
 
-// Turns a Ref into this process's address for it.
+// The region's address in this process, which turns a Ref into a reference.
 class Base {
  public:
   explicit Base(std::byte* address) : address_(address) {}
@@ -38,7 +38,7 @@ class Region {
  public:
   // Throws std::system_error if the kernel refuses the mapping.
   explicit Region(std::size_t bytes);
-  // The start of a file, shared with whoever else maps it. Keeps a descriptor of its own.
+  // Maps the start of a file, shared with other processes that map it. Keeps a duplicate of `fd`.
   Region(std::size_t bytes, int fd);
   ~Region();
   Region(const Region&) = delete;

@@ -17,8 +17,8 @@ namespace {
 
 }  // namespace
 
-Source::Source(const std::byte* data, std::size_t item_size, std::span<const std::int64_t> shape,
-               std::span<const std::int64_t> strides)
+StridedView::StridedView(const std::byte* data, std::size_t item_size,
+                         std::span<const std::int64_t> shape, std::span<const std::int64_t> strides)
     : data_(data), size_(item_size), run_(item_size) {
   for (std::size_t i = shape.size(); i-- > 0;) {
     size_ *= static_cast<std::size_t>(shape[i]);
@@ -32,7 +32,7 @@ Source::Source(const std::byte* data, std::size_t item_size, std::span<const std
   if (size_ == 0) axes_.clear();
 }
 
-const std::byte* Source::address_of(std::size_t run) const {
+const std::byte* StridedView::address_of(std::size_t run) const {
   std::int64_t offset = 0;
   auto rest = static_cast<std::int64_t>(run);
   for (const Axis& axis : axes_) {
@@ -42,7 +42,7 @@ const std::byte* Source::address_of(std::size_t run) const {
   return data_ + offset;
 }
 
-void Source::gather(std::byte* out, std::size_t first_run, std::size_t runs) const {
+void StridedView::gather(std::byte* out, std::size_t first_run, std::size_t runs) const {
   const auto extent = static_cast<std::size_t>(axes_.front().extent);
   const std::int64_t stride = axes_.front().stride;
   while (runs > 0) {
@@ -61,28 +61,28 @@ void Source::gather(std::byte* out, std::size_t first_run, std::size_t runs) con
   }
 }
 
-Digest Source::digest(const DigestPath& path, const Secret& secret) const {
+Digest StridedView::digest(const DigestPath& path, const Secret& secret) const {
   if (axes_.empty()) return path.whole(data_, size_, secret.data());
 
   struct Cursor {
-    const Source* source;
+    const StridedView* view;
     std::size_t next_run;
     std::array<std::byte, 8192> scratch;
-  } cursor{.source = this, .next_run = 0, .scratch = {}};
+  } cursor{.view = this, .next_run = 0, .scratch = {}};
 
   const auto pull = [](void* state, const std::byte** piece) -> std::size_t {
-    auto& [source, next_run, scratch] = *static_cast<Cursor*>(state);
-    const std::size_t left = (source->size_ / source->run_) - next_run;
+    auto& [view, next_run, scratch] = *static_cast<Cursor*>(state);
+    const std::size_t left = (view->size_ / view->run_) - next_run;
     if (left == 0) return 0;
-    const std::size_t runs = std::min(left, scratch.size() / source->run_);
+    const std::size_t runs = std::min(left, scratch.size() / view->run_);
     if (runs <= 1) {
-      *piece = source->address_of(next_run++);
-      return source->run_;
+      *piece = view->address_of(next_run++);
+      return view->run_;
     }
-    source->gather(scratch.data(), next_run, runs);
+    view->gather(scratch.data(), next_run, runs);
     next_run += runs;
     *piece = scratch.data();
-    return runs * source->run_;
+    return runs * view->run_;
   };
   return path.in_pieces(pull, &cursor, secret.data());
 }

@@ -1,4 +1,5 @@
-// The bytes of a tensor in logical (row-major) order, wherever its strides put them.
+// A read-only view of a tensor's memory, with any strides. It copies and hashes the elements in
+// row-major order. A run is a group of elements that are contiguous in memory.
 #pragma once
 
 #include <cstdint>
@@ -12,13 +13,13 @@
 
 namespace servecore {
 
-class Source {
+class StridedView {
  public:
-  explicit Source(Bytes contiguous) : data_(contiguous.data()), size_(contiguous.size()) {}
+  explicit StridedView(Bytes contiguous) : data_(contiguous.data()), size_(contiguous.size()) {}
 
   // Strides are in bytes, and may be negative or zero.
-  Source(const std::byte* data, std::size_t item_size, std::span<const std::int64_t> shape,
-         std::span<const std::int64_t> strides);
+  StridedView(const std::byte* data, std::size_t item_size, std::span<const std::int64_t> shape,
+              std::span<const std::int64_t> strides);
 
   [[nodiscard]] std::size_t size() const { return size_; }
 
@@ -43,14 +44,14 @@ class Source {
     std::int64_t stride;
   };
 
-  // Where the run with this logical number starts.
+  // The address of the run with this index in row-major order.
   [[nodiscard]] const std::byte* address_of(std::size_t run) const;
   void gather(std::byte* out, std::size_t first_run, std::size_t runs) const;
 
   const std::byte* data_;
   std::size_t size_;
-  std::size_t run_ = 0;     // bytes that are contiguous at a time
-  std::vector<Axis> axes_;  // over runs, innermost first; empty if all is one run
+  std::size_t run_ = 0;     // bytes in each run
+  std::vector<Axis> axes_;  // the axes of the runs, innermost first; empty if contiguous
 };
 
 }  // namespace servecore

@@ -5,46 +5,62 @@
 #include <mutex>
 #include <vector>
 
-#include "core/shared/membership.h"
-
 namespace servecore {
 namespace {
 
-struct Guarded {
+struct Registry {
   std::mutex mutex;
-  std::vector<Gate*> gates;
+  std::vector<ForkHandler*> handlers;
 };
 
 // Never destroyed: a store may outlive static destructors.
-Guarded& guarded() {
-  static auto* const instance = new Guarded;
+Registry& registry() {
+  static auto* const instance = new Registry;
   return *instance;
 }
 
-void before_fork() {
-  guarded().mutex.lock();
-  for (Gate* gate : guarded().gates) gate->before_fork();
+void run_before_fork() {
+  registry().mutex.lock();
+  for (ForkHandler* handler : registry().handlers) handler->before_fork();
 }
 
-template <void (Gate::*kHandler)()>
-void after_fork() {
-  for (Gate* gate : guarded().gates) (gate->*kHandler)();
-  guarded().mutex.unlock();
+template <void (ForkHandler::*kStep)()>
+void run_after_fork() {
+  for (ForkHandler* handler : registry().handlers) (handler->*kStep)();
+  registry().mutex.unlock();
 }
 
 }  // namespace
 
-void guard_forks(Gate& gate) {
-  Guarded& all = guarded();
-  [[maybe_unused]] static const int installed = pthread_atfork(
-      before_fork, after_fork<&Gate::after_fork_in_parent>, after_fork<&Gate::after_fork_in_child>);
-  const std::scoped_lock lock(all.mutex);
-  all.gates.push_back(&gate);
+ForkHandler::ForkHandler(StoreLock& lock, Membership& membership)
+    : lock_(&lock), membership_(&membership) {
+  Registry& all = registry();
+  [[maybe_unused]] static const int installed =
+      pthread_atfork(run_before_fork, run_after_fork<&ForkHandler::after_fork_in_parent>,
+                     run_after_fork<&ForkHandler::after_fork_in_child>);
+  const std::scoped_lock guard(all.mutex);
+  all.handlers.push_back(this);
 }
 
-void stop_guarding_forks(Gate& gate) {
-  const std::scoped_lock lock(guarded().mutex);
-  std::erase(guarded().gates, &gate);
+ForkHandler::~ForkHandler() {
+  const std::scoped_lock guard(registry().mutex);
+  std::erase(registry().handlers, this);
+}
+
+void ForkHandler::before_fork() {
+  const bool locked = lock_->acquire(StoreLock::Wait::kShort);
+  membership_->before_fork(locked);
+  if (locked && membership_->is_shared()) lock_->release();
+}
+
+void ForkHandler::after_fork_in_parent() {
+  membership_->after_fork_in_parent();
+  if (!membership_->is_shared()) lock_->release();
+}
+
+void ForkHandler::after_fork_in_child() {
+  membership_->after_fork_in_child();
+  if (!membership_->is_shared()) lock_->release();
 }
 
 }  // namespace servecore

@@ -1,11 +1,31 @@
-// Calls each gate's fork handlers around every fork() of this process.
+// Keeps a store usable in both parent and child after fork().
+//
+// The child gets a copy of a private store. Its lock is held across the fork, so that the copy is
+// never made in the middle of a change. A shared store is not copied, so its lock is held only
+// while the parent pins its borrowed views for the child.
 #pragma once
+
+#include "core/shared/membership.h"
+#include "core/shared/store_lock.h"
 
 namespace servecore {
 
-class Gate;
+// Runs around every fork() of this process, for as long as it lives.
+class ForkHandler {
+ public:
+  ForkHandler(StoreLock& lock, Membership& membership);
+  ~ForkHandler();
+  ForkHandler(const ForkHandler&) = delete;
+  ForkHandler& operator=(const ForkHandler&) = delete;
 
-void guard_forks(Gate& gate);
-void stop_guarding_forks(Gate& gate);
+  // pthread_atfork calls these on the thread that forks.
+  void before_fork();
+  void after_fork_in_parent();
+  void after_fork_in_child();
+
+ private:
+  StoreLock* lock_;
+  Membership* membership_;
+};
 
 }  // namespace servecore

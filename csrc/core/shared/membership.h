@@ -1,12 +1,14 @@
-// This process's way into a ledger: its lock, and whose the pins are.
+// This process's membership of a store: which pins and single-flight claims belong to it.
 //
-// A private ledger has a plain mutex, and its pins belong to threads. A shared one has a robust
-// mutex, and its pins belong to members. Entering a shared ledger may fail, since a process that is
-// stopped while it holds the lock must not stop the others.
+// In a private store, a pin is recorded under the thread that took it. In a shared store, it is
+// recorded under the process's ProcessSlot, so that other processes can release it if this one
+// dies.
 //
-// A forked child gets pins of its own for the views that it inherits. If the lock or the pins
-// cannot be had, both processes retire the member that has them: each keeps it alive, and gives
-// back none of its views' pins, until it has dropped all of those views. Then the member is dead.
+// After fork(), parent and child both use the borrowed views that existed before it. Normally the
+// parent gives the child a slot of its own, with a second pin for each view. If that fails, because
+// the store's lock timed out or no pin or slot is free, both processes retire the old slot and join
+// under new ones. Each keeps the retired slot locked, and leaves its views' pins in place, until it
+// has dropped all of those views. Once both have, the slot looks dead and its pins are reclaimed.
 #pragma once
 
 #include <pthread.h>
@@ -16,7 +18,6 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <stdexcept>
 #include <unordered_map>
 #include <vector>
 
@@ -25,149 +26,103 @@
 
 namespace servecore {
 
-// Thrown by the operations that must not seem to succeed.
-struct Stalled : std::runtime_error {
-  Stalled()
-      : runtime_error(
-            "the shared cache's lock was not free for 2 s: a process that holds it may be "
-            "stopped") {}
-};
-
-// What a pin needs to be given back.
-struct Ticket {
+// Identifies a pin, so that it can be released.
+struct PinToken {
   Ref entry = kNone;
-  std::uint32_t slot = 0;
-  std::uint32_t generation = 0;  // an older one means that there has been a fork since
+  std::uint32_t slot = 0;        // in the pin table
+  std::uint32_t generation = 0;  // older than the Membership's if the pin predates a fork
   bool lent = false;
 };
 
-class Gate {
+class Membership {
  public:
-  enum class Patience : std::uint8_t {
-    kBrief,  // one short wait, and then none until the lock has been had again
-    kLong,
-  };
-
-  // `segment_fd` is -1 for a private ledger. It must outlive the gate.
-  Gate(Ledger& ledger, int segment_fd);
-  ~Gate();
-  Gate(const Gate&) = delete;
-  Gate& operator=(const Gate&) = delete;
+  // `segment_fd` is -1 for a private store. Otherwise it must stay open while this object lives.
+  Membership(StoreState& state, int segment_fd) : state_(&state), segment_fd_(segment_fd) {}
 
   [[nodiscard]] bool is_shared() const { return segment_fd_ >= 0; }
 
-  // Returns whether the lock is now held.
-  bool enter(Patience patience) {
-    if (is_shared()) return enter_shared(patience);
-    pthread_mutex_lock(mutex_);
-    return true;
+  // These four require the store's lock.
+  PinToken pin(Ref entry, bool lent) {
+    const PinTable::Holder holder = is_shared() ? holder_ : (lent ? 0 : this_thread());
+    return {entry, state_->pin(entry, holder | (lent ? PinTable::kLent : 0)), generation_, lent};
   }
-  void leave() { pthread_mutex_unlock(mutex_); }
-
-  // These require the lock.
-  Ticket pin(Ref entry, bool lent) {
-    const PinTable::Holder who = is_shared() ? member_holder_ : (lent ? 0 : this_thread());
-    return {entry, ledger_->pin(entry, who | (lent ? PinTable::kLent : 0)), generation_, lent};
+  void unpin(const PinToken& token) {
+    if (token.generation != generation_) [[unlikely]]
+      return unpin_older(token);
+    state_->unpin(token.slot);
   }
-  void unpin(const Ticket& ticket) {
-    if (ticket.generation != generation_) [[unlikely]]
-      return unpin_older(ticket);
-    ledger_->unpin(ticket.slot);
+  bool can_lend() { return state_->pins().can_lend() || can_lend_after_reclaim(); }
+  // Releases the pins of processes that have died. Returns whether there were any.
+  bool reclaim_dead_pins();
+
+  // For a caller that could not take the store's lock. The next catch_up() releases the pin.
+  void unpin_later(const PinToken& token);
+
+  // Whether the next thread to take the store's lock must call catch_up().
+  [[nodiscard]] bool needs_catch_up() const {
+    return needs_catch_up_.load(std::memory_order_relaxed);
   }
-  bool can_lend() { return ledger_->pins().can_lend() || can_lend_after_burial(); }
-  // Gives back the pins of members that have died. Returns whether there were any.
-  bool bury_dead();
+  void request_catch_up() { needs_catch_up_ = true; }
 
-  // For when the lock cannot be had. The pin is given back at the next entry.
-  void unpin_later(const Ticket& ticket);
+  // Takes a process slot if this process has none, then releases deferred and dead processes' pins.
+  // Returns false if there is no slot to take. Requires: the lock of a shared store.
+  bool catch_up();
 
-  // Marks that say "this process is computing that", and that end with it. They need no lock.
+  // Single flight across processes. A claim tells the others that this process is computing `id`,
+  // and the kernel drops it if the process dies. These do not need the store's lock.
   bool claim(std::uint64_t id);
   void unclaim(std::uint64_t id);
   bool is_claimed_elsewhere(std::uint64_t id);
 
-  // Around fork(), in this order, on the thread that forks.
-  void before_fork();
+  // For ForkHandler. A private store's lock must be held across all three.
+  void before_fork(bool has_store_lock);
   void after_fork_in_parent();
   void after_fork_in_child();
 
  private:
-  using Inherited = std::unordered_multimap<Ref, std::uint32_t>;  // an entry's slots
+  using InheritedPins = std::unordered_multimap<Ref, std::uint32_t>;  // entry to pin table slots
 
-  // How many tickets this process has for a member's pins.
+  // A retired slot, and how many of the pins recorded under it this process still uses.
   struct Retired {
-    Member member;
-    std::size_t views = 0;
-    std::size_t others = 0;
+    ProcessSlot slot;
+    std::size_t views = 0;   // lent pins
+    std::size_t others = 0;  // all other pins
   };
 
-  // Even, and the same in a forked child as in the thread that forked.
+  // The value is even, and a forked child has the same one as the thread that forked.
   static PinTable::Holder this_thread() { return static_cast<PinTable::Holder>(pthread_self()); }
-  static PinTable::Holder holder_of(const Member& member) {
-    return (PinTable::Holder{member.number} + 1) << 1U;
+  static PinTable::Holder holder_of(const ProcessSlot& slot) {
+    return (PinTable::Holder{slot.number} + 1) << 1U;
   }
 
-  bool enter_shared(Patience patience);
-  int wait_for_lock(Patience patience);
-  bool catch_up();
-  std::optional<Member> join();
+  std::optional<ProcessSlot> join();
   void retire();
-  void unpin_older(const Ticket& ticket);
-  bool can_lend_after_burial();
+  void unpin_older(const PinToken& token);
+  bool can_lend_after_reclaim();
   bool lend_to_child();
   const ByteLocks& claims();
 
-  Ledger* ledger_;
-  pthread_mutex_t* mutex_;
+  StoreState* state_;
   int segment_fd_;
 
-  // Guarded by the ledger's lock.
-  PinTable::Holder member_holder_ = 0;
-  std::uint32_t generation_ = 0;
-  std::uint32_t first_generation_ = 0;  // earlier tickets were made by an ancestor
-  std::uint64_t next_burial_ns_ = 0;
+  // Guarded by the store's lock.
+  PinTable::Holder holder_ = 0;
+  std::uint32_t generation_ = 0;        // rises each time that this process's slot is replaced
+  std::uint32_t first_generation_ = 0;  // tokens of earlier generations came from an ancestor
+  std::uint64_t next_reclaim_ns_ = 0;
 
-  std::atomic<bool> stalled_ = false;
-  std::atomic<bool> behind_ = true;  // there is joining or unpinning to do at the next entry
+  std::atomic<bool> needs_catch_up_ = true;
 
-  // Guarded by local_, which is taken after the ledger's lock and held across a fork.
-  std::mutex local_;
-  std::optional<Member> member_;
+  // Guarded by mutex_, which is taken after the store's lock and is held across a fork.
+  std::mutex mutex_;
+  std::optional<ProcessSlot> slot_;
   ByteLocks claims_;
-  std::vector<Ticket> deferred_;
-  Inherited inherited_;
+  std::vector<PinToken> deferred_;
+  InheritedPins inherited_;
   bool must_retire_ = false;
-  std::map<std::uint32_t, Retired> retired_;  // by the last generation that each served
-  std::optional<Member> child_;
-  Inherited child_inherits_;
-};
-
-class Lock {
- public:
-  explicit Lock(Gate& gate, Gate::Patience patience = Gate::Patience::kBrief)
-      : gate_(&gate), held_(gate.enter(patience)) {}
-  ~Lock() { unlock(); }
-  Lock(const Lock&) = delete;
-  Lock& operator=(const Lock&) = delete;
-
-  explicit operator bool() const { return held_; }
-
-  void unlock() {
-    if (held_) gate_->leave();
-    held_ = false;
-  }
-  [[nodiscard]] bool lock() { return held_ = gate_->enter(Gate::Patience::kBrief); }
-
- private:
-  Gate* gate_;
-  bool held_;
-};
-
-class RequiredLock : public Lock {
- public:
-  explicit RequiredLock(Gate& gate) : Lock(gate, Gate::Patience::kLong) {
-    if (!*this) throw Stalled();
-  }
+  std::map<std::uint32_t, Retired> retired_;  // by the last generation that used each slot
+  std::optional<ProcessSlot> child_slot_;     // set only during a fork, as is child_pins_
+  InheritedPins child_pins_;
 };
 
 }  // namespace servecore

@@ -1,59 +1,13 @@
 #include "core/shared/process_slot.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <string>
 #include <utility>
 
 namespace servecore {
-namespace {
 
-struct flock one_byte(std::int64_t byte, short type) {
-  struct flock range{};
-  range.l_type = type;
-  range.l_whence = SEEK_SET;
-  range.l_start = byte;
-  range.l_len = 1;
-  return range;
-}
-
-}  // namespace
-
-// Through /proc, because dup() would share the description and the name may have been unlinked.
-ByteLocks::ByteLocks(int segment_fd)
-    : fd_(open(("/proc/self/fd/" + std::to_string(segment_fd)).c_str(), O_RDWR | O_CLOEXEC)) {}
-
-ByteLocks::ByteLocks(ByteLocks&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-
-ByteLocks& ByteLocks::operator=(ByteLocks&& other) noexcept {
-  std::swap(fd_, other.fd_);
-  return *this;
-}
-
-ByteLocks::~ByteLocks() {
-  if (is_open()) close(fd_);
-}
-
-bool ByteLocks::try_lock(std::int64_t byte) const {
-  struct flock range = one_byte(byte, F_WRLCK);
-  return fcntl(fd_, F_OFD_SETLK, &range) == 0;
-}
-
-void ByteLocks::unlock(std::int64_t byte) const {
-  struct flock range = one_byte(byte, F_UNLCK);
-  fcntl(fd_, F_OFD_SETLK, &range);
-}
-
-bool ByteLocks::is_locked_by_other(std::int64_t byte) const {
-  struct flock range = one_byte(byte, F_WRLCK);
-  return fcntl(fd_, F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK;
-}
-
-std::optional<Member> Member::join(int segment_fd) {
+std::optional<ProcessSlot> ProcessSlot::acquire(int segment_fd) {
   ByteLocks locks(segment_fd);
-  for (std::uint32_t number = 0; locks.is_open() && number < kMost; ++number) {
-    if (locks.try_lock(number)) return Member{.locks = std::move(locks), .number = number};
+  for (std::uint32_t number = 0; locks.is_open() && number < kMaxCount; ++number) {
+    if (locks.try_lock(number)) return ProcessSlot{.locks = std::move(locks), .number = number};
   }
   return std::nullopt;
 }

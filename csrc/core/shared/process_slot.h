@@ -1,40 +1,21 @@
-// One process's place among those that share a segment.
+// The number that identifies a process among those that share a store.
 //
-// A member holds a lock on one byte of the segment's file, through an open file description of its
-// own. The kernel drops that lock once every thread of the process has ended, so a member's death
-// is a fact, and never a guess from a timeout or a pid.
+// A process holds slot n by locking byte n of the segment's file. If nobody holds that lock, the
+// process has exited, and the pins recorded under its number can be released.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
+#include "core/shared/byte_locks.h"
+
 namespace servecore {
 
-// A file description that no mapping and no other process refers to, for locks on single bytes.
-class ByteLocks {
- public:
-  ByteLocks() = default;
-  explicit ByteLocks(int segment_fd);  // not open if that fails
-  ByteLocks(ByteLocks&& other) noexcept;
-  ByteLocks& operator=(ByteLocks&& other) noexcept;
-  ~ByteLocks();
+struct ProcessSlot {
+  static constexpr std::int64_t kMaxCount = 4096;
 
-  [[nodiscard]] bool is_open() const { return fd_ >= 0; }
-  [[nodiscard]] bool try_lock(std::int64_t byte) const;
-  void unlock(std::int64_t byte) const;
-
-  // Also true if we cannot tell, since taking a living member for dead would free its views.
-  [[nodiscard]] bool is_locked_by_other(std::int64_t byte) const;
-
- private:
-  int fd_ = -1;
-};
-
-struct Member {
-  static constexpr std::int64_t kMost = 4096;
-
-  // Takes the first free number. Returns nullopt if there is none.
-  static std::optional<Member> join(int segment_fd);
+  // Takes the lowest free number. Returns nullopt if none is free, or the file cannot be opened.
+  static std::optional<ProcessSlot> acquire(int segment_fd);
 
   ByteLocks locks;
   std::uint32_t number;

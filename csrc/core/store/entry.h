@@ -1,13 +1,13 @@
-// One cached answer, as it lies in its block:
+// The layout of one cached response in its block of the heap:
 //
 //   | Entry | request | head | padding | body |
 //   ^ 64-byte aligned                  ^ 64-byte aligned
 //
 // `request` is what a lookup compares byte for byte, and may be empty. `head` and `body` are the
 // encoded response, which the store does not interpret. These three and their sizes never change
-// once the entry is published, so whoever pins it may read them without the lock.
+// once the entry is published, so the holder of a pin may read them without the lock.
 //
-// In a store with an arena, an entry may also own one block of that.
+// In a store with a device arena, an entry may also own one block of the arena.
 #pragma once
 
 #include <cstdint>
@@ -26,21 +26,21 @@ struct Links {
 };
 
 struct Entry {
-  Tag tag;  // the allocator's
+  Tag tag;  // belongs to the allocator
 
   // Guarded by the store's lock.
   Digest digest;
   Links by_recency;
   Ref next_in_bucket;
   std::uint32_t pins;
-  std::uint64_t expires_ns;  // zero: never
+  std::uint64_t expires_ns;  // zero if it never expires
   std::uint32_t used_at;     // the store's tick at the last use; it wraps, so compare ages
   std::uint16_t model_slot;
-  bool listed;  // in the index and both lists; otherwise only its pins keep it
+  bool listed;  // in the index and both lists; if not, it lives only while pinned
   Links by_model;
   Epoch epoch;
   Scope scope;
-  float cost_ns;  // what computing the response took
+  float cost_ns;  // how long the response took to compute
 
   std::uint64_t request_size;
   std::uint32_t head_size;

@@ -1,8 +1,9 @@
-// Remembers when each name was last invalidated, in fixed space.
+// Records the epoch at which each name (a model, version or function) was last invalidated, in a
+// set-associative table of fixed size.
 //
-// Epochs come from one counter and are never reused, and a name's epoch never falls. A name that
-// has no place of its own takes the epoch of the last name that its set forgot, which can only
-// invalidate too much. Nothing here locks.
+// Epochs come from one counter and are never reused, and a name's epoch never decreases. When a set
+// is full, it forgets its oldest name. Every name that is not in its set has the epoch of the name
+// that the set forgot last. That can invalidate too much, but never too little. Nothing here locks.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +22,7 @@ using NameId = std::uint32_t;  // a hash: names that collide are invalidated tog
 // The names under which an answer can be invalidated.
 struct Scope {
   NameId model;
-  NameId version;   // of this model
+  NameId version;   // a hash of the model and the version together
   NameId function;  // the memoized function, if any
 };
 
@@ -31,7 +32,7 @@ class Epochs {
     static constexpr std::size_t kWays = 10;
     std::array<NameId, kWays> names;
     std::array<Epoch, kWays> epochs;  // zero marks an unused way
-    Epoch forgotten;
+    Epoch forgotten;                  // the epoch of every name that is not in `names`
   };
 
   explicit Epochs(std::span<Set> sets) : sets_(sets) {}

@@ -1,10 +1,10 @@
-// Finds an entry by its digest. A bucket is one cache line:
+// A hash table from digests to entries. A bucket is one cache line, with 12 ways:
 //
 //   | 12 one-byte marks | overflow chain | 12 Refs |
 //
-// A mark is a few bits of its entry's digest, or zero for an empty way, so a miss, an insert and a
-// removal touch no entry but their own. The table never grows; what does not fit in a bucket is
-// chained through the entries. Nothing here locks.
+// A mark is one byte of its entry's digest, or zero for an empty way. Comparing marks first means
+// that a miss, an insert or a removal rarely touches another entry. The table never grows: entries
+// that do not fit in their bucket are chained from it. Nothing here locks.
 #pragma once
 
 #include <algorithm>

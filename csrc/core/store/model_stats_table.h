@@ -1,5 +1,5 @@
-// A fixed table of models, each with its counters and the list of its entries. Models that do not
-// fit share slot zero. A slot is never given up. Nothing here locks.
+// A fixed-size table with each model's counters and the list of its entries. Models that do not fit
+// share kOverflowSlot. A slot is never freed. Nothing here locks.
 #pragma once
 
 #include <atomic>
@@ -37,16 +37,16 @@ struct Counters {
   }
 };
 
-class Models {
+class ModelStatsTable {
  public:
-  static constexpr std::uint16_t kSharedSlot = 0;
+  static constexpr std::uint16_t kOverflowSlot = 0;
 
   struct alignas(kGranule) Slot {
     Counters counters;
     ListEnds entries;
     NameId name;
     bool taken;
-    // Counted without the lock, when it could not be had.
+    // Misses and rejected puts that were caused by a lock timeout, and so counted without the lock.
     std::atomic<std::uint64_t> stalled_misses;
     std::atomic<std::uint64_t> stalled_puts;
 
@@ -58,7 +58,7 @@ class Models {
     }
   };
 
-  explicit Models(std::span<Slot> slots) : slots_(slots) {}
+  explicit ModelStatsTable(std::span<Slot> slots) : slots_(slots) {}
 
   Slot& operator[](std::uint16_t slot) const { return slots_[slot]; }
   [[nodiscard]] std::span<Slot> all() const { return slots_; }
@@ -66,13 +66,13 @@ class Models {
   // The model's slot, or nullopt if it has not been seen.
   [[nodiscard]] std::optional<std::uint16_t> find(NameId name) const {
     const std::uint16_t slot = probe(name);
-    return slot == kSharedSlot || slots_[slot].taken ? std::optional(slot) : std::nullopt;
+    return slot == kOverflowSlot || slots_[slot].taken ? std::optional(slot) : std::nullopt;
   }
 
-  std::uint16_t claim(NameId name) {
+  std::uint16_t find_or_add(NameId name) {
     const std::uint16_t slot = probe(name);
     slots_[slot].name = name;
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // a kill must not take it for no name
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // if killed here, it is not yet taken
     slots_[slot].taken = true;
     return slot;
   }
@@ -80,7 +80,7 @@ class Models {
  private:
   static constexpr std::size_t kMaxProbes = 64;
 
-  // The slot that has this name, or else the one that it would get.
+  // The slot that has this name, or else the slot that the name would be given.
   [[nodiscard]] std::uint16_t probe(NameId name) const {
     const std::size_t own_slots = slots_.size() - 1;
     std::size_t slot = reduce(name, own_slots);
@@ -88,7 +88,7 @@ class Models {
       slot = slot == own_slots ? 1 : slot + 1;
       if (!slots_[slot].taken || slots_[slot].name == name) return static_cast<std::uint16_t>(slot);
     }
-    return kSharedSlot;
+    return kOverflowSlot;
   }
 
   std::span<Slot> slots_;

@@ -1,5 +1,6 @@
-// Records who holds each pin, so that the pins of a holder that has vanished can be given back,
-// and so that placement can tell which parts of the heap cannot be freed. Nothing here locks.
+// Records who holds each pin. A pin keeps an entry's memory from being reused while it is read or
+// filled. With these records, the pins of a dead process or a lost thread can be released, and
+// eviction can tell which blocks it cannot free. Nothing here locks.
 #pragma once
 
 #include <algorithm>
@@ -14,12 +15,13 @@ namespace servecore {
 
 class PinTable {
  public:
-  // A thread or a member, as an even number, with kLent added for a view that may be kept for ever.
+  // An even number that identifies a thread or a process. kLent is added for a lent pin: one that
+  // backs a borrowed view, which the user may keep indefinitely.
   using Holder = std::uint64_t;
   static constexpr Holder kLent = 1;
 
-  // The holder is written last and cleared first. So whatever instruction a process is killed at,
-  // a record with a holder names an allocated block, whose size is in its tag.
+  // The holder is written last and cleared first. So wherever a process is killed, a record that
+  // has a holder names an allocated block, and that block's tag has its size.
   struct Record {
     Ref entry;  // kNone if the record is unused
     std::uint32_t next_unused;
@@ -37,7 +39,8 @@ class PinTable {
 
   [[nodiscard]] bool full() const { return state_->used == records_.size(); }
 
-  // Views may be kept for ever, so they must leave records for copies to use.
+  // Whether `count` more pins may be lent. Lent pins may never be released, so some records are
+  // reserved for the short-lived pins of gets and puts.
   [[nodiscard]] bool can_lend(std::size_t count = 1) const {
     return state_->used + count + std::max<std::size_t>(64, records_.size() / 8) <= records_.size();
   }
@@ -68,7 +71,8 @@ class PinTable {
     return entry;
   }
 
-  // Derives all else from the holders, after a process died while changing the table.
+  // Recomputes the count and the free list from the holders, after a process died while it was
+  // changing the table.
   void rebuild() {
     state_->used = 0;
     for (std::uint32_t slot = state_->ever_used; slot-- > 0;) {

@@ -8,26 +8,23 @@
 #include "core/base/clock.h"
 
 namespace servecore {
-namespace {
 
-template <class T>
-struct Table {
-  Ref begin;
-  std::size_t count;
+// Where each table lies in the region. The tables scale with the region, so that a small cache is
+// not all bookkeeping. Together they take under 5% of a cache of 1 MiB or more. The index has a way
+// for every 171 bytes, which is less than the smallest entry that holds a tensor.
+struct StoreState::Layout {
+  template <class T>
+  struct Table {
+    Ref begin;
+    std::size_t count;
 
-  [[nodiscard]] Ref end() const {
-    return begin + static_cast<Ref>(granules_for(count * sizeof(T)));
-  }
-  [[nodiscard]] std::span<T> in(Base base) const { return {&base.at<T>(begin), count}; }
-};
+    [[nodiscard]] Ref end() const {
+      return begin + static_cast<Ref>(granules_for(count * sizeof(T)));
+    }
+    [[nodiscard]] std::span<T> in(Base base) const { return {&base.at<T>(begin), count}; }
+  };
 
-}  // namespace
-
-// The tables scale with the region, so that a small cache is not all bookkeeping. Together they
-// take under 5% of a cache of 1 MiB or more. The index has a way for every 171 bytes, which is
-// less than the smallest entry that holds a tensor.
-struct Ledger::Plan {
-  Plan(std::size_t bytes, std::size_t arena_bytes)
+  Layout(std::size_t bytes, std::size_t arena_bytes)
       : epochs{.begin = granules_for(sizeof(Header)),
                .count = std::clamp<std::size_t>(bytes >> 17U, 4, 512)},
         models{.begin = epochs.end(), .count = std::clamp<std::size_t>(bytes >> 14U, 16, 4096)},
@@ -38,7 +35,7 @@ struct Ledger::Plan {
         end(static_cast<Ref>(std::min<std::size_t>(bytes / kGranule, Tag::kInUse))) {}
 
   Table<Epochs::Set> epochs;
-  Table<Models::Slot> models;
+  Table<ModelStatsTable::Slot> models;
   Table<PinTable::Record> pins;
   Table<Index::Bucket> index;
   Table<FreeLists> arena_lists;
@@ -46,11 +43,11 @@ struct Ledger::Plan {
   Ref end;
 };
 
-Ledger::Ledger(const Region& region, std::size_t arena_bytes, bool format)
-    : Ledger(region.base(), Plan(region.size(), arena_bytes)) {
+StoreState::StoreState(const Region& region, std::size_t arena_bytes, bool format)
+    : StoreState(region.base(), Layout(region.size(), arena_bytes)) {
   if (!format) return;
   std::random_device random;
-  header_->origin = std::uniform_int_distribution<std::uint64_t>()(random);
+  header_->store_id = std::uniform_int_distribution<std::uint64_t>()(random);
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   if (region.fd() >= 0) {
@@ -63,37 +60,37 @@ Ledger::Ledger(const Region& region, std::size_t arena_bytes, bool format)
   if (arena_) arena_->reset();
 }
 
-Ledger::Ledger(Base base, const Plan& plan)
+StoreState::StoreState(Base base, const Layout& layout)
     : base_(base),
       header_(&base.at<Header>(0)),
-      epochs_(plan.epochs.in(base)),
-      models_(plan.models.in(base)),
-      pins_(header_->pins, plan.pins.in(base)),
-      index_(base, plan.index.in(base)),
+      epochs_(layout.epochs.in(base)),
+      models_(layout.models.in(base)),
+      pins_(header_->pins, layout.pins.in(base)),
+      index_(base, layout.index.in(base)),
       recency_(base, header_->recency),
-      heap_(header_->free_lists, base, plan.arena_end, plan.end) {
-  for (FreeLists& lists : plan.arena_lists.in(base)) {
-    arena_.emplace(lists, base, plan.arena_lists.end(), plan.arena_end);
+      heap_(header_->free_lists, base, layout.arena_end, layout.end) {
+  for (FreeLists& lists : layout.arena_lists.in(base)) {
+    arena_.emplace(lists, base, layout.arena_lists.end(), layout.arena_end);
   }
 }
 
-std::size_t Ledger::bytes_of(Ref ref) const {
+std::size_t StoreState::bytes_of(Ref ref) const {
   if (!arena_) return heap_.size_of(ref) * kGranule;
   const Ref block = entry(ref).arena_block;
   return block == kNone ? 0 : arena_->size_of(block) * kArenaGranule;
 }
 
-[[gnu::noinline]] Ledger::Holes Ledger::release(Ref ref) {
+[[gnu::noinline]] StoreState::Holes StoreState::release(Ref ref) {
   const Ref block = entry(ref).arena_block;
   return {.in_heap = heap_.release(ref),
           .in_arena = block == kNone ? kNone : arena().release(block)};
 }
 
-[[gnu::noinline]] Epoch Ledger::epoch_of(const Scope& scope) const {
+[[gnu::noinline]] Epoch StoreState::epoch_of(const Scope& scope) const {
   return std::max(header_->cleared_at, epochs_.of(scope));
 }
 
-void Ledger::advance_epoch(std::optional<NameId> name) {
+void StoreState::advance_epoch(std::optional<NameId> name) {
   header_->changing_epochs = true;
   const Epoch epoch = ++header_->latest_epoch;
   if (name) {
@@ -104,11 +101,11 @@ void Ledger::advance_epoch(std::optional<NameId> name) {
   header_->changing_epochs = false;
 }
 
-void Ledger::rebuild() {
+void StoreState::rebuild() {
   if (header_->changing_epochs) advance_epoch(std::nullopt);
   index_.clear();
   header_->recency = {};
-  for (Models::Slot& model : models_.all()) {
+  for (ModelStatsTable::Slot& model : models_.all()) {
     model.entries = {};
     model.counters.entries = model.counters.used_bytes = 0;
   }
@@ -128,7 +125,7 @@ void Ledger::rebuild() {
   header_->pinned_granules = heap_.granules() - heap_.free_granules();
 }
 
-void Ledger::list(Ref ref) {
+void StoreState::list(Ref ref) {
   Entry& added = entry(ref);
   added.listed = true;
   added.used_at = ++header_->tick;
@@ -140,7 +137,7 @@ void Ledger::list(Ref ref) {
   model.used_bytes += bytes_of(ref);
 }
 
-Ledger::Holes Ledger::drop(Ref ref) {
+StoreState::Holes StoreState::drop(Ref ref) {
   Entry& dropped = entry(ref);
   dropped.listed = false;
   index_.remove(ref);
@@ -152,12 +149,14 @@ Ledger::Holes Ledger::drop(Ref ref) {
   return dropped.pins == 0 ? release(ref) : Holes();
 }
 
-[[gnu::noinline]] Ledger::Holes Ledger::evict(Ref ref) {
-  const Entry& victim = entry(ref);
-  Counters& model = counters(victim.model_slot);
-  ++(victim.expires_ns != 0 && victim.expires_ns <= now_ns() ? model.expirations : model.evictions);
+[[gnu::noinline]] StoreState::Holes StoreState::evict(Ref ref) {
+  const Entry& evicted = entry(ref);
+  Counters& model = counters(evicted.model_slot);
+  ++(evicted.expires_ns != 0 && evicted.expires_ns <= now_ns() ? model.expirations
+                                                               : model.evictions);
   const Holes holes = drop(ref);
-  // The next victims are the coldest memory that we have. Fetch what evicting them will touch.
+  // The next entries to be evicted are unlikely to be in the CPU's cache. Prefetch what evicting
+  // them will touch.
   if (const Ref next = least_recent(); next != kNone) {
     index_.prefetch(entry(next).digest);
     const auto* after_next = &base_.at<std::byte>(entry(next).by_recency.newer);

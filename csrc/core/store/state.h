@@ -1,16 +1,16 @@
-// The cache's bookkeeping: which entries exist, where they lie, and in what order they were used.
-// It lays the region out as
+// The store's bookkeeping: which entries exist, where they are, and in what order they were used.
+// It divides the region as follows:
 //
 //   | header | epochs | models | pins | index | arena's tags | heap of entries |
 //
 // Invariants:
 //  - Every allocated block is an Entry that is listed, pinned or both.
-//  - A listed entry is in the index, the recency list and its model's list, and is counted in
-//    its model's `entries` and `used_bytes`. No two listed entries have the same digest.
-//  - An entry's `pins` is the number of records for it in the pin table. A pinned entry's bytes
-//    are never reused.
+//  - A listed entry is in the index, the recency list and its model's list, and is counted in its
+//    model's `entries` and `used_bytes`. No two listed entries have the same digest.
+//  - An entry's `pins` is the number of records for it in the pin table. A pinned entry's bytes are
+//    never reused.
 //
-// Every member function requires the lock, unless it says otherwise.
+// Every member function requires the store's lock, unless it says otherwise.
 #pragma once
 
 #include <pthread.h>
@@ -29,20 +29,21 @@
 
 namespace servecore {
 
-class Ledger {
+class StoreState {
  public:
   static constexpr std::size_t kMinBytes = std::size_t{16} << 10U;
-  static constexpr std::size_t kMaxBytes = std::size_t{256} << 30U;  // what a Ref can reach
+  static constexpr std::size_t kMaxBytes = std::size_t{256} << 30U;  // the range of a Ref
 
-  // Of everything in the region, the codec's format included. Raise it with any change to those.
+  // The version of everything in the region, including the codec's format. Raise it with any change
+  // to those.
   static constexpr int kLayoutVersion = 1;
 
   struct Header {
     pthread_mutex_t mutex;
-    std::uint64_t origin;             // never changes
-    std::atomic<Epoch> latest_epoch;  // written under the lock; may be read without it
-    Epoch cleared_at;
-    std::atomic<bool> changing_epochs;
+    std::uint64_t store_id;             // random, and never changes
+    std::atomic<Epoch> latest_epoch;    // written under the lock; may be read without it
+    Epoch cleared_at;                   // when every name was last invalidated at once
+    std::atomic<bool> changing_epochs;  // tells rebuild() that an invalidation was cut short
     ListEnds recency;
     std::uint32_t tick;  // counts uses of entries
     std::uint32_t pinned_blocks;
@@ -51,9 +52,10 @@ class Ledger {
     FreeLists free_lists;
   };
 
-  // With `format`, the region must be all zeros; without, it must hold a ledger of the same size.
-  // An arena takes an eighth of its size from the region, for its tags.
-  Ledger(const Region& region, std::size_t arena_bytes, bool format);
+  // With `format`, initialises a region that is all zeros. Without it, attaches to a region of the
+  // same size that is already initialised. An arena's tags take one byte of the region for every
+  // eight of the arena.
+  StoreState(const Region& region, std::size_t arena_bytes, bool format);
 
   // Needs no lock.
   [[nodiscard]] bool has_arena() const { return arena_.has_value(); }
@@ -71,7 +73,7 @@ class Ledger {
   [[nodiscard]] Ref& owner_of(Ref arena_block) const {
     return base_.at<ArenaTag>(arena_block).entry;
   }
-  Models& models() { return models_; }
+  ModelStatsTable& models() { return models_; }
 
   [[nodiscard]] Epoch epoch_of(const Scope& scope) const;
 
@@ -91,7 +93,7 @@ class Ledger {
     return pins_.add(ref, holder);
   }
 
-  // Frees the entry if this pin was all that kept it.
+  // Also frees the entry, if it is unlisted and this was its last pin.
   void unpin(std::uint32_t slot) {
     const Ref ref = pins_.remove(slot);
     if (--entry(ref).pins > 0) return;
@@ -100,7 +102,7 @@ class Ledger {
     if (!entry(ref).listed) release(ref);
   }
 
-  // Returns whether any pin's holder matched.
+  // Releases the pins whose holders match. Returns whether there were any.
   template <class Matches>
   bool unpin_if(Matches matches) {
     bool any = false;
@@ -113,42 +115,44 @@ class Ledger {
     return any;
   }
 
-  // Gives a name, or with none every name, a new epoch.
+  // Gives `name` a new epoch. With nullopt, gives every name one.
   void advance_epoch(std::optional<NameId> name);
 
-  // Restores the invariants after a process died at any point while it held the lock, this
-  // function included. It trusts only the pin table, so every entry is dropped, but none that is
-  // pinned moves. Requires: no arena.
+  // Restores the invariants after a process died while it held the lock, even inside this function.
+  // Only the pin table is trusted, so every entry is dropped from the index. Pinned entries keep
+  // their memory. Requires: the store has no arena.
   void rebuild();
 
-  // Makes an entry findable, as the most recently used.
+  // Adds an entry to the index and the lists, as the most recently used.
   void list(Ref ref);
 
-  // What freeing an entry leaves in each heap; kNone if it is still pinned, or had no block there.
+  // The holes that freeing an entry left in each heap. A hole is kNone if the entry is still
+  // pinned, or had no block in that heap.
   struct Holes {
     Ref in_heap = kNone;
     Ref in_arena = kNone;
   };
 
-  // Removes a listed entry.
+  // Removes a listed entry from the index and the lists, and frees it unless it is pinned.
   Holes drop(Ref ref);
 
   // As drop(), and counts an eviction, or an expiration if the entry's time had run out.
   Holes evict(Ref ref);
 
  private:
-  struct Plan;
-  Ledger(Base base, const Plan& plan);
+  struct Layout;
+  StoreState(Base base, const Layout& layout);
 
   Holes release(Ref ref);
 
-  // Of the memory that `size` is about: the arena if there is one.
+  // What the entry counts towards `used_bytes`: its arena block in a store with an arena, and
+  // otherwise its heap block.
   [[nodiscard]] std::size_t bytes_of(Ref ref) const;
 
   Base base_;
   Header* header_;
   Epochs epochs_;
-  Models models_;
+  ModelStatsTable models_;
   PinTable pins_;
   Index index_;
   RecencyList recency_;

@@ -7,18 +7,18 @@ TEST(equal_entries_leave_in_exact_lru_order) {
   Store store(256 * kKiB, test_secret());
   std::list<std::uint64_t> recency;
   std::mt19937 random(4);
-  std::size_t room = 0;
+  std::size_t reservation = 0;
   for (int step = 0; step < 20'000; ++step) {
     const std::uint64_t number = random() % 3000;
     Request request(store, number);
     CHECK(static_cast<bool>(request.get()) == (recency.remove(number) == 1));
     CHECK(request.put(0));
     recency.push_front(number);
-    if (room == 0 && store.stats({}).evictions > 0) room = recency.size() - 1;
-    if (room > 0 && recency.size() > room) recency.pop_back();
+    if (reservation == 0 && store.stats({}).evictions > 0) reservation = recency.size() - 1;
+    if (reservation > 0 && recency.size() > reservation) recency.pop_back();
   }
-  CHECK(room > 1000 && store.stats({}).entries == room);
-  check_ledger(store);
+  CHECK(reservation > 1000 && store.stats({}).entries == reservation);
+  check_invariants(store);
 }
 
 TEST(random_operations_keep_the_invariants_and_the_pinned_bytes) {
@@ -51,7 +51,7 @@ TEST(random_operations_keep_the_invariants_and_the_pinned_bytes) {
       store.sweep(Request::model_of(number));
       CHECK(store.stats(Request::model_of(number)).entries == 0 && !request.put(1));
     }
-    if (step % 100 == 0) check_ledger(store);
+    if (step % 100 == 0) check_invariants(store);
   }
   const Counters counters = store.stats({});
   CHECK(counters.evictions > 100 && counters.rejected > 100 && counters.hits > 100);
@@ -63,29 +63,29 @@ TEST(random_operations_keep_the_invariants_and_the_pinned_bytes) {
 
 TEST(a_put_fits_exactly_when_pins_leave_a_wide_enough_gap) {
   Store store(1024 * kKiB, test_secret());
-  std::vector<Pin> walls;
+  std::vector<Pin> pinned;
   for (std::uint64_t number = 0; number < 200; ++number) {
     Request request(store, number);
     CHECK(request.put((4 * kKiB) - 192));  // 4 KiB with its entry, request and head
-    if (number % 10 == 0 && number != 100) walls.push_back(request.get(true));
+    if (number % 10 == 0 && number != 100) pinned.push_back(request.get(true));
   }
   Request tail(store, 200);
-  CHECK(tail.put((store.ledger().heap().free_granules() * kGranule) - 192));
-  walls.push_back(tail.get(true));
+  CHECK(tail.put((store.state().heap().free_granules() * kGranule) - 192));
+  pinned.push_back(tail.get(true));
 
   const std::size_t gap = (19 * 4 * kKiB) - 192;  // entries 91 to 109
   CHECK(!Request(store, 201).put(gap + 1) && store.stats({}).evictions == 0);
   CHECK(Request(store, 201).put(gap));
-  check_ledger(store);
+  check_invariants(store);
 }
 
 TEST(a_reservation_made_before_an_invalidation_is_not_published) {
   Store store(64 * kKiB, test_secret());
   const Request request(store, 1);
-  Store::Reservation room = store.reserve(request.key, 1, 100);
+  Store::Reservation reservation = store.reserve(request.key, 1, 100);
   store.invalidate(request.key.stamp.scope.version);
   store.sweep(request.key.stamp.scope.model);
-  CHECK(room.pin && !store.publish(request.key, std::move(room.pin), {}));
+  CHECK(reservation.pin && !store.publish(request.key, std::move(reservation.pin), {}));
   CHECK(store.stats({}).used_bytes == 0 && store.stats({}).rejected == 1);
 }
 
@@ -95,7 +95,7 @@ TEST(the_first_of_two_racing_puts_stays) {
   Store::Reservation slow = store.reserve(request.key, 1, 100);
   CHECK(request.put(7) && store.publish(request.key, std::move(slow.pin), {}));
   CHECK(request.get().body().size() == 7);
-  check_ledger(store);
+  check_invariants(store);
 }
 
 TEST(requests_that_share_a_digest_do_not_share_an_answer) {
@@ -106,7 +106,7 @@ TEST(requests_that_share_a_digest_do_not_share_an_answer) {
   CHECK(first.put(10) && !second.get() && !store.erase(second.key));
   CHECK(second.put(10) && second.get() && !first.get());
   CHECK(store.stats({}).hits == 1 && store.stats({}).misses == 2);
-  check_ledger(store);
+  check_invariants(store);
 }
 
 TEST(views_cannot_use_up_the_pins_that_copies_need) {
@@ -122,5 +122,5 @@ TEST(views_cannot_use_up_the_pins_that_copies_need) {
   CHECK(store.find(keys, pins, {}) == 64 && pins[63] && !pins[64]);
   CHECK(!request.get() && !Request(store, 3).put(10));
   store.release(pins);
-  check_ledger(store);
+  check_invariants(store);
 }

@@ -44,8 +44,8 @@ TEST(threads_never_see_a_torn_or_foreign_answer) {
     });
   }
   threads.clear();
-  check_ledger(store);
-  CHECK(store.stats({}).hits > 1000 && store.ledger().header().pinned_blocks == 0);
+  check_invariants(store);
+  CHECK(store.stats({}).hits > 1000 && store.state().header().pinned_blocks == 0);
 }
 
 TEST(a_forked_child_keeps_views_and_drops_other_threads_pins) {
@@ -62,7 +62,7 @@ TEST(a_forked_child_keeps_views_and_drops_other_threads_pins) {
     store.invalidate(std::nullopt);
     store.sweep(std::nullopt);
     CHECK(Request(store, 3).put(200 * kKiB) && Request::is_filled_with(view, request.filler()));
-    check_ledger(store);
+    check_invariants(store);
     _exit(0);
   }
   int status = -1;

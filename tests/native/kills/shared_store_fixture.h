@@ -1,5 +1,6 @@
-// A full shared store, and a survivor that has views and a reservation in it. Every scene is laid
-// out alike, so one can take over the bytes of another.
+// A full shared store, as seen by the process that survives a kill. That process holds two borrowed
+// views and a reservation. Every fixture has the same layout, so one can take a copy of another's
+// bytes.
 #pragma once
 
 #include <linux/futex.h>
@@ -11,17 +12,17 @@
 
 #include "fixtures.h"
 
-class Scene {
+class SharedStoreFixture {
  public:
   static constexpr std::size_t kBytes = 32 * kKiB;
   static constexpr std::uint64_t kEntries = 18;
   static constexpr std::uint64_t kNew = kEntries;  // a request that has no entry
   static constexpr std::uint64_t kViewed = 4;      // the survivor has a view of it
-  static constexpr std::uint64_t kErased = 10;     // and of this, which is no longer listed
+  static constexpr std::uint64_t kErased = 10;     // viewed too, but erased from the index
   static constexpr std::uint64_t kReserved = 100;
 
-  Scene() : store_(kBytes, test_secret(), 0, {.fd = file_.fd}) {
-    // With every set of epochs full, an invalidation has to forget a name.
+  SharedStoreFixture() : store_(kBytes, test_secret(), 0, {.fd = file_.fd}) {
+    // Fill every set of the epoch table, so that each further invalidation must forget a name.
     for (NameId name = 1; name <= 64; ++name) store_.invalidate(name * 0x9E3779B1U);
     for (std::uint64_t number = 0; number < kEntries; ++number) {
       CHECK(requests_.emplace_back(store_, number).put(700 + (number % 5 * 100)));
@@ -31,7 +32,7 @@ class Scene {
       CHECK(views_.back().first.lent());
     }
     CHECK(store_.erase(requests_[kErased].key));
-    store_.invalidate(Request::model_of(2));  // its entries stay, for a sweep to find
+    store_.invalidate(Request::model_of(2));  // leaves stale entries for a sweep
     reservation_ = store_.reserve(reserved_.emplace(store_, kReserved).key, 3, 500).pin;
     CHECK(reservation_);
     std::ranges::fill(reservation_.head(), reserved_->filler());
@@ -46,33 +47,35 @@ class Scene {
     return {store_.region().data(), store_.region().size()};
   }
 
-  // Becomes what the other scene would be if `victim` were killed now. The kernel would drop the
-  // victim's locks on bytes, which this file never had, and mark the mutex if the victim held it.
-  void take_over(const Scene& other, pid_t victim) {
+  // Makes this store what `other` would be if `process` were killed now. The kernel would mark the
+  // mutex if that process held it. It would also drop the process's byte locks, but this fixture's
+  // file never had those.
+  void copy_as_if_killed(const SharedStoreFixture& other, pid_t process) {
     std::ranges::copy(other.bytes(), bytes().begin());
-    int& word = store_.ledger().header().mutex.__data.__lock;
-    if ((word & FUTEX_TID_MASK) == victim) word = FUTEX_OWNER_DIED;
+    int& word = store_.state().header().mutex.__data.__lock;
+    if ((word & FUTEX_TID_MASK) == process) word = FUTEX_OWNER_DIED;
   }
 
   [[nodiscard]] Epoch latest_epoch() const { return store_.latest_epoch(); }
 
-  // Whether the survivor's key from before the victim started still works.
-  bool is_alive(std::uint64_t number) { return store_.is_alive(requests_[number].key.stamp); }
+  // Whether a key that the survivor made before the child started is still valid.
+  bool is_valid(std::uint64_t number) { return store_.is_valid(requests_[number].key.stamp); }
   bool has(std::uint64_t number) { return static_cast<bool>(Request(store_, number).get()); }
 
-  // Uses the scene up.
+  // Checks that the store is consistent and fully usable. This destroys its contents.
   void check_survivor() {
     {
-      const RequiredLock lock(store_.gate());
+      const RequiredLockGuard lock(store_.lock());
     }
     check();
-    for (std::uint64_t number = 0; number <= kNew; ++number) has(number);  // checks what it finds
-    CHECK(!is_alive(2) && !requests_[kErased].get());
+    // Get() checks each hit's bytes.
+    for (std::uint64_t number = 0; number <= kNew; ++number) has(number);
+    CHECK(!is_valid(2) && !requests_[kErased].get());
     for (Request& request : requests_) {
-      if (!store_.is_alive(request.key.stamp)) CHECK(!request.get() && !request.put(1));
+      if (!store_.is_valid(request.key.stamp)) CHECK(!request.get() && !request.put(1));
     }
 
-    const bool admissible = store_.is_alive(reserved_->key.stamp);
+    const bool admissible = store_.is_valid(reserved_->key.stamp);
     CHECK(Request::is_filled_with(reservation_, reserved_->filler()));
     CHECK(store_.publish(reserved_->key, std::move(reservation_), {}) == admissible);
     CHECK(static_cast<bool>(reserved_->get()) == admissible);
@@ -83,10 +86,10 @@ class Scene {
     check();
 
     views_.clear();
-    const std::size_t all = store_.ledger().heap().granules() * kGranule;
+    const std::size_t all = store_.state().heap().granules() * kGranule;
     Request whole(store_, 300);
     CHECK(whole.put(all - Entry::body_offset(whole.key.request.size(), 3)));
-    check_every_pin_can_be_had(whole);
+    check_no_pin_record_is_lost(whole);
     CHECK(store_.evict(2) == 1 && store_.stats({}).used_bytes == 0);
     check();
   }
@@ -95,18 +98,18 @@ class Scene {
   struct File {
     File() { CHECK(fd >= 0 && ftruncate(fd, kBytes) == 0); }
     ~File() { close(fd); }
-    int fd = memfd_create("scene", 0);
+    int fd = memfd_create("store", 0);
   };
 
   void check() {
-    check_ledger(store_);
+    check_invariants(store_);
     for (const auto& [view, filler] : views_) CHECK(Request::is_filled_with(view, filler));
   }
 
-  void check_every_pin_can_be_had(const Request& request) {
+  void check_no_pin_record_is_lost(const Request& request) {
     std::vector<Pin> pins;
     while (Pin pin = store_.find(request.key, {})) pins.push_back(std::move(pin));
-    CHECK(pins.size() == store_.ledger().pins().records().size());
+    CHECK(pins.size() == store_.state().pins().records().size());
     check();
   }
 

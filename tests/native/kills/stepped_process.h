@@ -1,7 +1,7 @@
 // A forked process that runs one instruction at a time.
 //
-// It is stepped with ptrace. Where a sandbox refuses that, x86-64's trap flag does the same: the
-// victim gets a signal after each instruction, and its handler stops the process.
+// It is stepped with ptrace. Where a sandbox refuses that, x86-64's trap flag does the same job:
+// the child gets a signal after each instruction, and its handler stops the process.
 #pragma once
 
 #include <signal.h>
@@ -16,7 +16,7 @@
 
 #include "check.h"
 
-class Victim {
+class SteppedProcess {
  public:
 #ifdef __x86_64__
   static constexpr bool kHasTrapFlag = true;
@@ -36,7 +36,7 @@ class Victim {
 
   // Runs `body` at full speed until it calls trace().
   template <class Body>
-  explicit Victim(Body body) {
+  explicit SteppedProcess(Body body) {
     finished() = false;
     pid_ = fork();
     CHECK(pid_ >= 0);
@@ -48,15 +48,16 @@ class Victim {
     }
     wait_for_stop();
   }
-  Victim(const Victim&) = delete;
+  SteppedProcess(const SteppedProcess&) = delete;
 
-  ~Victim() {
+  ~SteppedProcess() {
     int status = 0;
     CHECK(kill(pid_, SIGKILL) == 0 && waitpid(pid_, &status, 0) == pid_);
     CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
   }
 
-  // For the body: `steps` is what step() goes through. Never returns.
+  // The child's body calls this with the code that step() is to go through. The parent kills the
+  // child before it returns.
   template <class Steps>
   static void trace(Steps steps) {
     std::atomic<bool>& done = finished();
@@ -76,7 +77,7 @@ class Victim {
   [[nodiscard]] pid_t pid() const { return pid_; }
 
  private:
-  // Shared with the victim, of which there is one at a time.
+  // In memory that is shared with the child. Only one child exists at a time.
   static std::atomic<bool>& finished() {
     static void* const page =
         mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

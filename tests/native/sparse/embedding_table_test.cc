@@ -10,8 +10,8 @@ namespace sparse = servecore::sparse;
 
 namespace {
 
-std::vector<sparse::Id> some_ids(std::mt19937_64& random, std::size_t most) {
-  std::vector<sparse::Id> ids(random() % most);
+std::vector<sparse::Id> random_ids(std::mt19937_64& random, std::size_t max_count) {
+  std::vector<sparse::Id> ids(random() % max_count);
   for (sparse::Id& id : ids)
     id = static_cast<sparse::Id>((random() % 20000) << (random() % 2 * 50));
   return ids;
@@ -22,33 +22,33 @@ std::vector<sparse::Id> some_ids(std::mt19937_64& random, std::size_t most) {
 TEST(routing_drops_repeats_and_gives_each_id_one_shard) {
   std::mt19937_64 random(1);
   for (const std::size_t shards : {1, 2, 7}) {
-    std::map<sparse::Id, std::size_t> homes;
-    for (int turn = 0; turn < 30; ++turn) {
-      const auto ids = some_ids(random, turn == 0 ? 1 : 3000);
-      std::vector<std::int64_t> places(ids.size());
-      const sparse::Routing routing = sparse::route(ids, shards, places.data());
+    std::map<sparse::Id, std::size_t> shard_by_id;
+    for (int round = 0; round < 30; ++round) {
+      const auto ids = random_ids(random, round == 0 ? 1 : 3000);
+      std::vector<std::int64_t> inverse(ids.size());
+      const sparse::Routing routing = sparse::route(ids, shards, inverse.data());
       CHECK(routing.distinct.size() == std::set(ids.begin(), ids.end()).size());
       CHECK(routing.bounds.front() == 0 && routing.bounds.at(shards) == routing.distinct.size());
-      for (std::size_t i = 0; i < ids.size(); ++i) CHECK(routing.distinct.at(places[i]) == ids[i]);
+      for (std::size_t i = 0; i < ids.size(); ++i) CHECK(routing.distinct.at(inverse[i]) == ids[i]);
       for (std::size_t shard = 0; shard < shards; ++shard) {
         for (std::size_t i = routing.bounds[shard]; i < routing.bounds[shard + 1]; ++i) {
-          CHECK(homes.try_emplace(routing.distinct[i], shard).first->second == shard);
+          CHECK(shard_by_id.try_emplace(routing.distinct[i], shard).first->second == shard);
         }
       }
     }
   }
 }
 
-// Whole gradients and a rate of one keep the model's sums exact.
+// Integer gradients and a learning rate of one keep the reference map's sums exact.
 TEST(a_table_agrees_with_a_map_as_it_grows) {
   constexpr std::size_t kDim = 5;
   const sparse::Rule rule{sparse::Method::kSgd, 1, 0, 0, 0, 0};
   std::mt19937_64 random(2);
-  sparse::Table table(kDim, 0, 0, 0);
+  sparse::EmbeddingTable table(kDim, 0, 0, 0);
   std::map<sparse::Id, float> model;
-  for (int turn = 0; turn < 60; ++turn) {
+  for (int round = 0; round < 60; ++round) {
     const std::uint64_t before = table.clock();
-    const auto updated = some_ids(random, 1500);
+    const auto updated = random_ids(random, 1500);
     std::vector<float> gradients;
     for (const sparse::Id id : updated) {
       gradients.resize(gradients.size() + kDim, static_cast<float>(random() % 9));
@@ -56,8 +56,8 @@ TEST(a_table_agrees_with_a_map_as_it_grows) {
     }
     table.update(updated, rule, gradients.data());
 
-    const auto read = some_ids(random, 1500);
-    const bool create = turn % 2 == 0;
+    const auto read = random_ids(random, 1500);
+    const bool create = round % 2 == 0;
     std::vector<float> rows(read.size() * kDim);
     table.gather(read, 0, create, rows.data());
     for (std::size_t i = 0; i < rows.size(); ++i) {

@@ -10,7 +10,7 @@ enum Traits : unsigned {
   kPlain = 0,
   kNeedsContext = 1,
   kBreaksCapture = 2,  // prohibited, on any stream, while a graph is captured in the global mode
-  kActsIfFailed = 4,   // a wait or a release, which reports an earlier fault and is still done
+  kActsIfFailed = 4,   // a wait or release: it takes effect even if it reports a failure
   kAllocates = kNeedsContext | kBreaksCapture,
   kReleases = kAllocates | kActsIfFailed,
 };
@@ -127,7 +127,7 @@ Result cuThreadExchangeStreamCaptureMode(int* mode) {
   });
 }
 
-// An image is the name of its architecture.
+// In this fake driver, a module's image is just the name of its architecture.
 Result cuModuleLoadData(Address* module, const char* image) {
   return call(__func__, kAllocates, [&] {
     const int device = contexts.back();
@@ -174,7 +174,7 @@ Result cuMemAlloc(Address* address, std::size_t size) {
   });
 }
 
-// The real one may wait for the device, and does not promise to.
+// The real cuMemFree may wait for the device, but does not promise to. This one does not wait.
 Result cuMemFree(Address address) {
   return call(__func__, kReleases,
               [&] { return count("live device bytes", -state.release(Kind::kDevice, address)); });
@@ -223,8 +223,8 @@ Result cuMemHostGetDevicePointer(Address* on_device, Address host, unsigned flag
   });
 }
 
-// A copy with a pageable end "might be synchronous", so it is deferred like the rest. Only one
-// from host to host is sure to be.
+// CUDA says only that a copy to or from pageable memory "might be synchronous", so such a copy is
+// queued like any other. Only a copy from host to host is guaranteed to be synchronous.
 Result cuMemcpyAsync(Address to, Address from, std::size_t size, Address stream) {
   return call(__func__, kNeedsContext, [&] {
     if (size == 0) return kSuccess;

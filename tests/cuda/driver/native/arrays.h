@@ -1,4 +1,4 @@
-// What the stand-in for CuPy needs: a stream-ordered pool, two kernels and a capsule's destructor.
+// What the fake CuPy needs: a stream-ordered allocator, two kernels and a capsule's destructor.
 #pragma once
 
 #include "state.h"
@@ -9,7 +9,8 @@ extern "C" {
 void* PyCapsule_GetContext(void* capsule);
 void Py_DecRef(void* object);
 
-// A capsule's context owns its record and its array. Ours lend them, and cannot be consumed.
+// A capsule's context is the Python object that keeps its DLPack record and array alive. These
+// capsules only lend the record, and must not be consumed.
 void destroy_capsule(void* capsule) { Py_DecRef(PyCapsule_GetContext(capsule)); }
 
 Address allocate_array(long device, std::size_t size) {

@@ -1,4 +1,4 @@
-// What tests use to watch and steer the driver. Each is described in support/fake_driver.py.
+// Functions with which tests inspect and control the fake driver. fake_driver.py describes each.
 #pragma once
 
 #include "state.h"

@@ -1,10 +1,11 @@
-// A stand-in for the CUDA driver, which lets the copy and fence logic be tested without a GPU.
-// It proves nothing about a GPU: it is our reading of the documentation, and runs no kernel.
+// A fake CUDA driver, which lets the copy and fence logic be tested without a GPU. It proves
+// nothing about a real GPU: it follows our reading of the documentation, and runs no kernel code.
 //
-// Queued work is done only when its stream, or an event after it, is waited for, or when a test
-// says so. A missing fence therefore gives a wrong answer every time.
+// Queued work runs only when its stream, or a later event on it, is waited for, or when a test
+// asks. A missing fence therefore gives a wrong answer every time.
 //
-// It is native, and never calls Python, because its callers hold locks with and without the GIL.
+// It is written in C++, and takes no GIL, because its callers hold locks both with and without the
+// GIL.
 #include "api.h"
 #include "arrays.h"
 #include "controls.h"

@@ -1,6 +1,7 @@
-// What each kernel promises to do, done on the CPU. The kernels' own code is not run.
+// CPU versions of what each kernel is specified to do. The kernels' own code is not run.
 //
-// A launch copies its arguments at once, and reads what they point to only when it runs.
+// As in CUDA, a launch copies its arguments at once, and reads what they point to only when it
+// runs.
 #pragma once
 
 #include <algorithm>
@@ -51,7 +52,7 @@ inline std::function<void()> copy_pieces(int device, std::size_t blocks, void** 
       return state.memory.for_kernel(device, address, size);
     };
     const auto* pieces = static_cast<Piece*>(reach(list, blocks * sizeof(Piece)));
-    // Blocks run in no order. Backwards is the one that a caller is least likely to count on.
+    // CUDA runs blocks in any order. Run them backwards, which a caller is least likely to rely on.
     for (std::size_t block = blocks; block-- > 0;) {
       const auto [to, from, size] = pieces[block];
       require(size <= 256U << 10U, kInvalidValue, "has a piece of over 256 KiB");

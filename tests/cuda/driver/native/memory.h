@@ -1,6 +1,6 @@
-// The address space that devices see.
+// The fake driver's device address space.
 //
-// A device address faults if the CPU touches it, and is never used twice, so work that outlives
+// A device address faults if the CPU touches it. Addresses are never reused, so work that outlives
 // its memory is always caught.
 #pragma once
 
@@ -19,8 +19,8 @@ struct Range {
   Kind kind;
   int device;  // -1 for host memory
   std::size_t size;
-  Address backing;    // where the CPU finds the bytes
-  Address on_device;  // where a kernel does
+  Address backing;    // the bytes' address for the CPU
+  Address on_device;  // their address for a kernel
   std::uint64_t serial = 0;
 };
 
@@ -32,7 +32,7 @@ class Memory {
     return start;
   }
 
-  // Leaves a gap after each range, so that an overrun lands in no other.
+  // Leaves a gap after each range, so that an overrun never reaches the next one.
   Address new_device_address(std::size_t size) {
     const Address address = next_;
     next_ += (size + 1023) / 512 * 512;

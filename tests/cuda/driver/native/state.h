@@ -1,4 +1,4 @@
-// Everything that the test driver knows, under one lock.
+// All the state of the fake driver, under one lock.
 #pragma once
 
 #include <chrono>
@@ -15,6 +15,9 @@
 
 inline constexpr int kDevices = 2;
 
+// As DEADLINE in tests/support/waiting.py: only a hang should reach it.
+inline constexpr std::chrono::seconds kDeadline{60};
+
 // No stream is ordered after any other, as with CU_STREAM_NON_BLOCKING.
 struct Stream {
   struct Work {
@@ -26,7 +29,7 @@ struct Stream {
   std::deque<Work> queue;
   std::uint64_t finished = 0;
   bool capturing = false;
-  bool stalled = false;  // whoever waits for it blocks
+  bool stalled = false;  // waiting for the stream blocks until this is cleared
 
   std::uint64_t end() const { return finished + queue.size(); }
 };
@@ -41,7 +44,7 @@ struct State {
   std::mutex mutex;
   std::condition_variable_any resumed;
   Memory memory;
-  std::map<Address, Stream> streams;  // a device's default stream is under its number
+  std::map<Address, Stream> streams;  // a default stream's key is its device's ordinal
   std::map<Address, Event> events;
   std::map<std::string, long> counts;
   std::map<std::string, long> calls_until_failure;
@@ -49,7 +52,7 @@ struct State {
   Address next_handle = 0x1000;
   long memory_limit = 1L << 30U;
   bool aliases_registered = false;  // gives registered memory a device address of its own
-  int initialized_in = 0;           // a process id
+  int initialized_in = 0;           // the id of the process that called cuInit
 
   State() {
     for (int device = 0; device < kDevices; ++device) streams[device].device = device;
@@ -82,7 +85,7 @@ struct State {
   void finish(Stream& stream, std::uint64_t position) {
     const auto ready = [&] { return !stream.stalled || stream.finished >= position; };
     ++counts["waiters"];
-    if (!resumed.wait_for(mutex, std::chrono::seconds(5), ready)) {
+    if (!resumed.wait_for(mutex, kDeadline, ready)) {
       stream.stalled = false;
       report("a wait", "kept every other thread from running");
     }

@@ -5,9 +5,9 @@
 
 namespace {
 
-std::uint64_t little_endian(const std::byte* place, int bytes) {
+std::uint64_t little_endian(const std::byte* address, int bytes) {
   std::uint64_t value = 0;
-  while (bytes-- > 0) value = (value << 8U) | static_cast<std::uint64_t>(place[bytes]);
+  while (bytes-- > 0) value = (value << 8U) | static_cast<std::uint64_t>(address[bytes]);
   return value;
 }
 

@@ -1,45 +1,15 @@
+#include <sys/mman.h>
+
 #include <random>
 
 #include "fixtures.h"
 
 namespace {
 
-// Tags in a table of their own. There is no heap memory at all, as for a device's arena.
-class DetachedTags {
- public:
-  struct Record {
-    Tag tag;
-    Ref after;
-  };
-  struct Table {
-    std::map<Ref, Record> records{{1, {}}};
-    Ref last_name = 1;
-  };
-
-  explicit DetachedTags(Table& table) : table_(&table) {}
-
-  Tag& operator[](Ref block) const { return table_->records.at(block).tag; }
-  [[nodiscard]] Ref after(Ref block) const { return table_->records.at(block).after; }
-
-  Ref split(Ref block, std::uint32_t /*offset*/) {
-    const Ref rest = ++table_->last_name;
-    table_->records[rest].after = std::exchange(table_->records.at(block).after, rest);
-    return rest;
-  }
-
-  void merge(Ref absorbed) {
-    table_->records.at((*this)[absorbed].before).after = after(absorbed);
-    table_->records.erase(absorbed);
-  }
-
- private:
-  Table* table_;
-};
-
-template <class Tags>
-void churn(Tags tags, std::uint32_t total) {
+// Allocates and releases at random in a heap of `total` granules that starts at granule 1.
+void allocate_at_random(Base base, std::uint32_t total) {
   FreeLists lists{};
-  Allocator heap(lists, tags);
+  Allocator heap(lists, base, total + 1);
   heap.format(1, total);
   std::mt19937 random(1);
   std::map<Ref, std::uint32_t> live;
@@ -60,7 +30,7 @@ void churn(Tags tags, std::uint32_t total) {
       live.erase(victim);
     }
     if (step % 50 != 0) continue;
-    CHECK(check_heap(heap, lists, tags, 1, total).size() == live.size());
+    CHECK(check_heap(heap, lists, base, 1, total).size() == live.size());
     for (const auto& [block, size] : live) CHECK(heap.size_of(block) == size);
   }
   CHECK(refusals > 0);
@@ -73,11 +43,16 @@ void churn(Tags tags, std::uint32_t total) {
 TEST(allocator_keeps_its_invariants_under_random_use) {
   constexpr std::uint32_t kTotal = 50'000;
   const Region region((kTotal + 1) * kGranule);
-  churn(InlineTags(region.base(), kTotal + 1), kTotal);
+  allocate_at_random(region.base(), kTotal);
 }
 
-TEST(allocator_manages_the_largest_heap_without_touching_it) {
-  DetachedTags::Table table;
-  churn(DetachedTags(table), UINT32_MAX - 1);
-  CHECK(table.records.size() == 1);
+// The heap is 256 GiB of address space. Only the pages that hold a tag become resident.
+TEST(allocator_manages_the_largest_heap) {
+  constexpr std::size_t kBytes = StoreState::kMaxBytes;
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) SKIP("this system does not map 256 GiB of address space");
+  madvise(memory, kBytes, MADV_NOHUGEPAGE);
+  allocate_at_random(Base(static_cast<std::byte*>(memory)), UINT32_MAX - 1);
+  munmap(memory, kBytes);
 }

@@ -3,13 +3,14 @@
 #include "core/memory/strided_view.h"
 #include "fixtures.h"
 
-TEST(strided_sources_copy_and_hash_in_logical_order) {
+TEST(strided_views_copy_and_hash_in_logical_order) {
   std::mt19937 random(3);
   std::vector<std::byte> memory(1 << 20);
   for (std::byte& byte : memory) byte = std::byte(random());
   const std::byte* middle = memory.data() + (memory.size() / 2);
   const Secret secret = test_secret();
 
+  int strided = 0;
   for (int round = 0; round < 200; ++round) {
     const std::int64_t item = std::array{1, 2, 3, 4, 8, 16, 5000}[random() % 7];
     std::array<std::int64_t, 3> shape{};
@@ -27,11 +28,13 @@ TEST(strided_sources_copy_and_hash_in_logical_order) {
                                  (i % shape[2] * strides[2]);
       expected.insert(expected.end(), element, element + item);
     }
-    const Source source(middle, item, shape, strides);
-    std::vector<std::byte> copied(source.size());
-    source.copy_to(copied.data());
+    const StridedView view(middle, item, shape, strides);
+    std::vector<std::byte> copied(view.size());
+    view.copy_to(copied.data());
     CHECK(copied == expected);
     const Digest digest = digest_paths().back().whole(copied.data(), copied.size(), secret.data());
-    for (const DigestPath& path : digest_paths()) CHECK(source.digest(path, secret) == digest);
+    for (const DigestPath& path : digest_paths()) CHECK(view.digest(path, secret) == digest);
+    strided += view.contiguous() ? 0 : 1;
   }
+  CHECK(strided > 100);
 }
