@@ -15,9 +15,9 @@ def allow_fork_with_threads():
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
 
 
-@pytest.mark.parametrize("forks", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
 @isolated
-def test_child_of_a_fork_under_load_has_a_whole_working_cache(forks):
+def test_child_of_a_fork_under_load_has_a_whole_working_cache():
     allow_fork_with_threads()
     cache, stop = sc.Cache("8MiB"), threading.Event()
 
@@ -46,7 +46,7 @@ def test_child_of_a_fork_under_load_has_a_whole_working_cache(forks):
     workers = [threading.Thread(target=load, args=(n,), daemon=True) for n in range(3)]
     for worker in workers:
         worker.start()
-    for _ in range(forks):
+    for _ in range(20):
         in_fork(check)
     assert all(worker.is_alive() for worker in workers)
 

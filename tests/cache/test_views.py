@@ -103,6 +103,7 @@ def test_borrowing_falls_back_to_copies_when_pins_run_out(small_cache):
     assert is_lent(399)
 
 
+@pytest.mark.slow
 def test_interpreter_exits_cleanly_with_views_alive(run_python):
     printed = run_python("""
         import numpy as np

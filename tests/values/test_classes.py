@@ -162,6 +162,7 @@ def test_flatten_and_unflatten_may_use_the_cache(cache, put_all):
     assert cache.get(key) == ["before", ("nested", "nested"), "after"]
 
 
+@pytest.mark.slow
 def test_flatten_that_empties_its_parent_cannot_crash_the_encoder(run_python):
     printed = run_python("""
         import numpy as np

@@ -126,6 +126,7 @@ def test_deeper_nesting_is_refused_with_the_limit(submit, wrap, levels):
         submit(nested(levels, wrap))
 
 
+@pytest.mark.slow
 def test_tree_that_expands_without_bound_is_refused(submit):
     with pytest.raises(ValueError, match="values"):
         submit(nested(12, lambda tree: [tree] + [None] * 1000 + [tree] * 30))

@@ -161,6 +161,7 @@ def test_attached_processes_carry_on_with_an_unlinked_segment(name):
         new.get(old.key("before", model="m"))
 
 
+@pytest.mark.slow
 @isolated
 def test_closing_gives_back_descriptors_and_the_process_slot(name):
     cache = sc.Cache(SIZE, shared=name)

@@ -14,7 +14,7 @@ from waiting import DEADLINE
 import servecore as sc
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 @isolated
 def test_worker_shares_the_cache_that_it_is_given(name, method):
     cache = sc.Cache(SIZE, shared=name, ttl=3600, exact=True)

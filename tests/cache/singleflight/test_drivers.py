@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import gc
 import inspect
 import traceback
 
@@ -60,11 +59,9 @@ def test_abandoned_leader_frees_its_key_when_it_is_collected(decorate, threads):
             await waits.pop()
         return xs
 
-    abandoned = [echo([1])]
-    contextvars.copy_context().run(abandoned[0].send, None)
-    abandoned.append(abandoned)
-    del abandoned
-    gc.collect()
+    abandoned = echo([1])
+    contextvars.copy_context().run(abandoned.send, None)
+    del abandoned  # closes the coroutine, in another context than the one it ran in
     assert threads.start(lambda: asyncio.run(echo([1]))).result() == [1]
 
 

@@ -82,7 +82,14 @@ def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, DEADLINE))
 
 
-@pytest.fixture(params=["threads", "tasks", "thread then tasks", "task then threads"])
+@pytest.fixture(
+    params=[
+        pytest.param("threads", marks=pytest.mark.slow),
+        "tasks",
+        "thread then tasks",
+        "task then threads",
+    ]
+)
 def crowd(request, cached, model, threads):
     """Make CROWD identical requests at once, and return what each got or raised."""
     ask, aask = cached(model.compute), cached(model.acompute)

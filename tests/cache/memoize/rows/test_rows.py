@@ -209,6 +209,7 @@ def test_rows_removed_during_the_call_are_still_answered(
     assert seen == [[1, 2], [3]]
 
 
+@pytest.mark.slow
 def test_random_batches_under_eviction_match_the_plain_function(memoized, small_cache, seen):
     def model(ids):
         return np.add.outer(np.array(ids, int), np.arange(200)), ["x" * n for n in ids]

@@ -153,7 +153,7 @@ def test_invalidation_hash_stays_bounded_however_many_names_are_invalidated(flee
 
 
 @pytest.mark.parametrize("earlier", [False, True], ids=["first", "repeated"])
-@pytest.mark.parametrize("method", ["invalidate", "clear"])
+@pytest.mark.parametrize("method", ["invalidate", pytest.param("clear", marks=pytest.mark.slow)])
 def test_server_restored_from_an_older_snapshot_brings_nothing_back(start_fleet, method, earlier):
     fleet = start_fleet()
     cache = fleet.polling_host()

@@ -148,6 +148,7 @@ def test_remote_must_be_a_redis_and_excludes_a_device(fleet):
         sc.Cache("1MiB", device="cuda:0", remote=fleet.remote(), secret=fleet.secret)
 
 
+@pytest.mark.slow
 def test_redis_py_is_needed_only_for_a_remote_tier(run_python):
     printed = run_python("""
         import sys

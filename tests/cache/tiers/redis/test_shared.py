@@ -49,6 +49,7 @@ def test_invalidation_on_its_way_is_not_undone_by_another_workers_fetch(fleet, n
     assert fleet.get(fleet.host(), "x") == "new"
 
 
+@pytest.mark.slow
 def test_workers_never_read_what_one_has_invalidated(fleet, name, threads):
     workers = [fleet.polling_host(shared=name) for _ in range(3)]
     weights, floor, stop = [0], [0], threading.Event()
