@@ -58,11 +58,12 @@ def test_truncated_input_never_gives_another_tree(assert_same, name):
 
 
 @pytest.mark.parametrize("name", TREES)
-def test_damaged_input_raises_or_decodes_within_its_bounds(name):
+@pytest.mark.parametrize("mutations", [400, pytest.param(3000, marks=pytest.mark.slow)])
+def test_damaged_input_raises_or_decodes_within_its_bounds(name, mutations):
     rng = random.Random(name)
     data = _core.encode(TREES[name])
     refused = 0
-    for _ in range(3000):
+    for _ in range(mutations):
         try:
             tree = _core.decode(mutate(data, rng))
         except Exception as error:

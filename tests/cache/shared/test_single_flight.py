@@ -21,13 +21,9 @@ from waiting import eventually
 
 import servecore as sc
 
-ENTRY_POINTS = [
-    "get_or_compute",
-    "aget_or_compute",
-    "memoize",
-    "async memoize",
-    "rows",
-    "async rows",
+ENTRY_POINTS = ["memoize", "async rows"] + [
+    pytest.param(entry_point, marks=pytest.mark.slow)
+    for entry_point in ["get_or_compute", "aget_or_compute", "async memoize", "rows"]
 ]
 each_entry_point = pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 
