@@ -62,7 +62,8 @@ class TouchedRowsMomentum:
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize(
-    ("name", "in_processes"), [*((name, False) for name in OPTIMIZERS), ("Adam", True)]
+    ("name", "in_processes"),
+    [*((name, False) for name in OPTIMIZERS), pytest.param("Adam", True, marks=pytest.mark.slow)],
 )
 def test_two_trainers_and_two_shards_match_pytorch(
     start_job, children, threads, name, in_processes

@@ -1,6 +1,7 @@
 """The steps of a round, taken one at a time."""
 
 import contextlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -107,15 +108,16 @@ def test_a_wait_that_timed_out_loses_nothing(coordinate, connect):
         client.wait_for_strategy(timeout=0.05)
 
 
-def test_more_waiting_clients_than_threads_do_not_block_a_report(coordinate, connect):
-    coordinator = coordinate(clients=131)
-    clients = [connect(coordinator, f"{index}", transport="auto") for index in range(130)]
+def test_more_waiting_clients_than_threads_do_not_block_a_report(coordinate, connect, monkeypatch):
+    monkeypatch.setattr(rpc, "Server", partial(rpc.Server, threads=4))
+    coordinator = coordinate(clients=11)
+    clients = [connect(coordinator, f"{index}", transport="auto") for index in range(10)]
     for client in clients:
         client.report()
         with pytest.raises(rpc.Timeout):  # but its request stays with the coordinator
             client.wait_for_strategy(timeout=0.001)
     assert connect(coordinator, "last").report() == 1
-    assert len(coordinator.collect_reports()) == 131
+    assert len(coordinator.collect_reports()) == 11
 
 
 def test_the_steps_need_no_weights(stack, connect, open_round):

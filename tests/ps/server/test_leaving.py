@@ -180,7 +180,7 @@ def test_a_death_fails_an_exchange(start_job, children, threads):
         waiting.result()
 
 
-@pytest.mark.parametrize("ending", ["shutdown", "SIGTERM"])
+@pytest.mark.parametrize("ending", [pytest.param("shutdown", marks=pytest.mark.slow), "SIGTERM"])
 def test_a_shard_runs_from_the_shell(tmp_path, monkeypatch, ending):
     command = [sys.executable, "-m", "servecore", "ps", "--trainers=1", "--checkpoints", tmp_path]
     command.append(f"--peer-timeout={DEADLINE}")
