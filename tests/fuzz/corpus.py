@@ -1,4 +1,4 @@
-"""Valid encodings of every kind of value and row, for the fuzzer to damage."""
+"""Valid encodings of every kind of value and row. The fuzzer mutates them."""
 
 import collections
 import dataclasses
@@ -75,7 +75,7 @@ def _trees():
 
 
 def _with_device_part(value):
-    """No GPU is needed to make this, or to check its lengths."""
+    """Return an encoding that claims to have data on a GPU. Checking its lengths needs no GPU."""
     return join(b"\x81" + value + struct.pack("<Q", 64), bytes(64))
 
 

@@ -15,7 +15,7 @@ from servecore import _core
 
 EDGES = [0, 1, 2, 31, 32, 33, 63, 64, 65, 127, 128, 255, 1024, 1025]
 EDGES += [2**bits + step for bits in (24, 31, 32, 60, 61, 62, 63, 64) for step in (-1, 0)]
-KINDS = 20  # and a few that no response has
+KINDS = 20  # covers every tag of the encoding, and a few invalid ones
 
 
 def leb128(number):
@@ -23,7 +23,7 @@ def leb128(number):
 
 
 def damage(rng, data, other):
-    """Replace a short stretch, which may be empty, with something that is likely to matter."""
+    """Replace a slice of `data`, possibly empty, with bytes likely to reach an edge case."""
     start = rng.randint(0, len(data) if rng.random() < 0.5 else min(len(data), 24))
     source = rng.randint(0, len(other))
     width, new = rng.choice(
@@ -44,7 +44,7 @@ def damage(rng, data, other):
 
 
 def damage_frame(rng, head, other):
-    """Damage the skeleton that starts a row's head, and keep its stated length true."""
+    """Damage the skeleton at the start of a row's head, and update its length to match."""
     if len(head) < 2 or head[1] > 127:
         return head
     skeleton = damage(rng, head[2 : 2 + head[1]], other)
@@ -52,10 +52,10 @@ def damage_frame(rng, head, other):
 
 
 def read_all(tree):
-    """Encoding visits every byte, where the sanitizers can see it."""
+    """Read every byte of a decoded tree, by encoding it, so that the sanitizers check it."""
     try:
         _core.encode(tree)
-    except TypeError as error:  # such an array is harmless, so decoding does not look into it
+    except TypeError as error:  # Decoding does not check an object array's items. That is safe.
         assert "an object array may hold only" in str(error)
 
 
@@ -80,7 +80,7 @@ class Fuzzer:
         return damage(rng, flat, other) if rng.random() < 0.05 else flat
 
     def exact(self, flat):
-        """Record an input, and return it in an allocation that has not one byte to spare."""
+        """Record an input, and copy it to a buffer of its exact size, so ASan sees overreads."""
         self._last_input.seek(0)
         self._last_input.write(flat)
         self._last_input.truncate()
@@ -98,7 +98,7 @@ class Fuzzer:
         return "values accepted"
 
     def row(self):
-        """The first row lays the output out, and the others must fit it."""
+        """Decode a batch of rows. The first sets the output's layout, which the rest must fit."""
         rng, seed = self._rng, self._rng.choice(self._rows)
         batch = self._arguments.look_up(([0, 1, 2, 0],), {})
         mutant, outcome = self.mutate(seed, self._rows), "rows accepted"

@@ -1,4 +1,4 @@
-"""Runs the fuzzer on an extension that was built with sanitizers. `make fuzz` does both."""
+"""Runs the fuzzer on an extension built with sanitizers. `make fuzz` builds and runs it."""
 
 import argparse
 import collections
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 class ExtensionFinder:
-    """Has servecore import the sanitized extension, whichever other is installed."""
+    """Makes servecore import the sanitized extension instead of the installed one."""
 
     def __init__(self, folder):
         (self._path,) = folder.glob("_core.*.so")

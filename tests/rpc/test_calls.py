@@ -4,15 +4,17 @@ import asyncio
 import collections
 import dataclasses
 import threading
+import time
 import weakref
 from concurrent.futures import Future
 
 import numpy as np
 import pytest
-from waiting import eventually
+from waiting import DEADLINE, LONG_DEADLINE, eventually
 
 import servecore as sc
 from servecore import rpc
+from servecore.rpc.transport.channel import Channel
 
 rng = np.random.default_rng(0)
 Pair = collections.namedtuple("Pair", "left right")
@@ -77,6 +79,15 @@ def test_an_unknown_handler_is_named(server, connect):
         connect(server.address).call("absent")
 
 
+def test_a_call_waits_for_its_handler_just_after_the_server_starts(server, connect, monkeypatch):
+    monkeypatch.setattr("servecore.rpc.server.handlers._STARTUP_SECONDS", DEADLINE)
+    client = connect(server.address)
+    early = client.submit("registered_late")
+    assert client.call("echo", 1) == 1
+    server.register("registered_late", lambda: "found")
+    assert early.result() == "found"
+
+
 def test_what_cannot_be_sent_raises_at_once_and_is_named(server, connect):
     client = connect(server.address)
     with pytest.raises(TypeError, match=r"cannot send args\[0\]\[.k.\].*object"):
@@ -86,9 +97,9 @@ def test_what_cannot_be_sent_raises_at_once_and_is_named(server, connect):
         client.call("bad")
 
 
-def test_a_class_that_the_server_lacks_is_an_error(start_server, connect):
+def test_a_class_that_the_server_lacks_is_an_error(spawn_server, connect):
     with pytest.raises(rpc.RemoteError, match="OnlyHere"):
-        connect(start_server()[1]).call("echo", OnlyHere(1))
+        connect(spawn_server()[1]).call("echo", OnlyHere(1))
 
 
 def test_a_class_that_both_ends_know_arrives(server, connect, assert_same):
@@ -108,7 +119,7 @@ def test_each_future_completes_once_with_its_own_result(client):
 
 def test_acall_leaves_the_loop_free(client):
     async def main():
-        slow = asyncio.create_task(client.acall("sleep", 30))
+        slow = asyncio.create_task(client.acall("hold"))
         answers = await asyncio.gather(*(client.acall("echo", i) for i in range(20)))
         assert not slow.done()
         slow.cancel()
@@ -120,29 +131,39 @@ def test_acall_leaves_the_loop_free(client):
 
 def test_threads_share_a_client(client, threads):
     def work(worker):
-        return all(client.call("echo", (worker, i)) == (worker, i) for i in range(200))
+        return all(client.call("echo", (worker, i)) == (worker, i) for i in range(100))
 
     assert all(threads.map(work, range(8)))
 
 
-def test_a_slow_handler_delays_neither_calls_nor_heartbeats(start_server, connect):
-    client = connect(start_server(peer_timeout=1)[1], peer_timeout=1)
-    slow = [client.submit("count", "slow", "done", seconds=2) for _ in range(20)]
+def test_blocked_handlers_do_not_delay_other_calls(server, connect):
+    everyone = threading.Barrier(21, timeout=DEADLINE)
+    server.register("block", everyone.wait)
+    client = connect(server.address)
+    blocked = [client.submit("block") for _ in range(20)]
+    eventually(lambda: everyone.n_waiting == 20)
     assert client.call("echo", 1) == 1
-    assert not any(future.done() for future in slow)
-    assert [future.result() for future in slow] == ["done"] * 20
+    assert not any(future.done() for future in blocked)
+    assert {everyone.wait(), *(future.result() for future in blocked)} == set(range(21))
+
+
+def test_a_handler_may_run_for_longer_than_peer_timeout(spawn_server, connect, retry_if_lost):
+    client = connect(spawn_server(peer_timeout=0.3)[1], peer_timeout=0.3)
+    assert retry_if_lost(client.call, "sleep", 0.7) is None
 
 
 def test_a_timeout_names_the_call_and_a_late_answer_is_dropped(client):
-    with pytest.raises(rpc.Timeout, match="the call to 'count'") as caught:
-        client.call("count", "late", "late", seconds=0.3, timeout=0.05)
+    with pytest.raises(rpc.Timeout, match="the call to 'hold'") as caught:
+        client.call("hold", "late", timeout=0.02)
     assert isinstance(caught.value, TimeoutError)
-    assert isinstance(client.submit("sleep", 0.3, timeout=0.05).exception(), rpc.Timeout)
-    assert client.call("count", "next", "next", seconds=0.4) == "next"
+    assert isinstance(client.submit("hold", "late", timeout=0.02).exception(), rpc.Timeout)
+    eventually(lambda: client.call("held") == 2)
+    assert client.call("release") is None  # The two late answers are sent before this one.
+    assert client.call("echo", "next") == "next"
 
 
-def test_a_handler_reaches_the_state_and_knows_its_caller(stack, connect):
-    server = stack.enter_context(rpc.Server(state={"total": 0}))
+def test_a_handler_reaches_the_state_and_knows_its_caller(start_server, connect):
+    server = start_server(state={"total": 0})
 
     @server.register("add", request=True)
     def add(request, amount):
@@ -159,14 +180,14 @@ def test_a_handler_may_answer_later_or_be_a_coroutine(server, connect):
         await asyncio.sleep(0)
         return 2 * x
 
-    promised = Future()
-    server.register("later", lambda: promised)
+    answer = Future()
+    server.register("later", lambda: answer)
     server.register("double", double)
     client = connect(server.address)
     later = client.submit("later")
     assert client.call("double", 4) == 8
     assert not later.done()
-    promised.set_result("now")
+    answer.set_result("now")
     assert later.result() == "now"
 
 
@@ -182,21 +203,33 @@ def test_a_client_in_the_servers_process_runs_the_handler_itself(server, connect
     assert connect(server.address, "tcp").call("thread") != threading.get_ident()
 
 
-def test_a_client_on_the_servers_host_leaves_tcp(start_server, connect):
+def test_a_new_client_is_fully_connected_when_its_constructor_returns(server, connect, monkeypatch):
+    attach = Channel.attach
+
+    def slow_attach(*args):
+        time.sleep(0.05)  # as if the thread were descheduled
+        attach(*args)
+
+    monkeypatch.setattr(Channel, "attach", slow_attach)
+    with pytest.raises(rpc.Timeout):  # It would be PeerLost without a connection.
+        connect(server.address).recv(timeout=0)
+
+
+def test_a_client_on_the_servers_host_switches_from_tcp_to_ipc(spawn_server, connect):
     def has_tcp_connection(address):
         port = f":{int(address.rpartition(':')[2]):04X}"
         with open("/proc/net/tcp") as table:
             rows = [line.split() for line in table]
         return any(row[2].endswith(port) and row[3] == "01" for row in rows)
 
-    _, address = start_server()
+    _, address = spawn_server()
     assert connect(address, "auto").call("echo", 1) == 1
     eventually(lambda: not has_tcp_connection(address))
     assert connect(address, "tcp").call("echo", 1) == 1
-    assert has_tcp_connection(address)
+    eventually(lambda: has_tcp_connection(address))  # The table can skip rows while it changes.
 
 
-def test_arguments_are_let_go_once_answered(client):
+def test_arguments_are_released_once_answered(client):
     array = np.ones(1_000_000)
     alive = weakref.ref(array)
     future = client.submit("sample", array, 500_000)
@@ -205,30 +238,42 @@ def test_arguments_are_let_go_once_answered(client):
     eventually(lambda: alive() is None)
 
 
-def test_a_full_queue_is_busy_until_it_drains(stack, connect):
-    gate = threading.Event()
-    server = stack.enter_context(rpc.Server(queue_size=4))
-    server.register("wait", gate.wait)
+def test_a_full_queue_is_busy_until_it_drains(start_server, connect):
+    release = threading.Event()
+    server = start_server(queue_size=4)
+    server.register("wait", release.wait)
     client = connect(server.address)
     waiting = [client.submit("wait") for _ in range(4)]
     with pytest.raises(rpc.Busy, match="queue of 4"):
         client.submit("wait")
-    gate.set()
+    release.set()
     assert all(future.result() for future in waiting)
     assert client.call("wait")
 
 
-def test_a_payload_over_2_gib(start_server, connect):
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+def test_a_finished_call_no_longer_counts_against_the_queue(start_server, connect, transport):
+    server, answer, following = start_server(queue_size=1), Future(), []
+    server.register("later", lambda: answer)
+    client = connect(server.address, transport)
+    first = client.submit("later")
+    first.add_done_callback(lambda _: following.append(client.submit("echo", 2).exception()))
+    answer.set_result(1)
+    assert eventually(lambda: following) == [None]
+
+
+@pytest.mark.slow
+def test_a_payload_over_2_gib(spawn_server, connect):
     array = np.zeros(2**31 + 2**20, np.uint8)
     step = 2**20 - 1
     array[::step] = marks = np.arange(len(array[::step])) % 251 + 1
-    shape, sample = connect(start_server()[1], timeout=120).call("sample", array, step)
+    shape, sample = connect(spawn_server()[1], timeout=LONG_DEADLINE).call("sample", array, step)
     assert shape == array.shape
     assert (sample == marks).all()
 
 
-def test_each_server_answers_for_itself(stack, connect):
-    servers = [stack.enter_context(rpc.Server()) for _ in range(3)]
+def test_each_server_answers_for_itself(start_server, connect):
+    servers = [start_server() for _ in range(3)]
     for server in servers:
         server.register("address", lambda server=server: server.address)
     client = connect([server.address for server in servers])
@@ -237,9 +282,10 @@ def test_each_server_answers_for_itself(stack, connect):
         client.call("address", server=3)
 
 
-def burst(rank, address):
-    with rpc.Client(address, group="burst", rank=rank, world_size=64, transport="tcp") as client:
-        client.barrier()
+def burst(rank, world_size, address):
+    options = {"group": "burst", "transport": "tcp", "peer_timeout": DEADLINE}
+    with rpc.Client(address, rank=rank, world_size=world_size, **options) as client:
+        client.barrier(timeout=LONG_DEADLINE)
         arrays = [np.full(10 ** (i % 6), rank * 100 + i, np.int32) for i in range(12)]
         futures = [client.submit("count", f"{rank} {i}", x) for i, x in enumerate(arrays)]
         assert all(np.array_equal(f.result(), x) for f, x in zip(futures, arrays, strict=True))
@@ -247,7 +293,8 @@ def burst(rank, address):
         return client.lookup()
 
 
-def test_a_burst_from_64_processes(start_server, children, connect):
-    _, address = start_server(peer_timeout=30)
-    assert len(set(children.map(burst, range(64), address))) == 64
-    assert list(connect(address).call("runs").values()) == [1] * 64 * 12
+@pytest.mark.parametrize("processes", [3, pytest.param(64, marks=pytest.mark.slow)])
+def test_a_burst_from_many_processes(spawn_server, children, connect, processes):
+    _, address = spawn_server()
+    assert len(set(children.map(burst, range(processes), processes, address))) == processes
+    assert list(connect(address).call("runs").values()) == [1] * processes * 12

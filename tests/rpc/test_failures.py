@@ -4,21 +4,30 @@ import os
 import random
 import signal
 import threading
+import time
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 from proxy import Proxy, free_address
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 from servecore import rpc
 from servecore.rpc.transport import wire
 
+NEVER = 10 * DEADLINE  # a timeout that a test would fail before reaching
 
-def test_a_client_may_start_before_its_server(start_server, connect):
-    client = connect(address := free_address(), "auto", peer_timeout=0.1)
-    early = client.submit("echo", "early")
-    start_server(address)
+
+def test_a_client_may_start_before_its_server(spawn_server, connect):
+    early = connect(address := free_address(), "auto").submit("echo", "early")
+    spawn_server(address)
     assert early.result() == "early"
+
+
+def test_peer_timeout_does_not_limit_the_wait_for_a_first_connection(connect):
+    early = connect(free_address(), peer_timeout=0.01).submit("echo", "early")
+    with pytest.raises(TimeoutError):
+        early.exception(timeout=0.2)
 
 
 def test_an_absent_server_fails_every_waiter_by_name(connect, threads):
@@ -30,39 +39,42 @@ def test_an_absent_server_fails_every_waiter_by_name(connect, threads):
             wait.result()
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 @pytest.mark.parametrize("transport", ["tcp", "auto"])
-def test_a_dead_server_fails_every_waiter_early(start_server, connect, threads, fate, transport):
-    process, address = start_server()
-    client = connect(address, transport, rank=0, world_size=2, timeout=1000, peer_timeout=0.5)
+def test_a_dead_server_fails_every_waiter_early(
+    spawn_server, connect, threads, retry_if_lost, halt, signal_number, transport
+):
+    process, address = spawn_server()
+    client = connect(address, transport, rank=0, world_size=2, timeout=NEVER, peer_timeout=0.2)
+    retry_if_lost(client.call, "echo", 1)
     waits = [threads.start(wait) for wait in (client.barrier, client.recv)]
-    waits += [threads.start(client.call, "sleep", 1000), client.submit("sleep", 1000)]
-    client.call("echo", 1)
-    process.signal(fate)
+    waits += [threads.start(client.call, "hold"), client.submit("hold")]
+    retry_if_lost(client.call, "echo", 1)
+    halt(process, signal_number)
     for wait in waits:
         with pytest.raises(rpc.PeerLost, match=address):
-            wait.result(50)
+            wait.result(DEADLINE)
 
 
 @pytest.mark.parametrize("transport", ["tcp", "auto"])
 def test_after_a_restart_the_outcome_is_unknown_and_nothing_reruns(
-    start_server, connect, transport
+    spawn_server, connect, transport
 ):
-    process, address = start_server()
+    process, address = spawn_server()
     client = connect(address, transport)
-    running = client.submit("count", "first", seconds=1000)
-    eventually(lambda: client.call("runs"))
+    running = client.submit("hold")
+    eventually(lambda: client.call("held"))
     process.kill()
-    start_server(address)
+    spawn_server(address)
     with pytest.raises(rpc.PeerLost, match=r"restarted.*outcome .* is unknown"):
         running.result()
-    assert client.call("runs") == {}
+    assert client.call("held") == 0
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_cuts_in_mid_message_lose_nothing_and_repeat_nothing(start_server, stack, connect, seed):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+def test_cuts_in_mid_message_lose_nothing_and_repeat_nothing(spawn_server, stack, connect, seed):
     rng = random.Random(seed)
-    _, address = start_server()
+    _, address = spawn_server()
     proxy = stack.enter_context(Proxy(address, lambda is_reply: int(10 ** rng.uniform(2, 7))))
     client = connect(proxy.address)
     sizes = [int(10 ** rng.uniform(0, 6.2)) for _ in range(60)]
@@ -84,10 +96,10 @@ def test_an_answer_given_during_an_outage_arrives_after_it(server, stack, connec
     server.register("wait", lambda: [started.set(), release.wait(), finished.set()][1])
     proxy = stack.enter_context(Proxy(server.address))
     future = connect(proxy.address).submit("wait")
-    assert started.wait(30)
+    assert started.wait(DEADLINE)
     with proxy.outage():
         release.set()
-        assert finished.wait(30)
+        assert finished.wait(DEADLINE)
     assert future.result() is True
 
 
@@ -100,20 +112,32 @@ def test_a_call_that_was_never_sent_stays_unsent(server, stack, connect):
     assert client.call("runs") == {}
 
 
-def test_closing_a_server_finishes_running_calls_and_fails_slow_ones(server, connect):
+def test_closing_a_server_finishes_running_calls_and_rejects_new_ones(server, connect, threads):
+    started, answer = threading.Event(), Future()
+    server.register("later", lambda: started.set() or answer)
     client = connect(server.address)
-    quick, slow = client.submit("count", "a", 1, seconds=0.1), client.submit("count", "b", 2, 30)
-    eventually(lambda: len(client.call("runs")) == 2)
-    server.close(timeout=1)
-    assert quick.result() == 1
+    running = client.submit("later")
+    assert started.wait(DEADLINE)
+    closing = threads.start(server.close, timeout=DEADLINE)
+    assert "is closing" in str(eventually(lambda: client.submit("echo", 1).exception()))
+    answer.set_result(1)
+    assert running.result() == 1
+    closing.result()
+
+
+def test_closing_a_server_fails_the_calls_that_outlast_its_timeout(server, connect):
+    client = connect(server.address)
+    slow = client.submit("hold")
+    eventually(lambda: client.call("held"))
+    server.close(timeout=0.01)
     with pytest.raises(rpc.PeerLost, match="closed"):
-        slow.result(20)
+        slow.result()
 
 
-def test_close_returns_with_sends_pending_and_fails_them(start_server, connect, threads):
-    process, address = start_server()
-    client = connect(address, timeout=1000, peer_timeout=1000)
-    process.signal(signal.SIGSTOP)
+def test_close_returns_with_sends_pending_and_fails_them(spawn_server, connect, threads, halt):
+    process, address = spawn_server()
+    client = connect(address, timeout=NEVER, peer_timeout=NEVER)
+    halt(process, signal.SIGSTOP)
     pending = [client.send(np.zeros(4_000_000)) for _ in range(8)]
     threads.start(client.close, timeout=0.1).result()
     assert all(isinstance(future.exception(0), rpc.PeerLost) for future in pending)
@@ -129,7 +153,10 @@ def test_a_callback_may_call_and_close(server, connect):
         client.close()
         seen.append("closed")
 
-    client.submit("count", "x", 1, seconds=0.05).add_done_callback(finish)
+    client.submit("hold", 1).add_done_callback(finish)
+    other = connect(server.address)
+    eventually(lambda: other.call("held"))
+    other.call("release")
     eventually(lambda: seen == [1, "closed"])
 
 
@@ -172,19 +199,21 @@ def test_a_forked_child_neither_uses_nor_harms_its_parents_sockets(run_python):
     ]
 
 
-def count_leaks():
+def count_resources():
     def use():
         with rpc.Server() as server, rpc.Client(server.address, transport="tcp") as client:
             server.register("echo", lambda x: x)
             client.call("echo", np.ones(100_000))
+        # `close` does not wait for a thread that is still returning from a handler.
+        eventually(lambda: not any("servecore" in thread.name for thread in threading.enumerate()))
         return len(os.listdir("/proc/self/fd")), threading.active_count()
 
-    first = use()
-    return first, [use() for _ in range(5)][-1]
+    # The first use starts a thread of pyzmq's own, which stays.
+    return [use() for _ in range(4)]
 
 
 def test_closing_leaves_no_thread_or_descriptor(children):
-    first, last = children.start(count_leaks).get()
+    first, *_, last = children.start(count_resources).get()
     assert last == first
 
 
@@ -196,9 +225,14 @@ def test_an_interrupt_while_an_answer_is_read_does_not_lose_it(server, connect, 
             raise KeyboardInterrupt
         return unpack(payload)
 
+    def call_again():
+        futures.append(client.submit("slow"))
+        futures[-1].result()
+
+    futures = []
+    server.register("slow", lambda: time.sleep(0.01) or "answer")
     monkeypatch.setattr(wire, "unpack", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        for turn in range(100):  # until this thread is the one that reads
-            (future := client.submit("count", "x", turn, seconds=0.01)).result()
+        eventually(call_again)  # until this thread, not the background one, reads the answer
     monkeypatch.undo()
-    assert future.result(30) == turn
+    assert futures[-1].result(DEADLINE) == "answer"

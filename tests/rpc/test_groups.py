@@ -1,22 +1,20 @@
 """Ranks, groups and barriers."""
 
 import signal
+import threading
+from functools import partial
 
 import pytest
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 from servecore import rpc
+from servecore.rpc.server.sessions import SessionTable
 
 
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_NTASKS"):
         monkeypatch.delenv(name, raising=False)
-
-
-@pytest.fixture
-def server(stack):
-    return stack.enter_context(rpc.Server(peer_timeout=2))
 
 
 @pytest.fixture
@@ -28,7 +26,8 @@ def join(server, connect):
 
 
 def member(address, rank, world_size):
-    with rpc.Client(address, group="job", rank=rank, world_size=world_size) as client:
+    options = {"group": "job", "peer_timeout": DEADLINE}
+    with rpc.Client(address, rank=rank, world_size=world_size, **options) as client:
         client.connect()
         yield
 
@@ -43,17 +42,17 @@ def test_rank_comes_from_the_launcher_unless_it_is_given(server, connect, monkey
         connect(server.address)
 
 
-@pytest.mark.parametrize("place", [{"rank": 2, "world_size": 2}, {"rank": 1}, {"group": ""}])
-def test_a_bad_place_raises(server, place):
-    with pytest.raises(ValueError, match=next(iter(place))):
-        rpc.Client(server.address, **place)
+@pytest.mark.parametrize("options", [{"rank": 2, "world_size": 2}, {"rank": 1}, {"group": ""}])
+def test_a_bad_rank_or_group_raises(server, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        rpc.Client(server.address, **options)
 
 
-def test_context_counts_machines_servers_and_clients(stack, connect):
+def test_context_counts_machines_servers_and_clients(start_server, connect):
     # These addresses are reserved for documentation, and a server never dials its list.
     others = ["tcp://203.0.113.1:1", "tcp://203.0.113.1:2", "tcp://203.0.113.2:1"]
     listed = [*others, "tcp://localhost:1", "tcp://127.0.0.1:0"]
-    server = stack.enter_context(rpc.Server(listed[-1], servers=listed))
+    server = start_server(listed[-1], servers=listed)
     client = connect([server.address], rank=1, world_size=3)
     assert server.context == rpc.Context(
         rank=4, machine=2, servers_per_machine=(2, 1, 2), clients=1
@@ -125,7 +124,7 @@ def test_a_barrier_can_be_reused_at_once(join, threads):
 
 def test_a_barrier_counts_members_and_names_the_missing(join, threads):
     client, _idle, _other = join(1, 4), join(2, 4), join(0, 4, "other")
-    calls = [threads.start(client.barrier, timeout=0.3) for _ in range(4)]
+    calls = [threads.start(client.barrier, timeout=0.05) for _ in range(4)]
     for call in calls:
         with pytest.raises(rpc.Timeout, match="ranks 0, 2, 3 did not come"):
             call.result()
@@ -140,23 +139,27 @@ def test_a_member_that_timed_out_is_no_longer_counted(join, threads):
     threads.map(rpc.Client.barrier, [first, second])
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 def test_a_member_that_dies_fails_the_barrier_until_it_is_replaced(
-    server, children, join, threads, fate
+    start_server, connect, children, threads, retry_if_lost, halt, signal_number
 ):
+    server = start_server(peer_timeout=0.5)
+    join = partial(connect, server.address, group="job", world_size=2)
     child = children.start(member, server.address, 1, 2)
     child.get()
-    waiting = threads.start((survivor := join(0, 2)).barrier, timeout=50)
-    child.signal(fate)
-    with pytest.raises(rpc.PeerLost, match="lost rank 1"):
-        waiting.result()
-    threads.map(rpc.Client.barrier, [survivor, join(1, 2)])
+    waiting = threads.start((survivor := join(rank=0)).barrier)
+    halt(child, signal_number)
+    assert isinstance(waiting.exception(), rpc.PeerLost)
+    # After a stall, that first error may be about the survivor's own connection.
+    eventually(lambda: [member.rank for member in server.clients()] == [0])
+    eventually(lambda: "lost rank 1" in str(threads.start(survivor.barrier).exception()))
+    threads.map(retry_if_lost, [survivor.barrier, join(rank=1).barrier])
 
 
 def test_a_member_that_leaves_shrinks_the_barrier(join, threads):
     stays, leaves = join(0, 2), join(1, 2)
     waiting = threads.start(stays.barrier)
-    leaves.close()
+    leaves.close(timeout=DEADLINE)
     waiting.result()
     stays.barrier()
 
@@ -169,22 +172,53 @@ def test_a_member_that_raises_has_not_left_cleanly(server, join):
         survivor.barrier()
 
 
-def test_a_watcher_hears_of_comings_and_goings_in_order(server, children, join):
-    news = []
-    server.watch(lambda member, presence: news.append((member.rank, presence.value)))
+def test_a_watcher_sees_joins_losses_and_leaves_in_order(
+    server, children, join, report_loss_at_once
+):
+    events = []
+    server.watch(lambda member, presence: events.append((member.rank, presence.value)))
     child = children.start(member, server.address, 1, 2)
     child.get()
     child.kill()
-    eventually(lambda: len(news) == 2)
-    join(0, 2).close()
-    eventually(lambda: len(news) == 4)
-    assert news == [(1, "joined"), (1, "lost"), (0, "joined"), (0, "left")]
+    eventually(lambda: len(events) == 2)
+    join(0, 2).close(timeout=DEADLINE)
+    eventually(lambda: len(events) == 4)
+    assert events == [(1, "joined"), (1, "lost"), (0, "joined"), (0, "left")]
 
 
 def test_a_watcher_may_call_its_own_server_directly(server, connect, join):
-    server.register("echo", lambda x: x)
-    local, news = connect(server.address, "auto"), []
-    server.watch(lambda member, presence: news.append(local.call("echo", member.rank)))
+    local, events = connect(server.address, "auto"), []
+    server.watch(lambda member, presence: events.append(local.call("echo", member.rank)))
     assert join(1, 2).call("echo", 5) == 5
-    assert news == [1]
-    server.close()
+    assert events == [1]
+    server.close()  # Otherwise the watcher would call `local` after it has closed.
+
+
+def test_a_watcher_is_not_told_of_a_join_that_the_client_had_already_seen(
+    server, join, threads, monkeypatch
+):
+    set_presence, resume = SessionTable.set_presence, threading.Event()
+
+    def paused(*args):  # The server has answered the greeting, but not yet recorded the join.
+        resume.wait(DEADLINE)
+        set_presence(*args)
+
+    monkeypatch.setattr(SessionTable, "set_presence", paused)
+    join(0, 2)
+    ranks = []
+    watching = threads.start(server.watch, lambda member, presence: ranks.append(member.rank))
+    threads.settle()
+    resume.set()
+    watching.result()
+    join(1, 2).call("echo", 1)
+    assert ranks == [1]
+
+
+def test_a_watcher_is_not_told_of_events_that_were_queued_before_it(server, join):
+    resume, ranks = threading.Event(), []
+    server.watch(lambda member, presence: resume.wait(DEADLINE))
+    join(0, 2)
+    server.watch(lambda member, presence: ranks.append(member.rank))
+    resume.set()
+    join(1, 2).call("echo", 1)
+    assert ranks == [1]

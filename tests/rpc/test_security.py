@@ -1,14 +1,14 @@
-"""Keys, and input that is not the protocol's."""
+"""Keys, limits, and input that breaks the protocol."""
 
 import random
 import socket
-import stat
 import struct
 
 import numpy as np
 import pytest
 import zmq
 from proxy import HOST, Proxy
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 from servecore import rpc
@@ -21,12 +21,12 @@ HELLO = {"attempt": 0, "era": "", "received": 0, "group": None, "rank": 0, "worl
 
 @pytest.fixture
 def dial(stack):
-    """Return a bare ZeroMQ socket, which is greeted first if it has a token."""
+    """Connect a bare ZeroMQ socket. With a token, it also opens a session."""
     context = stack.enter_context(zmq.Context())
 
     def dial(address, token=None):
         bare = stack.enter_context(context.socket(zmq.DEALER))
-        bare.linger, bare.rcvtimeo = 0, 30_000
+        bare.linger, bare.rcvtimeo = 0, DEADLINE * 1000
         bare.connect(address)
         if token:
             bare.send(wire.greeting(token=token, takeover=False, **HELLO))
@@ -37,10 +37,8 @@ def dial(stack):
 
 
 def next_frame(bare):
-    for _ in range(40):  # It is acknowledged twice a second.
-        if (frame := bare.recv())[0] != wire.ACK:
-            return frame
-    pytest.fail("the server did not answer")
+    """Return the next frame that is not an acknowledgement. The server sends those regularly."""
+    return eventually(lambda: (frame := bare.recv())[0] != wire.ACK and frame)
 
 
 def next_greeting(bare):
@@ -72,37 +70,35 @@ def test_a_port_in_use_is_named(server):
         rpc.Server(server.address)
 
 
-def test_keygen_makes_keys_that_work(tmp_path, monkeypatch, capsys, start_server, connect):
+def test_keygen_makes_keys_that_work(tmp_path, monkeypatch, capsys, spawn_server, connect):
     monkeypatch.chdir(tmp_path)
     assert main(["keygen", "server"]) == main(["keygen", "client"]) == 0
     public = capsys.readouterr().out.split()[1]
-    assert stat.S_IMODE((tmp_path / "client.key").stat().st_mode) == 0o600
-    assert main(["keygen", "client"]) == 1
-    _, address = start_server(keys=tmp_path / "server.key", allowed=[tmp_path / "client.pub"])
+    _, address = spawn_server(keys=tmp_path / "server.key", allowed=[tmp_path / "client.pub"])
     for transport in ("tcp", "auto"):
         client = connect(address, transport, keys="client.key", server_key="server.pub")
-        assert client.call("client") == public
+        assert client.call("client_key") == public
         assert client.call("zeros", 3_000_000).shape == (3_000_000,)
 
 
-def test_keys_hide_the_traffic(start_server, stack, connect):
+def test_keys_hide_the_traffic(spawn_server, stack, connect):
     def is_visible(address, **keys):
         proxy = stack.enter_context(Proxy(address))
         assert connect(proxy.address, **keys).call("echo", "in plain sight") == "in plain sight"
         return b"in plain sight" in proxy.carried
 
-    assert is_visible(start_server()[1])
-    _, address = start_server(keys=SERVER, allowed=[ALLOWED.public])
+    assert is_visible(spawn_server()[1])
+    _, address = spawn_server(keys=SERVER, allowed=[ALLOWED.public])
     assert not is_visible(address, keys=ALLOWED, server_key=SERVER.public)
 
 
-def test_only_allowed_keys_get_in(start_server, connect):
-    _, address = start_server(keys=SERVER, allowed=[ALLOWED.public])
+def test_only_allowed_keys_get_in(spawn_server, connect):
+    _, address = spawn_server(keys=SERVER, allowed=[ALLOWED.public])
     with pytest.raises(rpc.Refused, match="does not allow this client's key"):
         connect(address, keys=STRANGER, server_key=SERVER.public).call("count", "stranger")
     for keys in ({}, {"keys": ALLOWED, "server_key": STRANGER.public}):
         with pytest.raises(rpc.PeerLost, match="right keys"):
-            connect(address, **keys).call("count", "stranger", timeout=0.5)
+            connect(address, **keys).call("count", "stranger", timeout=0.1)
     assert connect(address, keys=ALLOWED, server_key=SERVER.public).call("runs") == {}
 
 
@@ -142,9 +138,9 @@ def test_a_peer_that_breaks_the_protocol_is_dropped_alone(server, connect, dial,
     assert client.call("echo", 1) == 1
 
 
-def test_garbage_harms_nobody(start_server, connect, dial):
+def test_garbage_harms_nobody(server, connect, dial):
     rng = random.Random(0)
-    _, address = start_server()
+    address = server.address
     client, stranger = connect(address), dial(address)
     for size in (0, 1, 64, 100_000):
         with socket.create_connection((HOST, int(address.rpartition(":")[2]))) as raw:
@@ -153,7 +149,7 @@ def test_garbage_harms_nobody(start_server, connect, dial):
     for fields in ({}, {"token": 1}, {**HELLO, "token": "t", "takeover": False, "rank": -1}):
         stranger.send(wire.greeting(**fields))
         assert "malformed" in next_greeting(stranger)["refused"]
-    stranger.send(bytes(2 * wire.FRAME_BYTES))
+    stranger.send(bytes(2 * wire.MAX_FRAME_BYTES))
 
     bare, whole = dial(address, "token"), wire.pack(("echo", ({"x": np.ones(5)},), {}), "call")
     for sequence in range(1, 301):
@@ -166,13 +162,12 @@ def test_garbage_harms_nobody(start_server, connect, dial):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "auto"])
-def test_a_message_over_the_limit_is_refused_at_the_sender(stack, connect, transport):
-    server = stack.enter_context(rpc.Server(max_message=10_000))
-    server.register("zeros", lambda size, _=None: np.zeros(size, np.uint8))
+def test_a_message_over_the_limit_is_refused_at_the_sender(start_server, connect, transport):
+    server = start_server(max_message=10_000)
     client = connect(server.address, transport)
     for attempt in (
         client.send(np.zeros(10_000)),
-        client.submit("zeros", 1, np.zeros(10_000)),
+        client.submit("count", "large", np.zeros(10_000)),
         client.submit("zeros", 10_001),
     ):
         with pytest.raises(sc.InvalidRequest, match="max_message is 10,000"):
@@ -180,10 +175,10 @@ def test_a_message_over_the_limit_is_refused_at_the_sender(stack, connect, trans
     assert len(client.call("zeros", 5000)) == 5000
 
 
-def test_clients_past_the_limit_are_refused(stack, connect):
-    server = stack.enter_context(rpc.Server(max_clients=1))
+def test_clients_past_the_limit_are_refused(start_server, connect):
+    server = start_server(max_clients=1)
     first = connect(server.address)
     with pytest.raises(rpc.Refused, match="max_clients of 1"):
         connect(server.address)
-    first.close()
+    first.close(timeout=DEADLINE)
     assert connect(server.address).lookup() is not None

@@ -1,4 +1,4 @@
-"""The `servecore` command. Each topic imports what it needs only when it runs."""
+"""The `servecore` command. Each subcommand imports its dependencies only when it runs."""
 
 import argparse
 import sys
@@ -12,8 +12,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="servecore")
     parser.add_argument("--version", action="version", version=servecore.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for topic in (serve, cache, ps, keygen):
-        topic.add_to(commands)
+    for subcommand in (serve, cache, ps, keygen):
+        subcommand.add_to(commands)
     args = parser.parse_args(argv)
     try:
         return int(args.run(args))

@@ -1,4 +1,4 @@
-"""`servecore keygen`."""
+"""`servecore keygen`: writes a CURVE key pair for RPC."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Addresses, and whether two ends share a host or a process."""
+"""Parses addresses, and tells whether an address is on this host."""
 
 import contextlib
 import ipaddress
@@ -11,7 +11,7 @@ _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.*-]+):(\d{1,5})", re.ASCII)
 
 
 def split(address: object) -> tuple[str, int]:
-    """Return the host and port. Both are empty for an IPC address."""
+    """Return the host and port, or ("", 0) for an IPC address."""
     if isinstance(address, str):
         if re.fullmatch(r"ipc://[^\0*]+", address):
             return "", 0
@@ -21,6 +21,7 @@ def split(address: object) -> tuple[str, int]:
 
 
 def check_dialable(address: str) -> None:
+    """Raise ValueError for an address that can only be bound, such as one with `*` or port 0."""
     host, port = split(address)
     if host and (not port or "*" in host or not (host[0].isalnum() or ":" in host)):
         raise ValueError(f"{address} cannot be dialled. Use the server's `address`, or its host.")
@@ -46,13 +47,16 @@ def is_this_host(host: str) -> bool:
         return True
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with contextlib.suppress(OSError), socket.socket(family) as probe:
-        probe.bind((host, 0))  # only our own addresses can be bound
+        probe.bind((host, 0))  # succeeds only for one of this host's addresses
         return True
     return False
 
 
 def host_token() -> str:
-    """Return what is equal in two processes that can reach each other's abstract sockets."""
+    """Identify this boot and network namespace, or return "" if they cannot be read.
+
+    Two processes with the same token can reach each other's abstract Unix sockets.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.stat('/proc/self/ns/net').st_ino}"

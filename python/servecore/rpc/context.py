@@ -1,4 +1,4 @@
-"""Where a process stands in its job."""
+"""Ranks, world sizes and machines: how a client or server fits into its job."""
 
 import dataclasses
 import itertools
@@ -15,12 +15,16 @@ _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Context:
-    """Machines are those that run servers, numbered as they first appear in the list of servers."""
+    """Describes the job from the point of view of one client or server.
+
+    Only machines that run a server are counted. They are numbered in the order in which they first
+    appear in the list of servers.
+    """
 
     rank: int
     machine: int | None  # None on a machine that runs no server
     servers_per_machine: tuple[int, ...]
-    clients: int  # to a client, its group's size; to a server, how many it has now
+    clients: int  # on a client, the size of its group; on a server, the clients now present
 
     @property
     def machines(self) -> int:
@@ -32,6 +36,7 @@ class Context:
 
 
 def describe(rank: int, servers: Sequence[str], clients: int) -> Context:
+    """Build a Context. All addresses of this host count as one machine."""
     hosts = [addresses.split(address)[0].lower() for address in servers]
     here = {host for host in set(hosts) if addresses.is_this_host(host)}
     counts = Counter("" if host in here else host for host in hosts)
@@ -44,7 +49,7 @@ def describe(rank: int, servers: Sequence[str], clients: int) -> Context:
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int | None, int | None]:
-    """Fill in what was not given from torchrun's variables, or else from Slurm's."""
+    """Fill in a missing rank or world size from torchrun's variables, or else from Slurm's."""
     for rank_name, size_name in _LAUNCHERS:
         if rank_name in os.environ and size_name in os.environ:
             rank = _read(rank_name) if rank is None else rank
@@ -76,10 +81,13 @@ def _read(name: str) -> int:
         raise ValueError(f"${name} must be an integer, not {os.environ[name]!r}") from None
 
 
-def place_client(
+def resolve_client_rank(
     group: str | None, rank: int | None, world_size: int | None
 ) -> tuple[str | None, int, int]:
-    """A client that has no group and no rank is in a group of its own."""
+    """Return a client's group, rank and world size.
+
+    With no group and no rank, the group is None, which puts the client in a group of its own.
+    """
     if group is not None and (type(group) is not str or not 0 < len(group) <= 256):
         raise ValueError(f"group must be a str of 1 to 256 characters, not {group!r:.300}")
     rank, world_size = find_rank(rank, world_size)
@@ -91,17 +99,17 @@ def place_client(
     return group or "default", rank or 0, world_size
 
 
-def place_server(
+def resolve_server_rank(
     address: str, servers: Sequence[str] | None, rank: int | None
 ) -> tuple[list[str], int]:
-    """Return every server's address, and this one's rank among them."""
+    """Return every server's address, and this server's rank among them."""
     listed = [address] if servers is None else list(servers)
     for each in listed:
         addresses.split(each)
     if rank is None:
         rank = listed.index(address) if listed.count(address) == 1 else find_rank(None, 1)[0]
     if rank is None:
-        raise ValueError(f"{address} is not once in servers=, so say which it is with rank=")
+        raise ValueError(f"{address} must appear exactly once in servers=, or else pass rank=")
     if servers is None and rank != 0:
         raise ValueError(f"a server with rank {rank!r} needs servers=, the addresses of them all")
     check_rank(rank, len(listed))

@@ -1,4 +1,4 @@
-"""What can go wrong between two processes."""
+"""The errors that RPC raises."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ class RemoteError(Error, RuntimeError):
 
 
 class PeerLost(Error, ConnectionError):
-    """The other end, or a member that was needed, is absent, dead or closed."""
+    """The peer, or a group member that a barrier needs, is unreachable, dead or closed."""
 
 
 class Refused(Error, ConnectionRefusedError):
-    """The server will not have this client, or another client has taken its place."""
+    """The server rejected this client, or another client has taken over its group and rank."""
 
 
 class Busy(Error, BlockingIOError):
@@ -30,4 +30,4 @@ class Busy(Error, BlockingIOError):
 
 
 class Timeout(Error, TimeoutError):
-    """The deadline passed while the other end was alive."""
+    """The deadline passed while the peer was still connected."""

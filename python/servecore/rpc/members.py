@@ -8,12 +8,12 @@ import enum
 class Member:
     """A client, as its server knows it."""
 
-    id: int  # of the (group, rank) pair
-    group: str | None  # None if it is in a group of its own
+    id: int  # identifies the (group, rank) pair, so a client that takes over keeps it
+    group: str | None  # None if the client is in a group of its own
     rank: int
     world_size: int
-    key: str | None  # its public key, if the server has keys
-    incarnation: int  # tells it from a client that had its place before
+    key: str | None  # the client's public key, if the server has keys
+    incarnation: int  # differs from that of every earlier client with the same group and rank
 
     def __str__(self) -> str:
         if self.group is None:
@@ -22,6 +22,8 @@ class Member:
 
 
 class Presence(enum.Enum):
-    JOINED = "joined"  # also after LOST, if it comes back
-    LOST = "lost"
-    LEFT = "left"
+    """A change in a client's status, as `Server.watch` reports it."""
+
+    JOINED = "joined"  # also follows LOST when the client reconnects
+    LOST = "lost"  # it died, failed, stayed disconnected or was taken over
+    LEFT = "left"  # it closed cleanly

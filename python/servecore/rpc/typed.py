@@ -1,4 +1,7 @@
-"""Requests as records, each kind with one handler and one type of reply. Not public."""
+"""Typed requests on top of `Client.call`, for `ps` and `fl`. Not public.
+
+Each type of request is a dataclass, with one handler and one type of reply.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,15 +25,16 @@ _SHARED_ERRORS: tuple[type[Exception], ...] = (InvalidRequest, Busy, PeerLost, R
 
 @dataclass_transform(frozen_default=True)
 def record(cls: _Class) -> _Class:
-    """Make a frozen dataclass that can be read from the wire."""
+    """Make `cls` a frozen dataclass, and register it so that it can be decoded from the wire."""
     dataclasses.dataclass(frozen=True)(cls)
     return register_node(cls)
 
 
 class TypedRequest(Generic[_Reply]):
-    """The base of a request. Its parameter is the type of the reply.
+    """The base class of requests. The type parameter is the type of the reply.
 
-    It travels as its fields, which the codec handles without calling Python.
+    A request is sent as a call: its class name is the handler's name, and its fields are the
+    arguments. So the codec needs no Python callback for the request's own class.
     """
 
 
@@ -40,6 +44,8 @@ Ask = TypedRequest  # the former name: write TypedRequest, and delete this once 
 def handle(
     server: Server, kind: type[_Request], handler: Callable[[Member, _Request], object]
 ) -> None:
+    """Register `handler` to answer requests of the type `kind`."""
+
     def run(request: Request, *fields: object) -> object:
         return handler(request.client, kind(*fields))
 
@@ -47,7 +53,11 @@ def handle(
 
 
 class Caller:
-    """Raises a handler's exception as itself, if it is one of ours or of `errors`."""
+    """Sends typed requests through a client.
+
+    If a handler raises an RPC error, InvalidRequest or one of `errors`, the caller gets that type
+    of exception instead of a RemoteError.
+    """
 
     def __init__(self, client: Client, *errors: type[Exception]) -> None:
         self.client = client
@@ -67,7 +77,7 @@ class Caller:
     def submit(
         self, request: TypedRequest[_Reply], server: int = 0, timeout: float | None = None
     ) -> Future[_Reply]:
-        """Start a request, whose outcome `result` gives."""
+        """Start a request. Pass the future to `result` for the reply."""
         return self.client.submit(
             type(request).__name__, *vars(request).values(), server=server, timeout=timeout
         )
@@ -79,5 +89,6 @@ class Caller:
             raise self.restored(error) from None
 
     def restored(self, error: RemoteError) -> Exception:
+        """Return the handler's exception as its original type if that is known, or else `error`."""
         known = self._errors.get(error.type_name)
         return known(error.message) if known else error

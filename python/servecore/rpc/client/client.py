@@ -9,22 +9,26 @@ from typing import Any, Literal, Self
 
 from servecore.errors import InvalidRequest
 from servecore.rpc import addresses, checks, context
-from servecore.rpc.client.io_loop import Driver
-from servecore.rpc.client.session import Link, Settings
+from servecore.rpc.client.io_loop import IoLoop
+from servecore.rpc.client.session import ClientSession, Settings
 from servecore.rpc.errors import PeerLost, Refused, Timeout
 from servecore.rpc.transport import process, wire
 from servecore.rpc.transport.channel import Outgoing
-from servecore.rpc.transport.futures import Blocking, Outcome, Pending
+from servecore.rpc.transport.futures import AnyFuture, BlockingFuture, RpcFuture
 from servecore.rpc.transport.inbox import Inbox, Message
 from servecore.rpc.transport.keys import Keys, PublicKeys, StrPath, as_keys, public_keys
 
 DEFAULT_TIMEOUT = 60.0
-_FIRST_ATTEMPT_SECONDS = 2.0
-_VERDICT_SECONDS = 2.0  # for a server to say who a barrier lacked
+_FIRST_ATTEMPT_SECONDS = 2.0  # the longest that the constructor waits to reach the servers
+_BARRIER_REPLY_SECONDS = 2.0  # after a barrier's timeout, for the server to name missing ranks
 
 
 class Client:
-    """Registers with the servers that are up, and keeps dialling the rest. Threads may share it."""
+    """A client of one or more RPC servers. Threads may share it.
+
+    The constructor registers with the servers that are up. The client keeps dialling the others in
+    the background.
+    """
 
     def __init__(
         self,
@@ -50,7 +54,7 @@ class Client:
         if transport not in ("auto", "tcp"):
             raise ValueError(f"transport must be 'auto' or 'tcp', not {transport!r}")
         server_keys = _server_keys(keys, server_key, len(self._addresses))
-        group, rank, world_size = context.place_client(group, rank, world_size)
+        group, rank, world_size = context.resolve_client_rank(group, rank, world_size)
         self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
         self._settings = settings = Settings(
             group=group,
@@ -58,20 +62,20 @@ class Client:
             world_size=world_size,
             takeover=bool(takeover),
             keys=None if keys is None else as_keys(keys),
-            shortcuts=transport == "auto",
+            prefer_local=transport == "auto",
             peer_timeout=checks.seconds("peer_timeout", peer_timeout),
         )
         self._generation, self._is_closing = process.generation, False
-        self._inbox, self._driver = Inbox(), Driver(self._tick, self._hang_up)
-        self._links = [
-            Link(index, address, server_keys[index], settings, self._driver, self._inbox)
+        self._inbox, self._loop = Inbox(), IoLoop(self._tick, self._disconnect)
+        self._sessions = [
+            ClientSession(index, address, server_keys[index], settings, self._loop, self._inbox)
             for index, address in enumerate(self._addresses)
         ]
         process.clients[self] = partial(self._close, 1.0)
         try:
-            self._driver.use(lambda: self._tick(0))
-            self._driver.start()
-            self._wait_for_links("has_tried", _FIRST_ATTEMPT_SECONDS)
+            self._loop.run_locked(lambda: self._tick(0))
+            self._loop.start()
+            self._wait_for_sessions("first_attempt_done", _FIRST_ATTEMPT_SECONDS)
         except BaseException:
             self._close(1.0, True)
             raise
@@ -105,64 +109,67 @@ class Client:
 
     def connect(self, *, timeout: float | None = None) -> None:
         """Wait until every server has registered this client."""
-        if absent := self._wait_for_links("is_up", self._seconds(timeout)):
-            raise PeerLost(absent.absence())
+        if unreachable := self._wait_for_sessions("is_up", self._seconds(timeout)):
+            raise PeerLost(unreachable.unreachable_message())
 
     def call(
         self, name: str, /, *args: Any, server: int = 0, timeout: float | None = None, **kwargs: Any
     ) -> Any:
         """Run a handler, at most once, and return its result."""
-        may_run_here = timeout is None and self._timeout is None
-        outcome = Blocking()
-        link, item = self._call(outcome, name, args, kwargs, server, timeout, may_run_here)
-        return self._await(outcome, link, item)
+        may_run_inline = timeout is None and self._timeout is None
+        future = BlockingFuture()
+        session, item = self._call(future, name, args, kwargs, server, timeout, may_run_inline)
+        return self._await(future, session, item)
 
     def submit(
         self, name: str, /, *args: Any, server: int = 0, timeout: float | None = None, **kwargs: Any
     ) -> Future[Any]:
         """Start a call. Its tensors may be changed once the future is done."""
-        self._call(future := Pending(self._driver.wait), name, args, kwargs, server, timeout, False)
+        self._call(future := RpcFuture(self._loop.wait), name, args, kwargs, server, timeout, False)
         return future
 
     async def acall(
         self, name: str, /, *args: Any, server: int = 0, timeout: float | None = None, **kwargs: Any
     ) -> Any:
-        link, item = self._call(future := Pending(), name, args, kwargs, server, timeout, False)
+        """Like `call`, for asyncio. Cancelling it stops the wait, but the handler may still run."""
+        session, item = self._call(
+            future := RpcFuture(), name, args, kwargs, server, timeout, False
+        )
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
-            self._driver.use(partial(link.give_up, item))
+            self._loop.run_locked(partial(session.abort, item))
             raise
 
     def send(self, value: Any, *, server: int = 0, timeout: float | None = None) -> Future[None]:
         """Queue a message for a server's `recv`. Its tensors may change once the future is done."""
         packed = wire.pack(value, "value")
-        link, seconds = self._link(server), self._seconds(timeout)
-        future = Pending(self._driver.wait)
-        self._start(future, link, wire.MESSAGE, packed, "a message", seconds)
+        session, seconds = self._session(server), self._seconds(timeout)
+        future = RpcFuture(self._loop.wait)
+        self._start(future, session, wire.MESSAGE, packed, "a message", seconds)
         return future
 
     def recv(self, *, timeout: float | None = None) -> Message:
-        """Return the next message. Raises Timeout, or PeerLost if a server has gone."""
+        """Return the next message. Raises Timeout, or PeerLost if a server is unreachable."""
         process.check_generation(self._generation, "client")
         seconds = self._seconds(timeout, zero=True)
         if message := self._inbox.take(seconds):
             return message
-        if absent := next((link for link in self._links if not link.is_up), None):
-            raise PeerLost(absent.absence())
+        if unreachable := next((session for session in self._sessions if not session.is_up), None):
+            raise PeerLost(unreachable.unreachable_message())
         raise Timeout(f"no message came from {', '.join(self._addresses)} in {seconds:g} s")
 
     def barrier(self, *, server: int = 0, timeout: float | None = None) -> None:
-        """Wait for every member of the group that has not left."""
-        link, seconds = self._link(server), self._seconds(timeout)
-        outcome, limit = Blocking(), seconds + _VERDICT_SECONDS
-        item = self._start(outcome, link, wire.BARRIER, b"", "the barrier", limit)
+        """Wait until every member of the group that has not left has called `barrier`."""
+        session, seconds = self._session(server), self._seconds(timeout)
+        future, limit = BlockingFuture(), seconds + _BARRIER_REPLY_SECONDS
+        item = self._start(future, session, wire.BARRIER, b"", "the barrier", limit)
         try:
-            self._driver.wait(outcome, item.made + seconds)
+            self._loop.wait(future, item.created_at + seconds)
         finally:
-            if not outcome.is_done:
-                self._driver.use(partial(link.withdraw, item))
-        self._await(outcome, link, item)
+            if not future.is_done:
+                self._loop.run_locked(partial(session.withdraw, item))
+        self._await(future, session, item)
 
     def lookup(
         self,
@@ -172,13 +179,16 @@ class Client:
         server: int = 0,
         timeout: float | None = None,
     ) -> int | None:
-        """Return the id that a server gave a (group, rank) pair, by default ours, or else None."""
-        link, seconds = self._link(server), self._seconds(timeout)
+        """Return the id that a server gave a (group, rank) pair, or None if it has no such pair.
+
+        The group and rank default to this client's.
+        """
+        session, seconds = self._session(server), self._seconds(timeout)
         pair = self.group if group is None else group, self.rank if rank is None else rank
-        outcome, packed = Blocking(), wire.pack(pair, "group", "rank")
-        item = self._start(outcome, link, wire.LOOKUP, packed, "a lookup", seconds)
-        found: int | None = self._await(outcome, link, item)
-        return link.id if pair == (None, self.rank) else found
+        future, packed = BlockingFuture(), wire.pack(pair, "group", "rank")
+        item = self._start(future, session, wire.LOOKUP, packed, "a lookup", seconds)
+        found: int | None = self._await(future, session, item)
+        return session.id if pair == (None, self.rank) else found
 
     def close(self, *, timeout: float = 2.0) -> None:
         """Give pending messages up to `timeout` seconds to arrive, and leave the group."""
@@ -187,63 +197,64 @@ class Client:
     def _close(self, timeout: float, has_failed: bool) -> None:
         if self._generation != process.generation:
             return
-        with self._driver.lock:
+        with self._loop.lock:
             if self._is_closing:
                 return
             self._is_closing = True
         deadline = time.monotonic() + timeout
         try:
-            farewells = self._driver.use(
-                lambda: [link.say_goodbye(has_failed) for link in self._links]
+            byes = self._loop.run_locked(
+                lambda: [session.send_bye(has_failed) for session in self._sessions]
             )
-            for link, farewell in zip(self._links, farewells, strict=True):
-                while not farewell.is_done and link.is_worth_waiting_for():
+            for session, bye in zip(self._sessions, byes, strict=True):
+                while not bye.is_done and session.should_wait_on_close():
                     if (now := time.monotonic()) >= deadline:
                         break
-                    self._driver.wait(farewell, min(deadline, now + 0.01))
+                    self._loop.wait(bye, min(deadline, now + 0.01))
         finally:
             process.clients.pop(self, None)
             self._inbox.close(PeerLost("the client is closed"))
-            self._driver.stop(self._abandon)
+            self._loop.stop(self._fail_pending_and_disconnect)
 
-    def _abandon(self) -> None:
-        for link in self._links:
-            link.hang_up()
-            link.fail_all(
-                lambda item: PeerLost(f"the client closed before {item.what} was answered")
+    def _fail_pending_and_disconnect(self) -> None:
+        for session in self._sessions:
+            session.disconnect()
+            session.fail_all(
+                lambda item: PeerLost(f"the client closed before {item.description} was answered")
             )
 
     def _tick(self, now: float) -> None:
-        for link in self._links:
-            link.tick(now)
+        for session in self._sessions:
+            session.tick(now)
 
-    def _hang_up(self) -> None:
-        for link in self._links:
-            link.hang_up()
+    def _disconnect(self) -> None:
+        for session in self._sessions:
+            session.disconnect()
 
-    def _wait_for_links(self, attribute: str, seconds: float) -> Link | None:
-        """Return a link that lacks the attribute at the deadline, if any."""
+    def _wait_for_sessions(self, attribute: str, seconds: float) -> ClientSession | None:
+        """Wait until `attribute` is true of every session, or return one for which it is not."""
         deadline = time.monotonic() + seconds
-        for link in self._links:
-            while self._check(link) and not getattr(link, attribute):
+        for session in self._sessions:
+            while self._check(session) and not getattr(session, attribute):
                 if time.monotonic() >= deadline:
-                    return link
+                    return session
                 time.sleep(0.001)
-            self._check(link)
+            self._check(session)
         return None
 
-    def _check(self, link: Link) -> bool:
+    def _check(self, session: ClientSession) -> bool:
+        """Return True, or raise if the client is closed or the server has refused it."""
         if self._is_closing:
             raise PeerLost("the client is closed")
-        if link.refusal:
-            raise Refused(link.refusal)
+        if session.refusal:
+            raise Refused(session.refusal)
         return True
 
-    def _link(self, server: int) -> Link:
+    def _session(self, server: int) -> ClientSession:
         process.check_generation(self._generation, "client")
-        if not 0 <= server < len(self._links):
-            raise IndexError(f"server must be from 0 to {len(self._links) - 1}, not {server!r}")
-        return self._links[server]
+        if not 0 <= server < len(self._sessions):
+            raise IndexError(f"server must be from 0 to {len(self._sessions) - 1}, not {server!r}")
+        return self._sessions[server]
 
     def _seconds(self, timeout: float | None, *, zero: bool = False) -> float:
         if timeout is None:
@@ -252,70 +263,77 @@ class Client:
 
     def _call(
         self,
-        outcome: Outcome,
+        future: AnyFuture,
         name: str,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         server: int,
         timeout: float | None,
-        may_run_here: bool,
-    ) -> tuple[Link, Outgoing]:
+        may_run_inline: bool,
+    ) -> tuple[ClientSession, Outgoing]:
+        """Start a call: directly if the server is in this process and accepts, else by socket."""
         if type(name) is not str:
             raise TypeError(f"a handler's name is a str, not {type(name).__name__}")
-        link, seconds, what = self._link(server), self._seconds(timeout), f"the call to {name!r}"
+        session, seconds, description = (
+            self._session(server),
+            self._seconds(timeout),
+            f"the call to {name!r}",
+        )
         packed = wire.pack((name, args, kwargs), "name", "args", "kwargs")
-        direct = link.direct
-        if not direct or link.channel.too_large(packed, what):
-            return link, self._start(outcome, link, wire.CALL, packed, what, seconds)
-        item = self._start(outcome, link, wire.CALL, None, what, seconds)
-        if may_run_here:
-            item.deadline = float("inf")  # this thread is not waiting while it runs the handler
-        answer = partial(self._answer_directly, link, item)
-        if not direct(link.token, wire.hand_over(packed), answer, may_run_here):
-            self._driver.use(partial(link.post, item, packed), link.drain)
+        direct = session.direct
+        if not direct or session.channel.too_large(packed, description):
+            return session, self._start(future, session, wire.CALL, packed, description, seconds)
+        item = self._start(future, session, wire.CALL, None, description, seconds)
+        if may_run_inline:
+            item.deadline = float("inf")  # No timeout applies while this thread runs the handler.
+        answer = partial(self._resolve_direct_call, session, item)
+        if not direct(session.token, wire.hand_over(packed), answer, may_run_inline):
+            self._loop.run_locked(partial(session.enqueue, item, packed), session.drain)
         item.deadline = time.monotonic() + seconds
-        return link, item
+        return session, item
 
-    def _answer_directly(self, link: Link, item: Outgoing, kind: int, packed: wire.Packed) -> None:
+    def _resolve_direct_call(
+        self, session: ClientSession, item: Outgoing, kind: int, packed: wire.Packed
+    ) -> None:
         payload = wire.hand_over(packed)
-        with self._driver.lock:
-            link.channel.answer(kind, item.call, payload)
-        self._driver.finish()
+        with self._loop.lock:
+            session.channel.resolve(kind, item.call_id, payload)
+        self._loop.complete_futures()
 
     def _start(
         self,
-        outcome: Outcome,
-        link: Link,
+        future: AnyFuture,
+        session: ClientSession,
         kind: int,
         packed: wire.Packed | None,
-        what: str,
+        description: str,
         seconds: float,
     ) -> Outgoing:
-        """Open a request, and send it if it has a payload."""
+        """Add a pending request, and send it. `packed` is None for a direct call."""
 
         def start() -> Outgoing:
-            if self._is_closing or link.refusal:
-                self._check(link)
-            item = link.channel.watch(kind, outcome, what, seconds)
-            item.payload, item.direct = packed, packed is None
+            if self._is_closing or session.refusal:
+                self._check(session)
+            item = session.channel.begin(kind, future, description, seconds)
+            item.payload, item.is_direct = packed, packed is None
             if packed is not None:
-                link.channel.post(item)
+                session.channel.enqueue(item)
             return item
 
-        item: Outgoing | None = self._driver.use(start, link.drain)
+        item: Outgoing | None = self._loop.run_locked(start, session.drain)
         if item is None:
             raise PeerLost("the client is closed")
         return item
 
-    def _await(self, outcome: Blocking, link: Link, item: Outgoing) -> Any:
+    def _await(self, future: BlockingFuture, session: ClientSession, item: Outgoing) -> Any:
         try:
-            self._driver.wait(outcome, item.deadline)
+            self._loop.wait(future, item.deadline)
         finally:
-            if not outcome.is_done:
-                self._driver.use(partial(link.give_up, item))
-        if not outcome.is_done:  # Another thread has its answer in hand.
-            self._driver.wait(outcome, float("inf"))
-        return outcome.take()
+            if not future.is_done:
+                self._loop.run_locked(partial(session.abort, item))
+        if not future.is_done:  # Another thread is about to complete it.
+            self._loop.wait(future, float("inf"))
+        return future.pop_result()
 
 
 def _server_keys(keys: object, given: PublicKeys | None, servers: int) -> Sequence[str | None]:

@@ -1,7 +1,9 @@
-"""Moves a client's sockets along, on the thread that waits for an answer if there is one.
+"""Reads a client's sockets, if possible on the thread that is waiting for a reply.
 
-Each socket is in two epolls, exclusively. The kernel wakes the first if a caller waits there, and
-otherwise the second, where the background thread waits. So a blocking call changes no threads.
+Each socket is registered with two epoll instances, using EPOLLEXCLUSIVE. One caller at a time waits
+on the foreground instance, and the client's own thread waits on the background instance. The kernel
+wakes the caller if there is one, and otherwise the background thread. So a blocking call reads its
+own reply, and pays for no switch between Python threads.
 """
 
 import os
@@ -13,65 +15,80 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-from servecore.rpc.transport.channel import Later, run_later
-from servecore.rpc.transport.futures import Outcome
+from servecore.rpc.transport.channel import Deferred, run_deferred
+from servecore.rpc.transport.futures import AnyFuture
 from servecore.rpc.transport.sockets import Socket, zmq
 
 _Result = TypeVar("_Result")
 
-TICK = 0.05
-_EDGES = select.EPOLLIN | select.EPOLLET
+_TICK_SECONDS = 0.05
+_EDGE_TRIGGERED = select.EPOLLIN | select.EPOLLET
 
 
-class _Seat:
-    """Where one thread sleeps."""
+class _Poller:
+    """An epoll instance that one thread sleeps on, and that other threads can wake."""
 
     def __init__(self) -> None:
         self.epoll = select.epoll()
-        self._bell = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "rb", 0)  # noqa: SIM115
-        self.epoll.register(self._bell, _EDGES)
+        self._wakeup = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "rb", 0)  # noqa: SIM115
+        self.epoll.register(self._wakeup, _EDGE_TRIGGERED)
 
-    def ring(self) -> None:
-        os.eventfd_write(self._bell.fileno(), 1)
+    def wake(self) -> None:
+        os.eventfd_write(self._wakeup.fileno(), 1)
 
     def close(self) -> None:
         self.epoll.close()
-        self._bell.close()
+        self._wakeup.close()
 
 
-class Driver:
+class IoLoop:
+    """Owns the client's lock, its ZeroMQ context and its background thread.
+
+    `tick` runs periodically. `reset` drops the connections after an interrupt. Both run under the
+    lock.
+    """
+
     def __init__(self, tick: Callable[[float], None], reset: Callable[[], None]) -> None:
         self.lock = threading.Lock()
-        self.later: Later = deque()
+        self.deferred: Deferred = deque()
         self.context = zmq.Context()
         self.is_stopped = False
         self._tick, self._reset = tick, reset
         self._readers: dict[int, Callable[[], bool]] = {}
-        self._front, self._back = _Seat(), _Seat()
-        self._front_lock = threading.Lock()
-        self._awaited: Outcome | None = None  # by the thread in front
+        self._foreground, self._background = _Poller(), _Poller()
+        self._foreground_lock = threading.Lock()
+        self._awaited: AnyFuture | None = None  # what the foreground thread waits for
         self._thread = threading.Thread(target=self._run, name="servecore-rpc-client", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def listen(self, socket: Socket, reader: Callable[[], bool]) -> None:
-        """Requires: the lock, as do `ignore` and `revisit`."""
+    def register(self, socket: Socket, reader: Callable[[], bool]) -> None:
+        """Call `reader` when `socket` may be readable. It returns True if it left data unread.
+
+        Requires: the lock, as do `unregister` and `schedule_read`.
+        """
         self._readers[socket.fileno()] = reader
-        for seat in (self._front, self._back):
-            seat.epoll.register(socket.fileno(), _EDGES | select.EPOLLEXCLUSIVE)
+        for poller in (self._foreground, self._background):
+            poller.epoll.register(socket.fileno(), _EDGE_TRIGGERED | select.EPOLLEXCLUSIVE)
 
-    def ignore(self, socket: Socket) -> None:
+    def unregister(self, socket: Socket) -> None:
         if self._readers.pop(socket.fileno(), None):
-            for seat in (self._front, self._back):
-                seat.epoll.unregister(socket.fileno())
+            for poller in (self._foreground, self._background):
+                poller.epoll.unregister(socket.fileno())
 
-    def revisit(self) -> None:
+    def schedule_read(self) -> None:
         """Have the background thread read every socket."""
-        self._back.ring()
+        self._background.wake()
 
-    def use(self, action: Callable[[], _Result], reader: Callable[[], bool] | None = None) -> Any:
-        """Act under the lock, and then read the socket that was used, or else all of them."""
+    def run_locked(
+        self, action: Callable[[], _Result], reader: Callable[[], bool] | None = None
+    ) -> Any:
+        """Return `action()`, run under the lock, or None if the loop has stopped.
+
+        Using a socket may consume its wake-up, so the sockets are read afterwards: by `reader` if
+        it is given, and otherwise all of them.
+        """
         try:
             with self.lock:
                 if self.is_stopped:
@@ -81,71 +98,81 @@ class Driver:
                     if reader is None:
                         self._read(list(self._readers))
                     elif reader():
-                        self.revisit()
+                        self.schedule_read()
                 except (KeyboardInterrupt, SystemExit):
-                    self._reset()  # a frame may be half sent or half read
+                    self._reset()  # A message may be half sent or half read.
                     raise
             return result
         finally:
-            if self.later:
-                self.finish()
+            if self.deferred:
+                self.complete_futures()
 
-    def finish(self) -> None:
-        """Complete the futures whose outcome is known. Requires: not the lock."""
-        run_later(self.later)
+    def complete_futures(self) -> None:
+        """Complete the futures whose results are ready. Requires: the lock is not held."""
+        run_deferred(self.deferred)
         if (awaited := self._awaited) and awaited.is_done:
             with self.lock:
                 if not self.is_stopped:
-                    self._front.ring()
+                    self._foreground.wake()
 
-    def wait(self, future: Outcome, deadline: float) -> None:
-        """Return when the future is done, or at the deadline."""
+    def wait(self, future: AnyFuture, deadline: float) -> None:
+        """Read the sockets until the future is done or the deadline passes.
+
+        If another caller is already reading them, just wait for the future.
+        """
         while not future.is_done and (left := deadline - time.monotonic()) > 0:
-            if self.is_stopped or not self._front_lock.acquire(blocking=False):
-                future.pause(min(left, TICK))
+            if self.is_stopped or not self._foreground_lock.acquire(blocking=False):
+                future.wait_done(min(left, _TICK_SECONDS))
                 continue
             try:
                 self._awaited = future
                 is_over = future.is_done or self.is_stopped
-                ready = [] if is_over else self._front.epoll.poll(min(left, TICK), 16)
+                ready = [] if is_over else self._foreground.epoll.poll(min(left, _TICK_SECONDS), 16)
             finally:
                 self._awaited = None
-                self._front_lock.release()
+                self._foreground_lock.release()
             if ready:
-                self.use(partial(self._read, [fd for fd, _ in ready]), _nothing)
-            elif threading.current_thread() is self._thread:  # in a callback, so nobody else ticks
-                self.use(lambda: self._tick(time.monotonic()))
+                self.run_locked(partial(self._read, [fd for fd, _ in ready]), _nothing)
+            elif threading.current_thread() is self._thread:
+                # A callback is blocking the background thread, so tick here or no timeout fires.
+                self.run_locked(lambda: self._tick(time.monotonic()))
 
-    def stop(self, hang_up: Callable[[], None]) -> None:
+    def stop(self, disconnect: Callable[[], None]) -> None:
+        """Call `disconnect` under the lock, and then release the thread and the descriptors."""
         with self.lock:
-            hang_up()
+            disconnect()
             self.is_stopped = True
-            self._front.ring()
-            self._back.ring()
-        run_later(self.later)
+            self._foreground.wake()
+            self._background.wake()
+        run_deferred(self.deferred)
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(1)
-        with self._front_lock:
-            self._front.close()
-        self._back.close()
+        with self._foreground_lock:
+            self._foreground.close()
+        self._background.close()
         self.context.term()
 
     def _read(self, descriptors: Iterable[int]) -> None:
         for descriptor in descriptors:
             if (reader := self._readers.get(descriptor)) and reader():
-                self.revisit()
+                self.schedule_read()
 
     def _run(self) -> None:
         due = 0.0
         while not self.is_stopped:
-            ready = [fd for fd, _ in self._back.epoll.poll(TICK)]
+            try:
+                ready = [fd for fd, _ in self._background.epoll.poll(_TICK_SECONDS)]
+            except (ValueError, OSError):
+                if self.is_stopped:  # `stop` gave up waiting for this thread, and closed the epoll.
+                    return
+                raise
             if (now := time.monotonic()) >= due:
-                due = now + TICK
-                self.use(partial(self._tick, now))
+                due = now + _TICK_SECONDS
+                self.run_locked(partial(self._tick, now))
             elif ready and self._readers.keys() >= set(ready):
-                self.use(partial(self._read, ready), _nothing)
+                self.run_locked(partial(self._read, ready), _nothing)
             else:
-                self.use(_nothing)
+                self.run_locked(_nothing)
 
 
 def _nothing() -> bool:

@@ -1,7 +1,7 @@
-"""A client's connection to one server, which it makes again whenever it breaks.
+"""A client's session with one server. It reconnects whenever the connection breaks.
 
-Each connection has a socket of its own, so that nothing queued for one leaks into the next. The
-driver's lock is held around every method but `is_worth_waiting_for`.
+Each connection gets a new socket, so that frames queued for one connection are never sent on the
+next. The caller holds the I/O loop's lock around every method except `should_wait_on_close`.
 """
 
 import dataclasses
@@ -13,16 +13,16 @@ from functools import partial
 from typing import Any
 
 from servecore.rpc import addresses
-from servecore.rpc.client.io_loop import Driver
+from servecore.rpc.client.io_loop import IoLoop
 from servecore.rpc.errors import PeerLost, Refused, Timeout
 from servecore.rpc.transport import process, sockets, wire
 from servecore.rpc.transport.channel import Channel, Outgoing
-from servecore.rpc.transport.futures import Blocking
+from servecore.rpc.transport.futures import BlockingFuture
 from servecore.rpc.transport.inbox import Inbox
 from servecore.rpc.transport.keys import Keys
 from servecore.rpc.transport.sockets import NO_WAIT, Socket, zmq
 
-_QUEUE_SIZE = 1024  # until the server has named its own
+_INITIAL_QUEUE_SIZE = 1024  # until the server's greeting gives its queue_size
 _HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
@@ -34,47 +34,49 @@ class Settings:
     world_size: int
     takeover: bool
     keys: Keys | None
-    shortcuts: bool
+    prefer_local: bool  # use IPC or direct calls if the server is on this host
     peer_timeout: float
 
 
-class Link:
+class ClientSession:
     def __init__(
         self,
         index: int,
         address: str,
         server_key: str | None,
         settings: Settings,
-        driver: Driver,
+        loop: IoLoop,
         inbox: Inbox,
     ) -> None:
         self.address, self.token = address, os.urandom(16).hex()
-        self.channel = Channel(_QUEUE_SIZE, 1 << 62, self._deliver, driver.later)
+        self.channel = Channel(_INITIAL_QUEUE_SIZE, 1 << 62, self._deliver, loop.deferred)
         self.id: int | None = None
-        self.direct: process.Direct | None = None
-        self.refusal = ""
-        self.has_tried = False  # its first attempt has come to an end, good or bad
+        self.direct: process.DirectCall | None = None  # set if the server is in this process
+        self.refusal = ""  # once set, why the server refused this client, which is final
+        self.first_attempt_done = False  # the first attempt to connect succeeded or failed
         self._index, self._server_key, self._settings = index, server_key, settings
-        self._driver, self._inbox = driver, inbox
-        self._pair: tuple[Socket, Socket] | None = None  # a socket and its monitor
-        self._endpoint, self._era, self._hint = address, "", ""
+        self._loop, self._inbox = loop, inbox
+        self._sockets: tuple[Socket, Socket] | None = None  # a socket and its monitor
+        self._endpoint, self._session_id, self._hint = address, "", ""
         self._attempt = 0
-        self._may_redirect = settings.shortcuts
-        self._cut_at: float | None = None  # set while a server that we knew is out of reach
-        self._is_reported = False
+        self._may_redirect = settings.prefer_local
+        self._disconnected_at: float | None = None  # set from losing a connection to the next
+        self._is_loss_reported = False
 
     @property
     def is_up(self) -> bool:
+        """Whether there is a connection on which the server has accepted this client."""
         return self.channel.emit is not None
 
-    def absence(self) -> str:
+    def unreachable_message(self) -> str:
         return f"the server at {self.address} cannot be reached{self._hint}"
 
     def dial(self, endpoint: str = "") -> None:
-        self.hang_up()
+        """Open a new connection and send a greeting. `endpoint` overrides the server's address."""
+        self.disconnect()
         self._endpoint, settings = endpoint or self.address, self._settings
         self._attempt += 1
-        socket = sockets.open_socket(self._driver.context, zmq.DEALER, settings.peer_timeout)
+        socket = sockets.open_socket(self._loop.context, zmq.DEALER, settings.peer_timeout)
         socket.reconnect_ivl, socket.reconnect_ivl_max = 10, 200
         socket.ipv6 = "[" in self._endpoint
         if settings.keys and self._server_key:
@@ -84,121 +86,144 @@ class Link:
         monitor = socket.get_monitor_socket(
             _EVENTS | _HANDSHAKE_FAILED, f"inproc://{self.token}-{self._attempt}"
         )
-        self._pair = socket, monitor
-        self._driver.listen(socket, self.drain)
-        self._driver.listen(monitor, self._read_events)
+        self._sockets = socket, monitor
+        self._loop.register(socket, self.drain)
+        self._loop.register(monitor, self._read_events)
         socket.connect(self._endpoint)
-        near = [addresses.host_token(), addresses.split(self.address)[1]]
+        host_and_port = [addresses.host_token(), addresses.split(self.address)[1]]
         hello = wire.greeting(
             token=self.token,
             attempt=self._attempt,
-            era=self._era,
+            era=self._session_id,
             received=self.channel.received,
             group=settings.group,
             rank=settings.rank,
             world_size=settings.world_size,
             takeover=settings.takeover and self.id is None,
-            near=near if settings.shortcuts else None,
+            near=host_and_port if settings.prefer_local else None,
             redirect=self._may_redirect and not endpoint,
         )
         socket.send(hello, NO_WAIT)
-        self._driver.revisit()
+        self._loop.schedule_read()
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if self.is_up:
-            self._cut_at = time.monotonic()
+            self._disconnected_at = time.monotonic()
         self.channel.detach()
         self.direct = None
-        if pair := self._pair:
-            self._pair = None
+        if pair := self._sockets:
+            self._sockets = None
             for socket in pair:
-                self._driver.ignore(socket)
+                self._loop.unregister(socket)
             pair[0].disable_monitor()
             for socket in pair:
                 socket.close(linger=0)
 
     def drain(self) -> bool:
-        """Read what has arrived. Returns True if there may be more."""
+        """Read what has arrived, up to a limit. Return True if there may be more."""
         try:
-            for _ in range(sockets.FRAMES_A_TURN):
-                if not self._pair or not sockets.is_readable(socket := self._pair[0]):
+            for _ in range(sockets.MAX_READS_PER_DRAIN):
+                if not self._sockets or not sockets.is_readable(socket := self._sockets[0]):
                     return False
                 if not self.channel.emit:
-                    sockets.widen_ipc(first := sockets.read_greeting(socket))
-                    self._greeted(socket, wire.read_greeting(first.buffer))
+                    sockets.enlarge_ipc_buffer(first := sockets.read_greeting(socket))
+                    self._on_greeting(socket, wire.read_greeting(first.buffer))
                 elif (frame := sockets.read_message(socket, self.channel)) is not None:
                     if frame.startswith(wire.MAGIC):
-                        self._greeted(socket, wire.read_greeting(frame))
+                        self._on_greeting(socket, wire.read_greeting(frame))
                     else:
-                        self.channel.take(frame)
-                self.channel.settle()
-        except wire.Violation as violation:
-            self._refuse(f"the server at {self.address} broke the protocol: {violation}")
+                        self.channel.receive_frame(frame)
+                self.channel.acknowledge_if_due()
+        except wire.ProtocolError as error:
+            self._refuse(f"the server at {self.address} broke the protocol: {error}")
         return True
 
     def tick(self, now: float) -> None:
-        if not self._pair and not self.refusal:
+        """Reconnect, acknowledge, fail overdue requests, and report a server that stays away."""
+        if not self._sockets and not self.refusal:
             self.dial()
-        self.channel.settle(lazily=False)
-        patience, cut_at = self._settings.peer_timeout, self._cut_at
-        for item in list(self.channel.open.values()):
-            if item.deadline <= now or (cut_at and now - max(cut_at, item.made) >= patience):
-                self.give_up(item)
-        if cut_at and now - cut_at >= patience and not self._is_reported:
-            self._is_reported = True
-            self._inbox.lose(self._index, self.absence())
+        self.channel.acknowledge_if_due(everything=True)
+        peer_timeout, disconnected_at = self._settings.peer_timeout, self._disconnected_at
+        for item in list(self.channel.pending.values()):
+            if item.deadline <= now or (
+                disconnected_at and now - max(disconnected_at, item.created_at) >= peer_timeout
+            ):
+                self.abort(item)
+        if disconnected_at and now - disconnected_at >= peer_timeout and not self._is_loss_reported:
+            self._is_loss_reported = True
+            self._inbox.mark_lost(self._index, self.unreachable_message())
 
-    def post(self, item: Outgoing, packed: wire.Packed) -> None:
-        if item.call in self.channel.open:
-            item.payload, item.direct = packed, False
-            self.channel.post(item)
+    def enqueue(self, item: Outgoing, packed: wire.Packed) -> None:
+        """Give an item its payload and send it, unless the item has already failed."""
+        if item.call_id in self.channel.pending:
+            item.payload, item.is_direct = packed, False
+            self.channel.enqueue(item)
 
     def withdraw(self, barrier: Outgoing) -> None:
+        """Stop waiting at a barrier. A connected server replies with the ranks that are missing."""
         if barrier.sequence:
-            self.channel.post(Outgoing(wire.WITHDRAW, barrier.call, b""))
+            self.channel.enqueue(Outgoing(wire.WITHDRAW, barrier.call_id, b""))
         if not self.is_up:
-            self.give_up(barrier)
+            self.abort(barrier)
 
-    def say_goodbye(self, has_failed: bool) -> Blocking:
-        """Return what is done when the server has had all that was sent."""
-        farewell = Blocking()
-        item = Outgoing(wire.BYE, 0, None, farewell, "a farewell", time.monotonic(), float("inf"))
-        self.channel.open[item.call] = item
-        self.post(item, b"failed" if has_failed else b"")
-        return farewell
+    def send_bye(self, has_failed: bool) -> BlockingFuture:
+        """Tell the server that this client is closing.
 
-    def is_worth_waiting_for(self) -> bool:
-        with self._driver.lock:
-            has_mail = any(item.kind == wire.MESSAGE for item in self.channel.open.values())
-            is_redialling = self._cut_at is not None and time.monotonic() - self._cut_at < 0.2
+        The future is done once the server has received this and every message before it.
+        """
+        bye = BlockingFuture()
+        item = Outgoing(wire.BYE, 0, None, bye, "the goodbye", time.monotonic(), float("inf"))
+        self.channel.pending[item.call_id] = item
+        self.enqueue(item, b"failed" if has_failed else b"")
+        return bye
+
+    def should_wait_on_close(self) -> bool:
+        """Whether `close` should keep waiting for the server to acknowledge the goodbye."""
+        with self._loop.lock:
+            has_unsent_messages = any(
+                item.kind == wire.MESSAGE for item in self.channel.pending.values()
+            )
+            is_redialling = (
+                self._disconnected_at is not None and time.monotonic() - self._disconnected_at < 0.2
+            )
             return not self.refusal and (
-                self.is_up or has_mail or not self.has_tried or (is_redialling and bool(self._era))
+                self.is_up
+                or has_unsent_messages
+                or not self.first_attempt_done
+                or (is_redialling and bool(self._session_id))
             )
 
-    def give_up(self, item: Outgoing) -> None:
-        if item.call not in self.channel.open:
+    def abort(self, item: Outgoing) -> None:
+        """Fail a pending item: with Timeout if the server is connected, or else with PeerLost."""
+        if item.call_id not in self.channel.pending:
             return
-        waited = f"{time.monotonic() - item.made:.3g} s"
+        waited = f"{time.monotonic() - item.created_at:.3g} s"
         error: Exception
         if self.is_up:
-            error = Timeout(f"the server at {self.address} did not answer {item.what} in {waited}")
-        else:
-            outcome = (
-                "its outcome is unknown" if item.sequence or item.direct else "it was not sent"
+            error = Timeout(
+                f"the server at {self.address} did not answer {item.description} in {waited}"
             )
-            error = PeerLost(f"{self.absence()}. After {waited}, {item.what} failed: {outcome}")
-        is_under_way = item.sequence and isinstance(item.payload, list)
+        else:
+            was_sent = item.sequence or item.is_direct
+            outcome = "its outcome is unknown" if was_sent else "it was not sent"
+            error = PeerLost(
+                f"{self.unreachable_message()}. "
+                f"After {waited}, {item.description} failed: {outcome}"
+            )
+        is_large_and_sent = item.sequence and isinstance(item.payload, list)
         self.channel.fail(item, error)
-        if is_under_way and self.is_up:  # The rest of it would hold up what comes next.
+        if is_large_and_sent and self.is_up:  # Its unsent chunks would delay later messages.
             self.dial()
 
     def fail_all(self, error: Callable[[Outgoing], Exception | None]) -> None:
-        for item in list(self.channel.open.values()):
+        """Fail each pending item for which `error` returns an exception."""
+        for item in list(self.channel.pending.values()):
             if failure := error(item):
                 self.channel.fail(item, failure)
 
     def _read_events(self) -> bool:
-        while (pair := self._pair) and sockets.is_readable(pair[1]):
+        """Handle the events of the socket's monitor: failed attempts and disconnections."""
+        while (pair := self._sockets) and sockets.is_readable(pair[1]):
             event, _ = struct.unpack("=HI", pair[1].recv_multipart()[0])
             if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 self._refuse(f"the server at {self.address} does not allow this client's key")
@@ -206,74 +231,82 @@ class Link:
                 if self.id is None:
                     self._hint = " (a handshake failed: check that both ends have the right keys)"
             elif event == zmq.EVENT_DISCONNECTED:
-                while self._pair is pair and self.drain():  # its last words
+                while self._sockets is pair and self.drain():  # read what arrived before the end
                     pass
-                if self._pair is pair:
-                    self.has_tried = True
-                    self.dial() if self.is_up else self.hang_up()  # or else the next tick dials
-            elif self._endpoint != self.address:
+                if self._sockets is pair:
+                    self.first_attempt_done = True
+                    if self.is_up:
+                        self.dial()
+                    else:
+                        self.disconnect()  # The next tick dials, which paces the retries.
+            elif self._endpoint != self.address:  # The IPC address is unreachable: go back to TCP.
                 self._may_redirect = False
                 self.dial()
             else:
-                self.has_tried = True
+                self.first_attempt_done = True
         return False
 
-    def _greeted(self, socket: Socket, fields: dict[str, Any] | None) -> None:
+    def _on_greeting(self, socket: Socket, fields: dict[str, Any] | None) -> None:
         match fields:
             case {"refused": str(why)}:
                 self._refuse(f"the server at {self.address} refused this client: {why}")
             case {"closed": True}:
                 self._forget_session("closed")
-                self.hang_up()
+                self.disconnect()
             case {"redirect": str(endpoint)} if endpoint.startswith("ipc://@servecore-"):
                 self.dial(endpoint)
             case {
                 "version": wire.VERSION,
-                "era": str(era),
+                "era": str(session_id),
                 "id": int(id),
                 "received": int(received),
                 "queue_size": int(queue_size),
                 "max_message": int(max_message),
-                "near": str(near),
+                "near": str(ipc_address),
             }:
-                if self._era and era != self._era:
-                    self._forget_session("restarted, or gave this client up")
-                elif self._era:
-                    self._inbox.regain(self._index)
-                self._era, self.id, self._hint, self.has_tried = era, id, "", True
-                self._cut_at, self._is_reported = None, False
-                self._may_redirect = self._settings.shortcuts
+                if self._session_id and session_id != self._session_id:
+                    self._forget_session("restarted, or this client's session expired")
+                elif self._session_id:
+                    self._inbox.clear_lost(self._index)
+                self._session_id, self.id, self._hint = session_id, id, ""
+                self._disconnected_at, self._is_loss_reported = None, False
+                self._may_redirect = self._settings.prefer_local
                 self.channel.queue_size, self.channel.max_message = queue_size, max_message
-                self.direct = process.direct.get(near)
+                self.direct = process.direct_servers.get(ipc_address)
                 self.channel.attach(partial(sockets.send_message, socket), received)
+                # Last, because the constructor reads it without the lock, and then returns.
+                self.first_attempt_done = True
             case _:
-                raise wire.Violation("its greeting is malformed")
+                raise wire.ProtocolError("its greeting is malformed")
 
     def _forget_session(self, event: str) -> None:
+        """Start over after the server has dropped the session. Only unsent items survive."""
         what = f"the server at {self.address} {event}"
         self.fail_all(
             lambda item: (
-                PeerLost(f"{what}, so the outcome of {item.what} is unknown")
-                if item.sequence or item.direct
+                PeerLost(f"{what}, so the outcome of {item.description} is unknown")
+                if item.sequence or item.is_direct
                 else None
             )
         )
         if self.is_up:
-            self._cut_at = time.monotonic()
+            self._disconnected_at = time.monotonic()
         self.channel.restart()
-        self._era, self._is_reported = "", True
-        self._inbox.lose(self._index, what)
+        self._session_id, self._is_loss_reported = "", True
+        self._inbox.mark_lost(self._index, what)
 
     def _refuse(self, why: str) -> None:
-        self.refusal, self.has_tried = why, True
-        self.hang_up()
+        self.refusal, self.first_attempt_done = why, True
+        self.disconnect()
         self.fail_all(lambda _: Refused(why))
         self._inbox.close(Refused(why))
 
-    def _deliver(self, kind: int, call: int, payload: wire.Received) -> None:
+    def _deliver(self, kind: int, call_id: int, payload: wire.Received) -> None:
         if kind != wire.MESSAGE:
-            raise wire.Violation(f"a client cannot take a message of kind {kind}")
-        era = self.channel.era
+            raise wire.ProtocolError(f"a client cannot take a message of kind {kind}")
+        marker = self.channel.restart_marker
         self._inbox.add(
-            self._index, payload, lambda: self._driver.use(lambda: self.channel.free(era))
+            self._index,
+            payload,
+            lambda: self._loop.run_locked(lambda: self.channel.return_credit(marker)),
         )

@@ -1,4 +1,4 @@
-"""Runs users' code: handlers, and those who watch clients come and go."""
+"""Runs the user's code: the handlers of calls, and the callbacks given to `Server.watch`."""
 
 import asyncio
 import dataclasses
@@ -10,15 +10,18 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from servecore.rpc.members import Member, Presence
 from servecore.rpc.transport import wire
 from servecore.rpc.transport.futures import in_background
 from servecore.rpc.transport.process import Respond
 
-# A server serves once it is entered, which is just before its handlers are registered.
-_START_UP_SECONDS = 1.0
+Watcher: TypeAlias = Callable[[Member, Presence], object]
+
+# `with Server()` starts serving before the block registers its handlers. So for this long after the
+# start, a call to an unknown name waits for the handler instead of failing.
+_STARTUP_SECONDS = 1.0
 _log = logging.getLogger("servecore.rpc")
 
 
@@ -33,13 +36,13 @@ class Request:
 class Handlers:
     def __init__(self, state: Any) -> None:
         self.state = state
-        self.started = 0.0
-        self.watchers: list[Callable[[Member, Presence], object]] = []
-        self.news: deque[tuple[Member, Presence]] = deque()
+        self.started = 0.0  # when the server started, or 0 before then
+        self.watchers: tuple[Watcher, ...] = ()  # guarded by the server's lock
+        self._events: deque[tuple[tuple[Watcher, ...], Member, Presence]] = deque()
         self._by_name: dict[str, tuple[Callable[..., Any], bool]] = {}
         self._registered = threading.Condition()
-        self._announcing = threading.RLock()
-        self._is_announcing = False
+        self._notify_lock = threading.RLock()
+        self._is_notifying = False
 
     def register(self, name: str, function: Callable[..., Any], request: bool) -> None:
         if not isinstance(name, str) or not callable(function):
@@ -50,26 +53,35 @@ class Handlers:
             self._by_name[name] = function, request
             self._registered.notify_all()
 
-    def announce(self) -> None:
-        """Tell the watchers, in order. An item stays in `news` until they have all heard it."""
-        with self._announcing:
-            if self._is_announcing:  # A watcher has called its own server.
+    def add_event(self, member: Member, presence: Presence) -> None:
+        """Queue an event for the current watchers, not later ones. Requires: the server's lock."""
+        self._events.append((self.watchers, member, presence))
+
+    def notify_watchers(self) -> None:
+        """Pass the queued events to their watchers, in order.
+
+        An event stays queued until its watchers have all returned, which makes `run` wait for them.
+        """
+        with self._notify_lock:
+            if self._is_notifying:  # A watcher has called its own server.
                 return
-            self._is_announcing = True
+            self._is_notifying = True
             try:
-                while self.news:
-                    for watcher in self.watchers:
+                while self._events:
+                    watchers, member, presence = self._events[0]
+                    for watcher in watchers:
                         try:
-                            watcher(*self.news[0])
+                            watcher(member, presence)
                         except Exception:
                             _log.exception("a watcher failed")
-                    self.news.popleft()
+                    self._events.popleft()
             finally:
-                self._is_announcing = False
+                self._is_notifying = False
 
     def run(self, client: Member, payload: wire.Received, respond: Respond) -> None:
-        if self.news:
-            self.announce()
+        """Decode a call, run its handler, and pass the result or exception to `respond`."""
+        if self._events:
+            self.notify_watchers()
         try:
             name, args, kwargs = wire.unpack(payload)
             function, wants_request = self._by_name.get(name) or self._wait_for(name)
@@ -77,7 +89,7 @@ class Handlers:
                 args = (Request(client=client, state=self.state), *args)
             result = function(*args, **kwargs)
             if isinstance(result, types.CoroutineType):
-                # A direct call may come from a thread whose loop is running.
+                # Not on this thread: a direct call may come from a running event loop.
                 result = in_background(partial(asyncio.run, result), "servecore-rpc-coroutine")
             if isinstance(result, Future):
                 return result.add_done_callback(partial(_finish, respond))
@@ -91,7 +103,7 @@ class Handlers:
 
     def _wait_for(self, name: str) -> tuple[Callable[..., Any], bool]:
         with self._registered:
-            left = self.started + _START_UP_SECONDS - time.monotonic()
+            left = self.started + _STARTUP_SECONDS - time.monotonic()
             if self._registered.wait_for(lambda: name in self._by_name, left):
                 return self._by_name[name]
         raise LookupError(f"no handler is registered as {name!r:.200}")

@@ -1,8 +1,10 @@
-"""The server's threads. The one that reads a call runs it, so no call waits for a hand-over.
+"""The server's threads. The thread that reads a call also runs it (leader/followers).
 
-Idle threads wait on one edge-triggered epoll, which wakes one of them. There is always a thread
-more than there are running jobs, so the socket is read however slow the handlers are. What is put
-off to `later` has threads of its own, since handlers may be waiting for it.
+Idle threads wait on one edge-triggered epoll, and the kernel wakes one of them. When the last idle
+thread takes a job, it first starts another thread, so the socket is read however slow handlers are.
+
+At most `limit` jobs run at once. Deferred actions do not count against that limit, because every
+running handler may be waiting for a future that a deferred action completes.
 """
 
 import os
@@ -12,29 +14,35 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from servecore.rpc.transport.channel import Later
+from servecore.rpc.transport.channel import Deferred
 
 
-class Workers:
+class ThreadPool:
     def __init__(
-        self, lock: threading.Lock, fd: int, drain: Callable[[], bool], later: Later, limit: int
+        self,
+        lock: threading.Lock,
+        fd: int,
+        drain: Callable[[], bool],
+        deferred: Deferred,
+        limit: int,
     ) -> None:
-        self.jobs: deque[Callable[[], object]] = deque()  # whoever adds one outside `drain` wakes
-        self._lock, self._drain, self._later, self._limit = lock, drain, later, limit
+        # Code that adds a job, other than from within `drain`, must then call `wake`.
+        self.jobs: deque[Callable[[], object]] = deque()
+        self._lock, self._drain, self._deferred, self._limit = lock, drain, deferred, limit
         self._threads: list[threading.Thread] = []
         self._busy: set[threading.Thread] = set()
-        self._in_jobs: set[threading.Thread] = set()  # the busy ones that count against the limit
-        self._most_busy = 2 * limit + 16
+        self._in_jobs: set[threading.Thread] = set()  # busy threads that count against the limit
+        self._max_busy = 2 * limit + 16
         self._stopped = False
-        self._bell = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "rb", 0)  # noqa: SIM115
+        self._wakeup = open(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "rb", 0)  # noqa: SIM115
         self._epoll = select.epoll()
-        for source in (fd, self._bell.fileno()):
+        for source in (fd, self._wakeup.fileno()):
             self._epoll.register(source, select.EPOLLIN | select.EPOLLET)
 
     def wake(self) -> None:
-        """Requires: the lock."""
+        """Wake one idle thread. Requires: the lock."""
         if not self._stopped:
-            os.eventfd_write(self._bell.fileno(), 1)
+            os.eventfd_write(self._wakeup.fileno(), 1)
 
     def add_thread(self) -> None:
         """Requires: the lock."""
@@ -43,19 +51,20 @@ class Workers:
         self._threads.append(thread)
 
     def stop(self) -> None:
-        """Requires: the lock. A running job is left to finish."""
+        """Drop the queued jobs, and let the running ones finish. Requires: the lock."""
         self._stopped = True
         self.jobs.clear()
-        self._epoll.modify(self._bell.fileno(), select.EPOLLIN)  # a level wakes every thread
-        os.eventfd_write(self._bell.fileno(), 1)
+        self._epoll.modify(self._wakeup.fileno(), select.EPOLLIN)  # level-triggered: wakes them all
+        os.eventfd_write(self._wakeup.fileno(), 1)
 
     def join(self) -> None:
+        """Wait briefly for the idle threads to exit. A busy thread exits after its job."""
         deadline = time.monotonic() + 1
         for thread in self._threads:
             if thread not in self._busy and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
         self._epoll.close()
-        self._bell.close()
+        self._wakeup.close()
 
     def _work(self) -> None:
         me, jobs, busy = threading.current_thread(), self.jobs, self._busy
@@ -67,9 +76,9 @@ class Workers:
                 if self._stopped:
                     return
                 more = self._drain()
-                if len(busy) < self._most_busy:
-                    if self._later:
-                        job = self._later.popleft()
+                if len(busy) < self._max_busy:
+                    if self._deferred:
+                        job = self._deferred.popleft()
                     elif jobs and len(self._in_jobs) < self._limit:
                         job = jobs.popleft()
                         self._in_jobs.add(me)
@@ -77,7 +86,7 @@ class Workers:
                     busy.add(me)
                     if len(busy) == len(self._threads):
                         self._add_spare()
-                    elif jobs or more or self._later:
+                    elif jobs or more or self._deferred:
                         self.wake()
             if job:
                 job()
@@ -87,8 +96,8 @@ class Workers:
     def _add_spare(self) -> None:
         try:
             self.add_thread()
-        except RuntimeError:  # the system has no more threads, or the interpreter is exiting
-            self._most_busy = max(1, len(self._threads) - 1)
+        except RuntimeError:  # The system has no more threads, or the interpreter is exiting.
+            self._max_busy = max(1, len(self._threads) - 1)
 
     def _wait(self) -> None:
         try:

@@ -1,1 +1,1 @@
-"""What clients and servers share: frames, channels, sockets and keys."""
+"""What clients and servers share: the wire format, reliable delivery, sockets and keys."""

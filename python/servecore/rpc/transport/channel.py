@@ -1,8 +1,12 @@
-"""Delivers each message once and in order, over a series of connections.
+"""Delivers each message once and in order, even if the connection breaks and is replaced.
 
-Both ends have one. It keeps what it has sent until that is acknowledged, and sends the rest again
-on the next connection. It does no I/O and takes no lock: its owner holds one around every method,
-and runs `later` after releasing it.
+Each end of a session has a Channel. It keeps every message that it sends until the peer has
+acknowledged it, and sends the unacknowledged ones again on the next connection. One-way messages
+also need credit: at most `queue_size` of them may be unread at the peer.
+
+A Channel has no socket and no lock of its own. Its owner holds a lock around every method.
+Completing a future runs user callbacks, so the Channel only appends that to `deferred`, which the
+owner runs after releasing the lock.
 """
 
 import contextlib
@@ -17,43 +21,45 @@ from typing import Any, TypeAlias
 from servecore.errors import InvalidRequest
 from servecore.rpc.errors import Busy
 from servecore.rpc.transport import wire
-from servecore.rpc.transport.futures import Outcome
-from servecore.rpc.transport.wire import HEADER, Packed, Received, Violation
+from servecore.rpc.transport.futures import AnyFuture
+from servecore.rpc.transport.wire import HEADER, Packed, ProtocolError, Received
 
-Later: TypeAlias = deque[Callable[[], object]]
+Deferred: TypeAlias = deque[Callable[[], object]]
 Emit: TypeAlias = Callable[[list[Any]], object]  # sends the parts of one ZeroMQ message
 
-_PROMPT_ACK_BYTES = 4 << 20  # A smaller payload can stay in its sender a while longer.
+_PROMPT_ACK_BYTES = 4 << 20  # ack at once from this size, so the sender can free the payload
 
 
-def run_later(later: Later) -> None:
-    """Requires: an action that is interrupted can run again."""
-    while later:
+def run_deferred(deferred: Deferred) -> None:
+    """Run the queued actions in order. Requires: an interrupted action is safe to run again."""
+    while deferred:
         action = None
         try:
-            action = later.popleft()
+            action = deferred.popleft()
             action()
         except IndexError:
-            if action:  # Otherwise another thread took it.
+            if action:  # Otherwise another thread emptied the queue first.
                 raise
         except KeyboardInterrupt:
             if action:
-                later.appendleft(action)
+                deferred.appendleft(action)
             raise
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Outgoing:
+    """A request, reply or one-way message that this end is sending."""
+
     kind: int
-    call: int
-    payload: Packed | None  # None once it is acknowledged or given up
-    future: Outcome | None = None
-    what: str = ""  # names it in an error
-    made: float = 0.0
+    call_id: int
+    payload: Packed | None  # None once the message is acknowledged or has failed
+    future: AnyFuture | None = None
+    description: str = ""  # names the message in errors
+    created_at: float = 0.0
     deadline: float = 0.0
-    sequence: int = 0  # given when it is first sent
-    seal: bytearray | None = None
-    direct: bool = False  # it went to a server in this process, and not through the channel
+    sequence: int = 0  # 0 until the message is first sent
+    trailer: bytearray | None = None  # of a large payload; zeroed to invalidate it
+    is_direct: bool = False  # passed to a server in this process, bypassing the channel
 
 
 class Channel:
@@ -62,33 +68,34 @@ class Channel:
         queue_size: int,
         max_message: int,
         deliver: Callable[[int, int, Received], None],
-        later: Later,
+        deferred: Deferred,
     ) -> None:
         self.queue_size, self.max_message = queue_size, max_message
-        self.open: dict[int, Outgoing] = {}  # those whose futures wait
+        self.pending: dict[int, Outgoing] = {}  # by call id, until their futures are completed
         self.emit: Emit | None = None  # None between connections
-        self._deliver, self._later = deliver, later
-        self._calls = itertools.count(1)
-        self._backlog: deque[Outgoing] = deque()
-        self._queued_messages = 0  # in the backlog
+        self._deliver, self._deferred = deliver, deferred
+        self._call_ids = itertools.count(1)
+        self._backlog: deque[Outgoing] = deque()  # waiting for a connection or for credit
+        self._queued_messages = 0  # one-way messages in the backlog
         self.restart()
 
     def restart(self) -> None:
-        """Start again with a peer that knows nothing. What was never sent still will be."""
+        """Reset the counters for a new session. Messages that were never sent stay queued."""
         self.unacknowledged: deque[Outgoing] = deque()
-        self.era = object()
-        self.received = self._sent = self._told = 0
-        self._messages_sent = self._credited = self._messages_received = self._freed = 0
+        self.restart_marker = object()  # credit for messages from before a restart is ignored
+        self.received = self._sent = self._last_ack_sent = 0
+        self._messages_sent = self._freed_by_peer = self._messages_received = self._freed = 0
         self.detach()
 
     def detach(self) -> None:
+        """Stop using the connection, and drop any partly received payload."""
         self.emit = None
-        self.room: wire.Chunk | None = None  # what is still to be filled of a large payload
-        self._filling: tuple[int, int, wire.Chunk] | None = None
+        self.unfilled: wire.Chunk | None = None  # the rest of a large payload's buffer
+        self._filling: tuple[int, int, wire.Chunk] | None = None  # its kind, call id and buffer
         self._owes_ack = False
 
     def attach(self, emit: Emit, received: int) -> None:
-        """Carry on over a new connection, with a peer that has had `received` messages."""
+        """Resume on a new connection. The peer has received the first `received` messages."""
         self.detach()
         self._acknowledged(received)
         self.emit = emit
@@ -97,20 +104,23 @@ class Channel:
         self.acknowledge()
         self._flush()
 
-    def watch(self, kind: int, future: Outcome, what: str, timeout: float) -> Outgoing:
-        """Make a request or message for `post`, or raise Busy."""
-        unread = self._queued_messages + self._messages_sent - self._credited
-        if len(self.open) >= self.queue_size or (
+    def begin(self, kind: int, future: AnyFuture, description: str, timeout: float) -> Outgoing:
+        """Add a pending request or one-way message, to pass to `enqueue`. Raises Busy if full."""
+        unread = self._queued_messages + self._messages_sent - self._freed_by_peer
+        if len(self.pending) >= self.queue_size or (
             kind == wire.MESSAGE and unread >= self.queue_size
         ):
-            raise Busy(f"no room for {what}: its queue of {self.queue_size} is full")
+            raise Busy(f"no room for {description}: its queue of {self.queue_size} is full")
         if len(self.unacknowledged) + len(self._backlog) >= 4 * self.queue_size:
-            raise Busy(f"no room for {what}: too much that timed out is not yet acknowledged")
-        now, call = time.monotonic(), next(self._calls)
-        item = self.open[call] = Outgoing(kind, call, None, future, what, now, now + timeout)
+            raise Busy(f"no room for {description}: too many timed-out sends are unacknowledged")
+        now, call_id = time.monotonic(), next(self._call_ids)
+        item = self.pending[call_id] = Outgoing(
+            kind, call_id, None, future, description, now, now + timeout
+        )
         return item
 
-    def post(self, item: Outgoing) -> None:
+    def enqueue(self, item: Outgoing) -> None:
+        """Send an item now if possible, and otherwise once there is a connection and credit."""
         is_simple = type(item.payload) is bytes and len(item.payload) <= self.max_message
         if self.emit and is_simple and not self._backlog and item.kind != wire.MESSAGE:
             self._dispatch(item)
@@ -119,121 +129,132 @@ class Channel:
         self._backlog.append(item)
         self._flush()
 
-    def too_large(self, packed: Packed, what: str) -> InvalidRequest | None:
+    def too_large(self, packed: Packed, description: str) -> InvalidRequest | None:
         if (size := wire.size_of(packed)) <= self.max_message:
             return None
         return InvalidRequest(
-            f"{what} has {size:,} bytes, and the server's max_message is {self.max_message:,}"
+            f"{description} has {size:,} bytes, "
+            f"and the server's max_message is {self.max_message:,}"
         )
 
     def fail(self, item: Outgoing, error: Exception) -> None:
-        """Give up on an item, so that it is not sent again."""
-        if item.seal:
-            item.seal[0] = 0
-        if self.open.pop(item.call, None) and item.future:
-            self._later.append(partial(_complete, item.future, None, error))
+        """Fail an item's future with `error`, and never send its payload again."""
+        if item.trailer:
+            item.trailer[0] = 0
+        if self.pending.pop(item.call_id, None) and item.future:
+            self._deferred.append(partial(_complete, item.future, None, error))
         if not item.sequence and item.payload is not None:
             with contextlib.suppress(ValueError):
                 self._backlog.remove(item)
                 self._queued_messages -= item.kind == wire.MESSAGE
         item.payload = None
 
-    def answer(self, kind: int, call: int, payload: Received) -> None:
-        if (item := self.open.pop(call, None)) and item.future:
-            self._later.append(partial(_resolve, item.future, kind, payload))
+    def resolve(self, kind: int, call_id: int, payload: Received) -> None:
+        """Complete a request's future with its reply. A reply that is too late is dropped."""
+        if (item := self.pending.pop(call_id, None)) and item.future:
+            self._deferred.append(partial(_resolve, item.future, kind, payload))
 
-    def free(self, era: object) -> None:
-        """Give back the credit for a message that has been read."""
-        if era is self.era:
+    def return_credit(self, restart_marker: object) -> None:
+        """Tell the peer that one of its one-way messages has been read."""
+        if restart_marker is self.restart_marker:
             self._freed += 1
             self.acknowledge()
 
     def acknowledge(self) -> None:
         if self.emit:
-            self._told, self._owes_ack = self.received, False
+            self._last_ack_sent, self._owes_ack = self.received, False
             self.emit([HEADER.pack(wire.ACK, 0, self.received, self._freed, 0, 0)])
 
-    def settle(self, *, lazily: bool = True) -> None:
-        """Acknowledge what the peer waits to hear of, or with `lazily=False`, everything."""
-        if self._owes_ack or (not lazily and self._told != self.received):
+    def acknowledge_if_due(self, *, everything: bool = False) -> None:
+        """Send an acknowledgement if the peer is waiting for one.
+
+        With `everything=True`, send one if any received message is not yet acknowledged.
+        """
+        if self._owes_ack or (everything and self._last_ack_sent != self.received):
             self.acknowledge()
 
-    def take(self, frame: bytes) -> None:
-        """Read a frame that starts with a header."""
+    def receive_frame(self, frame: bytes) -> None:
+        """Process a frame that starts with a header."""
         if len(frame) < HEADER.size:
-            raise Violation("a frame is shorter than a header")
-        kind, sequence, received, freed, call, size = HEADER.unpack_from(frame)
+            raise ProtocolError("a frame is shorter than a header")
+        kind, sequence, received, freed, call_id, size = HEADER.unpack_from(frame)
         self._acknowledged(received)
-        if freed != self._credited:
-            if not self._credited < freed <= self._messages_sent:
-                raise Violation("it gave credit for messages that were not sent")
-            self._credited = freed
+        if freed != self._freed_by_peer:
+            if not self._freed_by_peer < freed <= self._messages_sent:
+                raise ProtocolError("it gave credit for messages that were not sent")
+            self._freed_by_peer = freed
             self._flush()
         if kind == wire.ACK:
             return
         if sequence != self.received + 1:
-            raise Violation(f"message {sequence} came after message {self.received}")
-        limit = wire.ERROR_BYTES if kind in (wire.ERROR, wire.FAULT) else self.max_message
+            raise ProtocolError(f"message {sequence} came after message {self.received}")
+        limit = wire.MAX_ERROR_BYTES if kind in (wire.ERROR, wire.FAULT) else self.max_message
         if size > limit:
-            raise Violation(f"a message has {size:,} bytes, and the limit is {limit:,}")
+            raise ProtocolError(f"a message has {size:,} bytes, and the limit is {limit:,}")
         if size == len(frame) - HEADER.size:
-            self._arrived(kind, call, memoryview(frame)[HEADER.size :])
+            self._arrived(kind, call_id, memoryview(frame)[HEADER.size :])
         elif len(frame) == HEADER.size:
             try:
-                self.room = wire.allocate(size + len(wire.SEAL))
+                self.unfilled = wire.allocate(size + len(wire.TRAILER))
             except (MemoryError, ValueError, OverflowError):
-                raise Violation(f"there is no memory for a message of {size:,} bytes") from None
-            self._filling = kind, call, self.room
+                raise ProtocolError(f"there is no memory for a message of {size:,} bytes") from None
+            self._filling = kind, call_id, self.unfilled
         else:
-            raise Violation("a message is not as long as its header says")
+            raise ProtocolError("a message is not as long as its header says")
 
-    def filled(self, size: int) -> None:
-        """Note that a chunk of this size was read into `room`."""
-        assert self.room is not None
-        if not 0 < size <= len(self.room):
-            raise Violation("a message is not as long as its header says")
-        self.room = self.room[size:]
-        if self._filling and not len(self.room):
-            (kind, call, sealed), self._filling, self.room = self._filling, None, None
-            self._owes_ack |= len(sealed) >= _PROMPT_ACK_BYTES
-            if sealed[-1]:
-                self._arrived(kind, call, sealed[:-1])
+    def receive_chunk(self, size: int) -> None:
+        """Account for `size` bytes that were read into `unfilled`."""
+        assert self.unfilled is not None
+        if not 0 < size <= len(self.unfilled):
+            raise ProtocolError("a message is not as long as its header says")
+        self.unfilled = self.unfilled[size:]
+        if self._filling and not len(self.unfilled):
+            (kind, call_id, buffer), self._filling, self.unfilled = self._filling, None, None
+            self._owes_ack |= len(buffer) >= _PROMPT_ACK_BYTES
+            if buffer[-1]:
+                self._arrived(kind, call_id, buffer[:-1])
             else:
                 self._arrived(wire.SKIP, kind, b"")
 
-    def _arrived(self, kind: int, call: int, payload: Received) -> None:
+    def _arrived(self, kind: int, call_id: int, payload: Received) -> None:
         self.received += 1
         if wire.RESULT <= kind <= wire.FAULT:
-            self.answer(kind, call, payload)
+            self.resolve(kind, call_id, payload)
             return
-        if kind == wire.MESSAGE or (kind == wire.SKIP and call == wire.MESSAGE):
+        if kind == wire.MESSAGE or (kind == wire.SKIP and call_id == wire.MESSAGE):
             self._messages_received += 1
             self._freed += kind == wire.SKIP
             self._owes_ack = True
             if self._messages_received - self._freed > self.queue_size:
-                raise Violation("it sent more messages than it had credit for")
+                raise ProtocolError("it sent more messages than it had credit for")
         if kind != wire.SKIP:
-            self._deliver(kind, call, payload)
+            self._deliver(kind, call_id, payload)
 
     def _acknowledged(self, received: int) -> None:
+        """Release the messages that the peer has acknowledged, up to number `received`."""
         if received > self._sent:
-            raise Violation("it acknowledged a message that was not sent")
+            raise ProtocolError("it acknowledged a message that was not sent")
         waiting = self.unacknowledged
         while waiting and waiting[0].sequence <= received:
             item = waiting.popleft()
             item.payload = None
-            if item.kind in (wire.MESSAGE, wire.BYE) and item.future and item.call in self.open:
-                del self.open[item.call]
-                self._later.append(partial(_complete, item.future, None, None))
+            if (
+                item.kind in (wire.MESSAGE, wire.BYE)
+                and item.future
+                and item.call_id in self.pending
+            ):
+                del self.pending[item.call_id]
+                self._deferred.append(partial(_complete, item.future, None, None))
 
     def _flush(self) -> None:
+        """Send from the backlog, in order, until it is empty or the credit runs out."""
         while self._backlog and self.emit:
             item = self._backlog[0]
             is_message = item.kind == wire.MESSAGE
-            if is_message and self._messages_sent - self._credited >= self.queue_size:
+            if is_message and self._messages_sent - self._freed_by_peer >= self.queue_size:
                 return
             assert item.payload is not None
-            if item.future and (error := self.too_large(item.payload, item.what)):
+            if item.future and (error := self.too_large(item.payload, item.description)):
                 self.fail(item, error)
                 continue
             self._backlog.popleft()
@@ -249,12 +270,12 @@ class Channel:
     def _transmit(self, item: Outgoing) -> None:
         if not (emit := self.emit):
             return
-        kind, call, payload = item.kind, item.call, item.payload
+        kind, call_id, payload = item.kind, item.call_id, item.payload
         if payload is None:
-            kind, call, payload = wire.SKIP, item.kind, b""
-        self._told, self._owes_ack = self.received, False
+            kind, call_id, payload = wire.SKIP, item.kind, b""
+        self._last_ack_sent, self._owes_ack = self.received, False
         size = len(payload) if type(payload) is bytes else wire.size_of(payload)
-        header = HEADER.pack(kind, item.sequence, self.received, self._freed, call, size)
+        header = HEADER.pack(kind, item.sequence, self.received, self._freed, call_id, size)
         if isinstance(payload, bytes):
             emit([header + payload])
             return
@@ -267,12 +288,13 @@ class Channel:
                     parts, gathered = [], 0
                 parts.append(chunk := piece[start : start + wire.CHUNK_BYTES])
                 gathered += len(chunk)
-        if item.future and not item.seal:  # An answer's tensors never change.
-            item.seal = bytearray(wire.SEAL)
-        emit([*parts, item.seal or wire.SEAL])
+        # A reply has no future, and needs no trailer of its own: its tensors must never change.
+        if item.future and not item.trailer:
+            item.trailer = bytearray(wire.TRAILER)
+        emit([*parts, item.trailer or wire.TRAILER])
 
 
-def _resolve(future: Outcome, kind: int, payload: Received) -> None:
+def _resolve(future: AnyFuture, kind: int, payload: Received) -> None:
     value, error = None, None
     try:
         if kind == wire.RESULT:
@@ -284,7 +306,7 @@ def _resolve(future: Outcome, kind: int, payload: Received) -> None:
     _complete(future, value, error)
 
 
-def _complete(future: Outcome, value: object, error: Exception | None) -> None:
+def _complete(future: AnyFuture, value: object, error: Exception | None) -> None:
     if future.is_done:
         return
     if error:

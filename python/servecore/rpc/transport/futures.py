@@ -1,4 +1,4 @@
-"""Where the end of a request is recorded. One thread completes it."""
+"""Futures for the results of requests. Each is completed once, by one thread."""
 
 import contextlib
 import threading
@@ -10,31 +10,34 @@ from typing import Any, TypeAlias, TypeVar
 _Result = TypeVar("_Result")
 
 
-class Blocking:
-    """For a caller that waits on the spot. A Future would add a tenth to a small call."""
+class BlockingFuture:
+    """A minimal future for a blocking call. A real Future would make a small call 10% slower."""
 
-    __slots__ = ("_error", "_gate", "_value", "is_done")
+    __slots__ = ("_done_lock", "_error", "_value", "is_done")
 
     def __init__(self) -> None:
         self.is_done = False
         self._error: BaseException | None = None
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        self._done_lock = threading.Lock()
+        self._done_lock.acquire()
 
     def set_result(self, value: Any) -> None:
         self._value, self.is_done = value, True
-        self._gate.release()
+        self._done_lock.release()
 
     def set_exception(self, error: BaseException) -> None:
         self._error = error
         self.set_result(None)
 
-    def pause(self, seconds: float) -> None:
-        """Sleep until it is done, or for that long."""
-        self._gate.acquire(timeout=seconds)
+    def wait_done(self, seconds: float) -> None:
+        """Sleep until the future is done, for at most `seconds`."""
+        self._done_lock.acquire(timeout=seconds)
 
-    def take(self) -> Any:
-        """Requires: it is done. It keeps nothing, so that a traceback makes no cycle."""
+    def pop_result(self) -> Any:
+        """Return the result or raise the error. Requires: the future is done.
+
+        The future drops its references to both, so that a traceback forms no reference cycle.
+        """
         try:
             if self._error:
                 raise self._error
@@ -43,10 +46,14 @@ class Blocking:
             self._error = self._value = None
 
 
-class Pending(Future[Any]):
-    """A future that cannot be cancelled, and that calls `drive` while it is waited for."""
+class RpcFuture(Future[Any]):
+    """A Future that cannot be cancelled.
 
-    def __init__(self, drive: Callable[["Pending", float], None] | None = None) -> None:
+    If `drive` is given, `result` and `exception` wait by calling it with the future and a deadline,
+    so that the waiting thread can read the sockets itself.
+    """
+
+    def __init__(self, drive: Callable[["RpcFuture", float], None] | None = None) -> None:
         super().__init__()
         self._drive = drive
         self.set_running_or_notify_cancel()
@@ -55,32 +62,33 @@ class Pending(Future[Any]):
     def is_done(self) -> bool:
         return self.done()
 
-    def pause(self, seconds: float) -> None:
+    def wait_done(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             super().exception(seconds)
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            return super().result(self._left_after_driving(timeout))
+            return super().result(self._drive_and_get_timeout(timeout))
         finally:
-            del self  # or the traceback would make a cycle that keeps the payload
+            del self  # Otherwise the traceback forms a cycle that keeps the payload alive.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._left_after_driving(timeout))
+        return super().exception(self._drive_and_get_timeout(timeout))
 
-    def _left_after_driving(self, timeout: float | None) -> float | None:
+    def _drive_and_get_timeout(self, timeout: float | None) -> float | None:
+        """Wait in `drive`, if there is one. Return how much longer the caller should wait."""
         if not self._drive:
             return timeout
         self._drive(self, float("inf") if timeout is None else time.monotonic() + timeout)
         return 0
 
 
-Outcome: TypeAlias = Blocking | Pending
+AnyFuture: TypeAlias = BlockingFuture | RpcFuture
 
 
 def in_background(work: Callable[[], _Result], name: str) -> Future[_Result]:
-    """Give the work a thread of its own, so that it waits for no other and holds up no exit."""
-    future = Pending()
+    """Run `work` on a new daemon thread, so that it neither queues for a pool nor delays exit."""
+    future = RpcFuture()
 
     def run() -> None:
         try:

@@ -1,4 +1,4 @@
-"""One-way messages that have arrived, and news of peers that were lost."""
+"""The queue behind `recv`: one-way messages that have arrived, and peers that were lost."""
 
 import dataclasses
 import threading
@@ -9,38 +9,41 @@ from typing import Any
 from servecore.rpc.errors import PeerLost
 from servecore.rpc.transport import wire
 
-_NOTICES = 1024
+_MAX_LOST_PEERS = 1024
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Message:
+    """A one-way message, as `recv` returns it."""
+
     value: Any
-    sender: int  # a client's id, or a server's place in the client's list
+    sender: int  # a client's id, or a server's index in `Client.servers`
 
 
 class Inbox:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._messages: deque[tuple[int, wire.Received, Callable[[], None]]] = deque()
-        self._lost: dict[int, str] = {}
+        self._lost: dict[int, str] = {}  # the error message for each lost sender
         self._closed: Exception | None = None
 
     def __len__(self) -> int:
         return len(self._messages)
 
     def add(self, sender: int, payload: wire.Received, on_read: Callable[[], None]) -> None:
+        """Queue a message. `take` calls `on_read` when it removes the message."""
         with self._changed:
             self._messages.append((sender, payload, on_read))
             self._changed.notify()
 
-    def lose(self, sender: int, why: str) -> None:
+    def mark_lost(self, sender: int, why: str) -> None:
         with self._changed:
             self._lost[sender] = why
-            if len(self._lost) > _NOTICES:
+            if len(self._lost) > _MAX_LOST_PEERS:
                 del self._lost[next(iter(self._lost))]
             self._changed.notify()
 
-    def regain(self, sender: int) -> None:
+    def clear_lost(self, sender: int) -> None:
         with self._changed:
             self._lost.pop(sender, None)
 
@@ -50,7 +53,11 @@ class Inbox:
             self._changed.notify_all()
 
     def take(self, timeout: float) -> Message | None:
-        """Return None after the timeout. A loss is raised once, when no message is left."""
+        """Return the next message, or None after the timeout.
+
+        Once no message is left, raise the error given to `close`, or PeerLost once for each lost
+        sender.
+        """
         with self._changed:
             if not self._changed.wait_for(
                 lambda: self._messages or self._lost or self._closed, timeout

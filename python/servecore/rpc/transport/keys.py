@@ -1,4 +1,4 @@
-"""CURVE keys, and the server's check of a client's."""
+"""CURVE key pairs, key files, and the check that a client's key is allowed."""
 
 import dataclasses
 import json
@@ -20,7 +20,7 @@ _Z85 = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Keys:
-    """A key pair, as Z85 text. Hand out `public`, and keep `secret`."""
+    """A CURVE key pair, as Z85 text. Hand out `public`, and keep `secret` private."""
 
     public: str
     secret: str = dataclasses.field(repr=False)
@@ -65,7 +65,7 @@ def as_keys(keys: Keys | StrPath) -> Keys:
 
 
 def public_keys(given: PublicKeys) -> list[str]:
-    """Each item is a key, or a file with a key on each line."""
+    """Return the public keys in `given`. Each item is a key, or a file with a key on each line."""
     found = []
     for item in [given] if isinstance(given, str | os.PathLike) else given:
         if isinstance(item, str) and _is_key(item) and not os.path.exists(item):
@@ -80,8 +80,11 @@ def public_keys(given: PublicKeys) -> list[str]:
     return found
 
 
-def judge(socket: Socket, allowed: frozenset[str]) -> None:
-    """Answer one request of ZeroMQ's authentication protocol. The key becomes the User-Id."""
+def answer_zap_request(socket: Socket, allowed: frozenset[str]) -> None:
+    """Answer one request of ZAP, ZeroMQ's authentication protocol.
+
+    The client's public key becomes the "User-Id" property of the frames that it sends.
+    """
     version, request, _, _, _, mechanism, *credentials = socket.recv_multipart()
     key = _z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
     status = b"200" if key.decode() in allowed else b"400"

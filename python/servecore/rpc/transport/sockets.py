@@ -1,8 +1,8 @@
-"""What both ends do with a ZeroMQ socket.
+"""Opens, reads and writes the ZeroMQ sockets of clients and servers.
 
-Threads share a socket under a lock, and wait outside it on the socket's descriptor. That signals
-edges only, and any use of the socket may swallow one. So whoever has used a socket must then read
-it dry, or wake a thread that will.
+Threads share a socket under a lock, and wait on the socket's file descriptor without the lock. The
+descriptor is edge-triggered, and any operation on the socket, even a send, may consume an edge. So
+a thread that has used a socket must then read all that has arrived, or wake a thread that will.
 """
 
 import contextlib
@@ -20,20 +20,21 @@ else:
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
-FRAMES_A_TURN = 64  # read before the lock is offered to others
+MAX_READS_PER_DRAIN = 64  # messages to read before other threads get a chance at the lock
 NO_WAIT = int(zmq.DONTWAIT)
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 _POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
 _IPC_BUFFER_BYTES = 2 << 20
-_send = require("zmq.backend", extra="rpc").Socket.send  # without the Python wrapper around it
+_send = require("zmq.backend", extra="rpc").Socket.send  # skips pyzmq's Python wrapper
 
 
 def open_socket(context: "zmq.Context[Socket]", kind: int, peer_timeout: float) -> Socket:
     socket = context.socket(kind)
     socket.linger = 0
-    # Credits bound the queues. At a limit, ZeroMQ would stop reading heartbeats too.
+    # No high-water marks: at one, ZeroMQ stops reading heartbeats too. Credits bound the queues.
     socket.sndhwm = socket.rcvhwm = 0
-    socket.maxmsgsize = wire.FRAME_BYTES
+    socket.maxmsgsize = wire.MAX_FRAME_BYTES
+    # In milliseconds. A ping and the wait for its reply add up to 90% of `peer_timeout`.
     socket.heartbeat_ivl = max(1, round(peer_timeout * 200))
     socket.heartbeat_timeout = max(1, round(peer_timeout * 700))
     socket.handshake_ivl = max(1000, round(peer_timeout * 1000))
@@ -41,9 +42,12 @@ def open_socket(context: "zmq.Context[Socket]", kind: int, peer_timeout: float) 
     return socket
 
 
-def widen_ipc(frame: "zmq.Frame") -> None:
-    """Enlarge the buffer of the connection that a frame came by. ZeroMQ can do so only for TCP."""
-    with contextlib.suppress(OSError, zmq.ZMQError):  # It may have closed since.
+def enlarge_ipc_buffer(frame: "zmq.Frame") -> None:
+    """Enlarge the send buffer of the connection that `frame` arrived on, if it is IPC.
+
+    ZeroMQ's own option for this applies only to TCP.
+    """
+    with contextlib.suppress(OSError, zmq.ZMQError):  # The connection may have closed already.
         descriptor: Any = frame.get(zmq.SRCFD)
         with fromfd(descriptor, AF_UNIX, SOCK_STREAM) as connection:
             if connection.getsockopt(SOL_SOCKET, SO_DOMAIN) == AF_UNIX:
@@ -56,7 +60,11 @@ def is_readable(socket: Socket) -> bool:
 
 
 def send_message(socket: Socket, parts: list[Any]) -> None:
-    """Bytes and small arrays are copied. The rest are read from where they lie, when they go."""
+    """Send one multipart message.
+
+    Bytes and small arrays are copied now. ZeroMQ reads large arrays and bytearrays in place, later,
+    when it writes them to the connection.
+    """
     left = len(parts)
     for part in parts:
         left -= 1
@@ -66,26 +74,29 @@ def send_message(socket: Socket, parts: list[Any]) -> None:
 
 
 def read_greeting(socket: Socket) -> "zmq.Frame":
-    """Read a message from a peer that has no channel yet. Only its first part counts."""
+    """Read a message from a peer that has no channel yet, and return only its first frame."""
     frame = socket.recv(NO_WAIT, copy=False)
     _skip_rest(socket)
     return frame
 
 
 def read_message(socket: Socket, channel: Channel) -> bytes | None:
-    """Return a frame that stands alone. Those of a large payload go into the channel."""
+    """Read one ZeroMQ message, and return its frame if it has only one.
+
+    If the message is part of a large payload, pass it to the channel instead and return None.
+    """
     try:
-        if channel.room is None:
-            frame = socket.recv(NO_WAIT)  # Freeing a Frame can swallow a KeyboardInterrupt.
+        if channel.unfilled is None:
+            frame = socket.recv(NO_WAIT)  # copied: freeing a Frame can lose a KeyboardInterrupt
             if not socket.get(_RCVMORE):
                 return frame
-            channel.take(frame)
-        while channel.room is not None:
-            channel.filled(socket.recv_into(channel.room.data, flags=NO_WAIT))
+            channel.receive_frame(frame)
+        while channel.unfilled is not None:
+            channel.receive_chunk(socket.recv_into(channel.unfilled.data, flags=NO_WAIT))
             if not socket.get(_RCVMORE):
                 return None
-        raise wire.Violation("a message has too many parts")
-    except wire.Violation:
+        raise wire.ProtocolError("a message has too many parts")
+    except wire.ProtocolError:
         _skip_rest(socket)
         raise
 

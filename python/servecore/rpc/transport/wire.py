@@ -1,15 +1,24 @@
-"""The frames of the protocol. Each is one part of a ZeroMQ message.
+"""The wire format. A frame is one part of a ZeroMQ message, and integers are little-endian.
 
-    greeting = MAGIC version:u16 json       read alike by every version
+    greeting = MAGIC version:u16 json
     header   = kind:u8 sequence:u64 received:u64 freed:u64 call:u64 size:u64
 
-A payload is a tree in the cache's encoding. A small one follows its header in the same frame, and a
-large one follows in bare chunks, about 1 MiB of them to a ZeroMQ message. `received` acknowledges
-the peer's sequence numbers, and `freed` counts its one-way messages that have been read, which
-gives it credit to send more.
+Greetings set up, refuse and close sessions. Their layout is the same in every version of the
+protocol, so that a mismatch of versions can be reported. Everything else starts with a header:
 
-After the chunks comes a seal of one byte, which ZeroMQ reads from the sender's memory as it did
-them. A sender that gives up clears it before the tensors may change, so no torn payload is taken.
+    sequence  numbers the sender's messages from 1
+    received  acknowledges the peer's messages up to this number
+    freed     counts the peer's one-way messages that have been read; each is credit for one more
+    call      pairs a reply with its request
+    size      is the payload's length
+
+A payload is a tree in the cache's encoding. A small payload follows its header in the same frame. A
+large payload follows in chunks that have no header, about 1 MiB of them to a ZeroMQ message.
+
+A large payload ends with a one-byte trailer, which says whether it is valid. ZeroMQ reads the
+chunks, and then the trailer, from the sender's memory some time after they are queued. A sender
+that gives up on a message zeroes the trailer before it lets the caller change the tensors. The
+receiver then discards the payload, so it never accepts tensors that changed while being sent.
 """
 
 import json
@@ -28,30 +37,31 @@ from servecore.rpc.errors import Busy, PeerLost, RemoteError, Timeout
 VERSION = 1
 MAGIC = b"servecore-rpc"
 HEADER = struct.Struct("<BQQQQQ")
-INLINE_BYTES = 128 << 10
+MAX_INLINE_BYTES = 128 << 10
 CHUNK_BYTES = 1 << 20
-FRAME_BYTES = CHUNK_BYTES + 1024  # leaves room for CURVE's envelope
-GREETING_BYTES = 8192
-SEAL = b"\1"
-ERROR_BYTES = 1 << 20  # whatever max_message is
+MAX_FRAME_BYTES = CHUNK_BYTES + 1024  # leaves room for CURVE's envelope
+MAX_GREETING_BYTES = 8192
+TRAILER = b"\1"
+MAX_ERROR_BYTES = 1 << 20  # the limit for an error, which max_message does not apply to
 
-ACK = 0  # the one kind that has no sequence number
+# The kinds of message.
+ACK = 0  # the only kind that has no sequence number
 CALL, BARRIER, LOOKUP = 1, 2, 3  # requests
-RESULT, ERROR, FAULT = 4, 5, 6  # their answers: a value, a handler's exception, or one of ours
-MESSAGE = 7
-WITHDRAW = 8  # from a barrier
-BYE = 9
-SKIP = 10  # stands in for what its sender gave up on
+RESULT, ERROR, FAULT = 4, 5, 6  # replies: a value, a handler's exception, or an error of RPC itself
+MESSAGE = 7  # one-way
+WITHDRAW = 8  # the client has stopped waiting at a barrier
+BYE = 9  # the client is closing; a payload means that it failed
+SKIP = 10  # replaces a message that its sender gave up on; `call` holds that message's kind
 
 Chunk: TypeAlias = NDArray[np.uint8]
-Packed: TypeAlias = bytes | list[Chunk]
+Packed: TypeAlias = bytes | list[Chunk]  # an encoded payload: small, or large and in pieces
 Received: TypeAlias = bytes | memoryview | Chunk
 
 _FAULTS = {cls.__name__: cls for cls in (Busy, InvalidRequest, PeerLost, Timeout)}
 _VERSION = struct.Struct("<H")
 
 
-class Violation(Exception):
+class ProtocolError(Exception):
     """The peer broke the protocol."""
 
 
@@ -60,9 +70,9 @@ def greeting(**fields: object) -> bytes:
 
 
 def read_greeting(frame: bytes | memoryview) -> dict[str, Any] | None:
-    """Return None for a frame of another sort."""
+    """Return a greeting's fields and version, or None if the frame is not a greeting."""
     start = len(MAGIC) + _VERSION.size
-    if frame[: len(MAGIC)] != MAGIC or not start < len(frame) <= GREETING_BYTES:
+    if frame[: len(MAGIC)] != MAGIC or not start < len(frame) <= MAX_GREETING_BYTES:
         return None
     try:
         fields = json.loads(bytes(frame[start:]))
@@ -73,7 +83,7 @@ def read_greeting(frame: bytes | memoryview) -> dict[str, Any] | None:
 
 
 def pack(tree: object, *names: str) -> Packed:
-    """Encode a tree. An error calls it by the one name, or its items by theirs."""
+    """Encode a tree. For error messages, `names` has one name for it, or one for each item."""
     try:
         packed = _core.encode_pieces(tree)
     except (TypeError, ValueError) as error:
@@ -81,7 +91,7 @@ def pack(tree: object, *names: str) -> Packed:
         text = re.sub(pattern, lambda at: f"cannot send {names[int(at[1] or 0)]}", str(error))
         text = text.replace(", or pass key= to memoize", "")
         raise (TypeError if isinstance(error, TypeError) else ValueError)(text) from None
-    if isinstance(packed, bytes) and len(packed) > INLINE_BYTES:
+    if isinstance(packed, bytes) and len(packed) > MAX_INLINE_BYTES:
         return [np.frombuffer(packed, np.uint8)]
     return packed
 
@@ -91,14 +101,14 @@ def size_of(packed: Packed) -> int:
 
 
 def allocate(size: int) -> Chunk:
-    """Return aligned room for a payload. Its pages cost nothing until they are written."""
-    room = np.empty(size + 63, np.uint8)
-    start = -room.__array_interface__["data"][0] % 64
-    return room[start : start + size]
+    """Return a 64-byte-aligned buffer. Its pages use no memory until they are written."""
+    buffer = np.empty(size + 63, np.uint8)
+    start = -buffer.__array_interface__["data"][0] % 64
+    return buffer[start : start + size]
 
 
 def hand_over(packed: Packed) -> Received:
-    """Return what the wire would have delivered."""
+    """Return a payload as its receiver would get it from a socket, copying any large tensors."""
     if isinstance(packed, bytes):
         return packed
     return np.concatenate(packed, out=allocate(size_of(packed)))

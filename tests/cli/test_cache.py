@@ -7,6 +7,7 @@ import sys
 import uuid
 
 import pytest
+from waiting import DEADLINE
 
 import servecore as sc
 from servecore.cli import main
@@ -23,7 +24,7 @@ def name():
 
 @pytest.fixture
 def shared(name):
-    """A cache with settings that the command is not told, two entries, a hit and a miss."""
+    """A cache with two entries, one hit and one miss. The command is not told its settings."""
     with sc.Cache(SIZE, shared=name, ttl=3600, exact=True) as cache:
         for request in (1, 2):
             assert cache.put(cache.key(request, model="m"), "answer")
@@ -92,7 +93,9 @@ def test_unknown_name_is_one_line_and_creates_nothing(capsys, name, suffix, comm
 def test_module_runs_as_a_program_and_exits_with_its_status(name, shared, tmp_path):
     def stats():
         command = [sys.executable, "-m", "servecore", "cache", "stats", name, "--json"]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=60, check=False)
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, timeout=DEADLINE, check=False
+        )
 
     found = stats()
     assert (found.returncode, json.loads(found.stdout)["entries"]) == (0, 2)
