@@ -15,7 +15,7 @@ from servecore import _core
 
 EDGES = [0, 1, 2, 31, 32, 33, 63, 64, 65, 127, 128, 255, 1024, 1025]
 EDGES += [2**bits + step for bits in (24, 31, 32, 60, 61, 62, 63, 64) for step in (-1, 0)]
-KINDS = 20  # covers every tag of the encoding, and a few invalid ones
+KINDS = 20  # every Kind of the encoding, and an invalid one
 
 
 def leb128(number):
