@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # ARGS chooses Python tests. They then run in one process, and the C++ tests are left out.
 PYTEST_ARGS := $(or $(ARGS),--numprocesses auto --maxprocesses 8 --dist worksteal)
-QUICK_NATIVE := $(if $(ARGS),,)
+QUICK_NATIVE := $(if $(ARGS),,native-undefined)
 SLOW_NATIVE := $(if $(ARGS),,native-address native-thread native-none)
 
 .PHONY: demo test test-slow test-all test-native test-frameworks fuzz bench gpu
@@ -30,7 +30,8 @@ test-all: install .venv/test-all.group $(QUICK_NATIVE) $(SLOW_NATIVE)
 
 test-native: $(QUICK_NATIVE) $(SLOW_NATIVE)
 
-# Builds and runs one variant of the C++ tests. tests/native/CMakeLists.txt lists the variants.
+# Builds and runs the C++ tests with one value of SANITIZER (see tests/native/CMakeLists.txt).
+# `undefined` is UBSan alone, which is quick to build and to run.
 native-%: build/%/build.ninja
 	@echo "Compiling the C++ tests in build/$* (a minute or two the first time)."
 	$(BIN)/cmake --build build/$*

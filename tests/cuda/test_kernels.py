@@ -17,6 +17,8 @@ from xxh3_secret import DEFAULT_SECRET
 
 from servecore import _core
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 LEAF = 16384
 READ, WRITE = 1, 2
