@@ -198,3 +198,9 @@ def run_python(tmp_path):
         return done.stdout.strip()
 
     return run_python
+
+
+@pytest.fixture
+def report_loss_at_once(monkeypatch):
+    """RPC servers in this process report a closed connection at once, despite peer_timeout."""
+    monkeypatch.setattr("servecore.rpc.server.sessions._LOST_AFTER", 0)

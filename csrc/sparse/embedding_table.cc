@@ -47,7 +47,7 @@ void EmbeddingTable::assign(Ids ids, std::size_t part, const float* rows) {
   }
 }
 
-void EmbeddingTable::update(Ids ids, const Rule& rule, const float* gradients) {
+void EmbeddingTable::update(Ids ids, const UpdateRule& rule, const float* gradients) {
   const std::vector<Row> rows = locate(ids, true);
   ++clock_;
   for (std::size_t i = 0; i < rows.size(); ++i, gradients += dim_) {

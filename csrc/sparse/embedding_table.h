@@ -35,7 +35,7 @@ class EmbeddingTable {
   void gather(Ids ids, std::size_t part, bool create, float* out);
   void assign(Ids ids, std::size_t part, const float* rows);
   // Requires: state_count(rule.method) == states().
-  void update(Ids ids, const Rule& rule, const float* gradients);
+  void update(Ids ids, const UpdateRule& rule, const float* gradients);
   [[nodiscard]] std::vector<Id> changed_since(std::uint64_t clock) const;
 
  private:

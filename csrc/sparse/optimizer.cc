@@ -9,9 +9,9 @@
 namespace servecore::sparse {
 namespace {
 
-template <Method kMethod, class T>
-void descend(const Rule& rule, T* __restrict values, T* __restrict first, T* __restrict second,
-             const T* __restrict gradient, std::size_t count) {
+template <OptimizerKind kMethod, class T>
+void descend(const UpdateRule& rule, T* __restrict values, T* __restrict first,
+             T* __restrict second, const T* __restrict gradient, std::size_t count) {
   const auto rate = static_cast<T>(rule.rate);
   const auto epsilon = static_cast<T>(rule.epsilon);
   const auto weight_decay = static_cast<T>(rule.weight_decay);
@@ -21,15 +21,15 @@ void descend(const Rule& rule, T* __restrict values, T* __restrict first, T* __r
   const auto second_gain = static_cast<T>(1 - rule.second_decay);
   for (std::size_t i = 0; i < count; ++i) {
     T direction = gradient[i] + (weight_decay * values[i]);
-    if constexpr (kMethod == Method::kMomentum) {
+    if constexpr (kMethod == OptimizerKind::kMomentum) {
       T& velocity = first[i];
       velocity = (momentum * velocity) + direction;
       direction = velocity;
-    } else if constexpr (kMethod == Method::kAdagrad) {
+    } else if constexpr (kMethod == OptimizerKind::kAdagrad) {
       T& squares = first[i];
       squares += direction * direction;
       direction /= std::sqrt(squares) + epsilon;
-    } else if constexpr (kMethod == Method::kAdam) {
+    } else if constexpr (kMethod == OptimizerKind::kAdam) {
       T& mean = first[i];
       T& square = second[i];
       mean += first_gain * (direction - mean);
@@ -41,17 +41,19 @@ void descend(const Rule& rule, T* __restrict values, T* __restrict first, T* __r
 }
 
 template <class T>
-void descend_by_method(const Rule& rule, T* values, const T* gradient, std::size_t count) {
+void descend_by_method(const UpdateRule& rule, T* values, const T* gradient, std::size_t count) {
   switch (rule.method) {
-    case Method::kSgd:
-      return descend<Method::kSgd, T>(rule, values, nullptr, nullptr, gradient, count);
-    case Method::kMomentum:
-      return descend<Method::kMomentum, T>(rule, values, values + count, nullptr, gradient, count);
-    case Method::kAdagrad:
-      return descend<Method::kAdagrad, T>(rule, values, values + count, nullptr, gradient, count);
-    case Method::kAdam:
-      return descend<Method::kAdam, T>(rule, values, values + count, values + (2 * count), gradient,
-                                       count);
+    case OptimizerKind::kSgd:
+      return descend<OptimizerKind::kSgd, T>(rule, values, nullptr, nullptr, gradient, count);
+    case OptimizerKind::kMomentum:
+      return descend<OptimizerKind::kMomentum, T>(rule, values, values + count, nullptr, gradient,
+                                                  count);
+    case OptimizerKind::kAdagrad:
+      return descend<OptimizerKind::kAdagrad, T>(rule, values, values + count, nullptr, gradient,
+                                                 count);
+    case OptimizerKind::kAdam:
+      return descend<OptimizerKind::kAdam, T>(rule, values, values + count, values + (2 * count),
+                                              gradient, count);
   }
 }
 
@@ -73,11 +75,11 @@ bool all_finite(std::span<const double> values) {
   return vectorized([&] { return has_no_full_exponent<std::uint64_t>(values); });
 }
 
-void optimize(const Rule& rule, float* values, const float* gradient, std::size_t count) {
+void optimize(const UpdateRule& rule, float* values, const float* gradient, std::size_t count) {
   vectorized([&] { descend_by_method(rule, values, gradient, count); });
 }
 
-void optimize(const Rule& rule, double* values, const double* gradient, std::size_t count) {
+void optimize(const UpdateRule& rule, double* values, const double* gradient, std::size_t count) {
   vectorized([&] { descend_by_method(rule, values, gradient, count); });
 }
 

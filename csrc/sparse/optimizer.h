@@ -9,17 +9,17 @@
 
 namespace servecore::sparse {
 
-enum class Method : std::uint8_t { kSgd, kMomentum, kAdagrad, kAdam };
+enum class OptimizerKind : std::uint8_t { kSgd, kMomentum, kAdagrad, kAdam };
 
 // How many state values a method keeps for each weight.
-constexpr std::size_t state_count(Method method) {
-  return method == Method::kSgd ? 0 : method == Method::kAdam ? 2 : 1;
+constexpr std::size_t state_count(OptimizerKind method) {
+  return method == OptimizerKind::kSgd ? 0 : method == OptimizerKind::kAdam ? 2 : 1;
 }
 
 // The settings of one update. The caller has already folded the learning-rate schedule and Adam's
 // bias corrections into `rate` and `epsilon`.
-struct Rule {
-  Method method;
+struct UpdateRule {
+  OptimizerKind method;
   double rate;
   double first_decay;
   double second_decay;
@@ -31,7 +31,7 @@ bool all_finite(std::span<const float> values);
 bool all_finite(std::span<const double> values);
 
 // `values` holds `count` weights, followed by `count` values of each state.
-void optimize(const Rule& rule, float* values, const float* gradient, std::size_t count);
-void optimize(const Rule& rule, double* values, const double* gradient, std::size_t count);
+void optimize(const UpdateRule& rule, float* values, const float* gradient, std::size_t count);
+void optimize(const UpdateRule& rule, double* values, const double* gradient, std::size_t count);
 
 }  // namespace servecore::sparse

@@ -41,9 +41,3 @@ def open_round():
         return [client.wait_for_strategy() for client in clients]
 
     return open_round
-
-
-@pytest.fixture
-def report_loss_at_once(monkeypatch):
-    """Servers in this process report a closed connection at once, whatever their peer_timeout."""
-    monkeypatch.setattr("servecore.rpc.server.sessions._LOST_AFTER", 0)

@@ -92,4 +92,4 @@ def rows():
     outputs += [(array, items), {"a": array, "b": None, "c": (torch.ones(ROWS), array)}]
     outputs += [Pair(array, array), Scored(array, items), np.array(items, object)]
     outputs += [np.array(items, np.dtypes.StringDType())]
-    return [_core.Rows(*flatten(output), ROWS).flat(0) for output in outputs]
+    return [_core.ComputedRows(*flatten(output), ROWS).flat(0) for output in outputs]

@@ -105,10 +105,10 @@ class Fuzzer:
         for key in list(batch.missing):
             flat = rng.choice([mutant, mutant, seed])
             try:
-                if not batch.place(key, self.exact(flat)):
+                if not batch.set_row(key, self.exact(flat)):
                     assert flat is mutant or len(batch.missing) < 3
                     outcome = "rows refused"
-                    batch.place(key, self.exact(seed))
+                    batch.set_row(key, self.exact(seed))
             except ValueError as error:
                 assert "do not fit together" in str(error)
                 outcome = "rows refused"

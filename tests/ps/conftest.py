@@ -26,12 +26,6 @@ def trainer(start_job, tmp_path):
 
 
 @pytest.fixture
-def report_loss_at_once(monkeypatch):
-    """Servers in this process report a closed connection at once, whatever their peer_timeout."""
-    monkeypatch.setattr("servecore.rpc.server.sessions._LOST_AFTER", 0)
-
-
-@pytest.fixture
 def only_the_leader_times_out(monkeypatch):
     """A short timeout limits the wait for the other trainers, and not the round trips around it."""
     ask_each = Shards.ask_each

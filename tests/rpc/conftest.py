@@ -23,12 +23,6 @@ def internal_timeouts(monkeypatch):
 
 
 @pytest.fixture
-def report_loss_at_once(monkeypatch):
-    """Servers in this process report a closed connection at once, whatever their peer_timeout."""
-    monkeypatch.setattr("servecore.rpc.server.sessions._LOST_AFTER", 0)
-
-
-@pytest.fixture
 def retry_if_lost():
     """Call a function until it does not raise PeerLost, and return its result."""
 

@@ -32,6 +32,6 @@ def test_half_imported_library_is_left_alone(tmp_path, library):
     key = cache.key(Point(1), model="m")
     assert cache.put(key, Point(2))
     assert cache.get(key) == Point(2)
-    with pytest.raises(TypeError, match="is not a tensor, string or number"):
+    with pytest.raises(TypeError, match="is not a supported type"):
         cache.key(object(), model="m")
     sc.publish(tmp_path / "models", "m", {"w": np.ones(2)})

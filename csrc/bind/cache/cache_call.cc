@@ -79,7 +79,7 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
                                                   Store::Lifetime lifetime) {
   for (const auto& [key, response] : insertions) {
     if (store_->find(key, kUncounted)) continue;
-    const py::object remote_key = remote.attr("place_for")(
+    const py::object remote_key = remote.attr("remote_key_for")(
         new_key(key, cache_->store_id), response->head_size() + response->body_size(true));
     if (remote_key.is_none()) continue;
     remote.attr("write")(remote_key, response->flat(), lifetime.ttl_ns, lifetime.cost_ns);

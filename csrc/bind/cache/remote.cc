@@ -26,7 +26,7 @@ py::bytes portable_key(const cuda::DeviceStore& store, py::handle given) {
 
 // Returns the NameIds of the key's scope. Returns None if any of them has been invalidated, or if
 // `latest` is given and is no longer the store's latest epoch.
-py::object live_scope(cuda::DeviceStore& store, py::handle given, std::optional<Epoch> latest) {
+py::object valid_scope(cuda::DeviceStore& store, py::handle given, std::optional<Epoch> latest) {
   const Stamp& stamp = key_in(store, given).stamp;
   if (!store.is_valid(stamp) || (latest && store.latest_epoch() != latest)) return py::none();
   return py::make_tuple(stamp.scope.model, stamp.scope.version, stamp.scope.function);
@@ -34,8 +34,8 @@ py::object live_scope(cuda::DeviceStore& store, py::handle given, std::optional<
 
 // Stores an encoded response that came from the remote tier, and recounts `misses` local misses as
 // hits.
-void adopt(cuda::DeviceStore& store, py::handle given, const py::buffer& flat, std::uint64_t ttl_ns,
-           std::uint64_t cost_ns, std::uint64_t misses) {
+void insert_encoded(cuda::DeviceStore& store, py::handle given, const py::buffer& flat,
+                    std::uint64_t ttl_ns, std::uint64_t cost_ns, std::uint64_t misses) {
   const Key& key = key_in(store, given);
   const HeldBuffer held(flat);
   const Encoded encoded = Encoded::from_flat(held.bytes());
@@ -71,9 +71,9 @@ py::object nh_compress(const py::buffer& data, const py::bytes& key) {
 
 void init_remote(py::module_& module) {
   module.def("portable_key", &portable_key);
-  module.def("live_scope", &live_scope);
-  module.def("adopt", &adopt);
-  module.def("condense", &nh_compress);
+  module.def("valid_scope", &valid_scope);
+  module.def("insert_encoded", &insert_encoded);
+  module.def("nh_compress", &nh_compress);
   module.attr("NH_KEY_BYTES") = kNhKeyBytes;
   module.def("count_error", [](cuda::DeviceStore& store, py::handle key) {
     store.count(key_in(store, key).stamp, &Counters::errors, 1);

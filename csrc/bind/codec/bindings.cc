@@ -18,6 +18,25 @@ py::object decode(py::handle flat, py::handle body_owner) {
   return tree;
 }
 
+// For error messages, `names` has one name for the tree, or one for each item if it is a tuple.
+py::object encode_message(py::handle tree, const py::tuple& names) {
+  ResponseEncoder encoder;
+  try {
+    encoder.tree(tree.ptr());
+  } catch (EncodeError& error) {
+    std::size_t item = 0;
+    if (names.size() > 1 && !error.path.empty()) {
+      item = std::stoul(error.path.back().text.substr(1));  // "[INDEX]"
+      error.path.pop_back();
+    }
+    raise_encode_error(error, names[item].cast<std::string>(), "send");
+  }
+  if (encoder.body_size(false) < kZeroCopyBytes || !encoder.device_buffers().empty()) {
+    return encoder.flat();
+  }
+  return encoder.pieces();
+}
+
 }  // namespace
 
 void init_codec(py::module_& module) {
@@ -42,14 +61,7 @@ void init_codec(py::module_& module) {
     return encoder.flat();
   });
 
-  module.def("encode_pieces", [](py::handle tree) -> py::object {
-    ResponseEncoder encoder;
-    encoder.tree(tree.ptr(), [] { return "value"; });
-    if (encoder.body_size(false) < kZeroCopyBytes || !encoder.device_buffers().empty()) {
-      return encoder.flat();
-    }
-    return encoder.pieces();
-  });
+  module.def("encode_message", &encode_message);
 
   module.def("decode", [](const py::buffer& flat) { return decode(flat, {}); });
   module.def("decode_in_place", [](const py::buffer& flat) { return decode(flat, flat); });

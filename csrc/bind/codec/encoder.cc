@@ -31,7 +31,7 @@ bool has_text_names(PyObject* dict) {
 
 }  // namespace
 
-void raise_encode_error(const EncodeError& error, std::string_view root) {
+void raise_encode_error(const EncodeError& error, std::string_view root, std::string_view verb) {
   std::string path(root);
   std::string reason = error.reason;
   std::set<const void*> entered;
@@ -42,11 +42,16 @@ void raise_encode_error(const EncodeError& error, std::string_view root) {
     }
     path += step->text;
   }
-  const std::string message = "cannot cache " + path + ": " + reason;
+  const std::string message = "cannot " + std::string(verb) + " " + path + ": " + reason;
   const py::object text =
       own(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
   PyErr_SetObject(error.error_type, text.ptr());
   throw py::error_already_set();
+}
+
+void Encoder::raise(EncodeError error, std::string_view root) const {
+  if (error.error_type == PyExc_TypeError) error.reason += advice();
+  raise_encode_error(error, root);
 }
 
 Bytes utf8_beyond_ascii(PyObject* text, py::object& holder) {
@@ -217,7 +222,7 @@ void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
   if (PyDict_GET_SIZE(object) < 2 || !has_text_names(object)) return mapping(object, 0);
   sorted_mapping(object);
 } catch (const EncodeError& error) {
-  raise_encode_error(error, root);
+  raise(error, root);
 }
 
 [[gnu::noinline]] void Encoder::sorted_mapping(PyObject* object) {

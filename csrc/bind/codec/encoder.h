@@ -18,8 +18,9 @@
 namespace servecore::bind {
 
 // Raises the Python exception for an EncodeError. Its message gives the path from `root` to the
-// value at fault.
-[[noreturn]] void raise_encode_error(const EncodeError& error, std::string_view root);
+// value at fault, as in `cannot cache request["image"]: REASON`.
+[[noreturn]] void raise_encode_error(const EncodeError& error, std::string_view root,
+                                     std::string_view verb = "cache");
 
 Bytes utf8_beyond_ascii(PyObject* text, py::object& holder);
 
@@ -47,9 +48,12 @@ class Encoder {
     try {
       value(object, 0);
     } catch (const EncodeError& error) {
-      raise_encode_error(error, root());
+      raise(error, root());
     }
   }
+
+  // Like tree(), but throws the EncodeError, for a caller that words the message itself.
+  void tree(PyObject* object) { value(object, 0); }
 
   // Like tree(), but a top-level dict whose keys are all strings is written in sorted order.
   void sorted_tree(PyObject* object, std::string_view root);
@@ -72,6 +76,10 @@ class Encoder {
   std::size_t data_bytes_ = 0;  // bytes of values in the head, not counting dict keys
 
  private:
+  // Appended to the reason why a value's type is unsupported.
+  [[nodiscard]] virtual std::string_view advice() const { return {}; }
+  [[noreturn]] void raise(EncodeError error, std::string_view root) const;
+
   void value(PyObject* object, std::size_t depth);
   void integer(PyObject* object);
   void text(Kind kind, PyObject* object);
@@ -125,6 +133,10 @@ class RequestEncoder final : public Encoder {
   }
 
  private:
+  [[nodiscard]] std::string_view advice() const override {
+    return "\nWith memoize, you can also pass key= to hash something else in its place.";
+  }
+
   const Store* store_;
   bool exact_;
 };

@@ -1,6 +1,6 @@
-// One call to a function that is memoized by rows. Constructing the Batch hashes each row, looks it
-// up, and copies the hits into the output. Python then computes the missing rows and passes them to
-// deliver().
+// One call to a function that is memoized by rows. Constructing the RowBatch hashes each row, looks
+// it up, and copies the hits into the output. Python then computes the missing rows and passes them
+// to deliver().
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -16,8 +16,8 @@
 namespace servecore::bind {
 namespace {
 
-// Rows are looked up in groups of this many. A group takes the lock once and overlaps its CPU cache
-// misses, yet pins only a few entries at a time.
+// Rows are looked up in groups of this many. A group takes the lock once and overlaps its
+// CPU cache misses, yet pins only a few entries at a time.
 constexpr std::size_t kGroupRows = 32;
 
 struct Group {
@@ -26,14 +26,14 @@ struct Group {
   std::size_t size = 0;
 };
 
-class Batch {
+class RowBatch {
  public:
   // `kinds` names the container type of each column. It is part of the key, since the function may
   // treat a list and a tuple differently.
-  Batch(py::object site, const py::tuple& args, const py::dict& kwargs, const py::list& columns,
-        py::handle kinds, std::optional<std::size_t> mask, py::object read_layout)
-      : Batch(std::move(site), RowInput(columns_from(columns), mask), args, kwargs, kinds,
-              std::move(read_layout)) {}
+  RowBatch(py::object site, const py::tuple& args, const py::dict& kwargs, const py::list& columns,
+           py::handle kinds, std::optional<std::size_t> mask, py::object read_layout)
+      : RowBatch(std::move(site), RowInput(columns_from(columns), mask), args, kwargs, kinds,
+                 std::move(read_layout)) {}
 
   [[nodiscard]] std::size_t rows() const { return rows_; }
   [[nodiscard]] std::optional<std::int64_t> padded_length() const { return padded_length_; }
@@ -71,8 +71,8 @@ class Batch {
 
   // Fills in the output from the rows that were computed for `keys`, and then stores them. If any
   // row does not fit the output, none is stored.
-  void deliver(const py::list& keys, const Rows& rows, const std::vector<bool>& need_padded_length,
-               py::handle ttl, std::uint64_t cost_ns) {
+  void deliver(const py::list& keys, const ComputedRows& rows,
+               const std::vector<bool>& need_padded_length, py::handle ttl, std::uint64_t cost_ns) {
     DeviceReads reads(call_.store());
     std::vector<py::object> sources;  // keeps device tensors alive until they are copied
     for (std::size_t row = 0; row < keys.size(); ++row) {
@@ -111,8 +111,8 @@ class Batch {
   }
 
  private:
-  Batch(py::object site_owner, RowInput input, const py::tuple& args, const py::dict& kwargs,
-        py::handle kinds, py::object read_layout)
+  RowBatch(py::object site_owner, RowInput input, const py::tuple& args, const py::dict& kwargs,
+           py::handle kinds, py::object read_layout)
       : site_owner_(std::move(site_owner)),
         call_(call_site_from(site_owner_).cache()),
         rows_(input.rows()),
@@ -238,20 +238,20 @@ class Batch {
 }  // namespace
 
 void init_batch(py::module_& module) {
-  py::class_<Rows>(module, "Rows")
+  py::class_<ComputedRows>(module, "ComputedRows")
       .def(py::init<const py::bytes&, const py::list&, std::size_t>())
-      .def("flat", &Rows::flat);
-  py::class_<Batch>(module, "Batch")
+      .def("flat", &ComputedRows::flat);
+  py::class_<RowBatch>(module, "RowBatch")
       .def(py::init<py::object, const py::tuple&, const py::dict&, const py::list&, py::handle,
                     std::optional<std::size_t>, py::object>())
-      .def_property_readonly("rows", &Batch::rows)
-      .def_property_readonly("padded_length", &Batch::padded_length)
-      .def_property_readonly("missing", &Batch::missing)
-      .def("peek", &Batch::peek)
-      .def("place", &Batch::set_row)
-      .def("padded_key", &Batch::padded_key)
-      .def("deliver", &Batch::deliver)
-      .def("output", &Batch::output);
+      .def_property_readonly("rows", &RowBatch::rows)
+      .def_property_readonly("padded_length", &RowBatch::padded_length)
+      .def_property_readonly("missing", &RowBatch::missing)
+      .def("peek", &RowBatch::peek)
+      .def("set_row", &RowBatch::set_row)
+      .def("padded_key", &RowBatch::padded_key)
+      .def("deliver", &RowBatch::deliver)
+      .def("output", &RowBatch::output);
 }
 
 }  // namespace servecore::bind

@@ -9,7 +9,7 @@
 
 namespace servecore::bind {
 
-Rows::Rows(const py::bytes& layout, const py::list& named_columns, std::size_t rows)
+ComputedRows::ComputedRows(const py::bytes& layout, const py::list& named_columns, std::size_t rows)
     : columns_(columns_from(named_columns)), rows_(rows) {
   Writer skeleton;
   skeleton.put_framed(contents(layout));
@@ -32,7 +32,7 @@ Rows::Rows(const py::bytes& layout, const py::list& named_columns, std::size_t r
   skeleton_ = as_text(skeleton.bytes());
 }
 
-void Rows::encode(std::size_t row, ResponseEncoder& encoder) const {
+void ComputedRows::encode(std::size_t row, ResponseEncoder& encoder) const {
   if (row >= rows_) throw py::index_error("there is no such row");
   encoder.head().put_framed(as_bytes(skeleton_));
   for (const Column& column : columns_) {
@@ -50,7 +50,7 @@ void Rows::encode(std::size_t row, ResponseEncoder& encoder) const {
   }
 }
 
-py::bytes Rows::flat(std::size_t row) const {
+py::bytes ComputedRows::flat(std::size_t row) const {
   ResponseEncoder encoder;
   encode(row, encoder);
   return encoder.flat();

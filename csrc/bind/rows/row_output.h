@@ -19,10 +19,10 @@
 namespace servecore::bind {
 
 // The output that the function computed for the missing rows, split into columns.
-class Rows {
+class ComputedRows {
  public:
   // Throws ValueError unless every column has `rows` rows.
-  Rows(const py::bytes& layout, const py::list& named_columns, std::size_t rows);
+  ComputedRows(const py::bytes& layout, const py::list& named_columns, std::size_t rows);
 
   // Requires: an encoder with nothing in it.
   void encode(std::size_t row, ResponseEncoder& encoder) const;

@@ -64,7 +64,7 @@ py::object sum_rows(py::handle given, py::handle given_inverse, std::size_t coun
   const auto inverse = elements_of<std::int64_t>(given_inverse);
   const float* rows = float_rows(given, inverse.size(), dim);
   if (!std::ranges::all_of(inverse, [&](std::uint64_t index) { return index < count; })) {
-    throw py::value_error("a place is out of range");
+    throw py::value_error("a row index is out of range");
   }
   const auto sums = empty_array<float>(count, dim);
   without_gil_if_large(inverse.size() * dim,
@@ -73,7 +73,7 @@ py::object sum_rows(py::handle given, py::handle given_inverse, std::size_t coun
 }
 
 template <class T>
-void optimize_as(const sparse::Rule& rule, py::handle values, py::handle gradient) {
+void optimize_as(const sparse::UpdateRule& rule, py::handle values, py::handle gradient) {
   const std::span<const T> held = elements_of<T>(values);
   const std::span<const T> given = elements_of<T>(gradient);
   check(PyArray_FailUnlessWriteable(reinterpret_cast<PyArrayObject*>(values.ptr()), "values"));
@@ -113,7 +113,7 @@ void assign_rows(sparse::EmbeddingTable& table, py::handle given, std::size_t pa
   without_gil_if_large(ids.size() * table.dim(), [&] { table.assign(ids, part, rows); });
 }
 
-void update_rows(sparse::EmbeddingTable& table, py::handle given, const sparse::Rule& rule,
+void update_rows(sparse::EmbeddingTable& table, py::handle given, const sparse::UpdateRule& rule,
                  py::handle gradients) {
   if (sparse::state_count(rule.method) != table.states()) {
     throw py::value_error("the table was made for another optimizer");
@@ -126,14 +126,15 @@ void update_rows(sparse::EmbeddingTable& table, py::handle given, const sparse::
 }  // namespace
 
 void init_sparse(py::module_& module) {
-  using sparse::Method, sparse::Rule, sparse::EmbeddingTable;
-  py::enum_<Method>(module, "Method")
-      .value("SGD", Method::kSgd)
-      .value("MOMENTUM", Method::kMomentum)
-      .value("ADAGRAD", Method::kAdagrad)
-      .value("ADAM", Method::kAdam);
-  py::class_<Rule>(module, "Rule").def(py::init<Method, double, double, double, double, double>());
-  py::class_<EmbeddingTable>(module, "Table")
+  using sparse::OptimizerKind, sparse::UpdateRule, sparse::EmbeddingTable;
+  py::enum_<OptimizerKind>(module, "OptimizerKind")
+      .value("SGD", OptimizerKind::kSgd)
+      .value("MOMENTUM", OptimizerKind::kMomentum)
+      .value("ADAGRAD", OptimizerKind::kAdagrad)
+      .value("ADAM", OptimizerKind::kAdam);
+  py::class_<UpdateRule>(module, "UpdateRule")
+      .def(py::init<OptimizerKind, double, double, double, double, double>());
+  py::class_<EmbeddingTable>(module, "EmbeddingTable")
       .def(py::init<std::size_t, std::size_t, std::uint64_t, float>())
       .def_property_readonly("clock", &EmbeddingTable::clock)
       .def("ids", [](const EmbeddingTable& table) { return id_array(table.ids()); })
@@ -151,7 +152,7 @@ void init_sparse(py::module_& module) {
     return is_array_of<float>(values) ? all_finite_as<float>(values)
                                       : all_finite_as<double>(values);
   });
-  module.def("optimize", [](const Rule& rule, py::handle values, py::handle gradient) {
+  module.def("optimize", [](const UpdateRule& rule, py::handle values, py::handle gradient) {
     (is_array_of<float>(values) ? optimize_as<float> : optimize_as<double>)(rule, values, gradient);
   });
 }

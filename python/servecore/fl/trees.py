@@ -137,8 +137,7 @@ def _walk(node: Any, path: _Path, leaves: _Leaves) -> _Build:
         constant = copy.copy(node)
         return lambda _: copy.copy(constant)
     if isinstance(parts := nodes.split(node), str):
-        why = parts.replace(", or pass key= to memoize", "")
-        raise TypeError(f"cannot use {_name(path)!r} as weights: {why}")
+        raise TypeError(f"cannot use {_name(path)!r} as weights: {parts}")
     class_name, children, fields = parts
     builds = [
         walk(child, fields[at] if fields else _UnnamedChild(at))

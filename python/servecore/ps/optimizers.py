@@ -1,10 +1,10 @@
-"""The optimizers' settings. The arithmetic is native, and takes a `Rule` for each update."""
+"""The optimizers' settings. The arithmetic is native, and takes a `UpdateRule` for each update."""
 
 import math
 from dataclasses import KW_ONLY
 from typing import TypeAlias
 
-from servecore._core import Method, Rule
+from servecore._core import OptimizerKind, UpdateRule
 from servecore.errors import InvalidRequest
 from servecore.ps.schedules import Schedule
 from servecore.ps.settings import real, set_fields
@@ -80,13 +80,13 @@ def _eps(value: object) -> float:
     return eps
 
 
-def method_of(optimizer: Optimizer) -> Method:
+def method_of(optimizer: Optimizer) -> OptimizerKind:
     if isinstance(optimizer, SGD):
-        return Method.MOMENTUM if optimizer.momentum else Method.SGD
-    return Method.ADAGRAD if isinstance(optimizer, Adagrad) else Method.ADAM
+        return OptimizerKind.MOMENTUM if optimizer.momentum else OptimizerKind.SGD
+    return OptimizerKind.ADAGRAD if isinstance(optimizer, Adagrad) else OptimizerKind.ADAM
 
 
-def rule_of(optimizer: Optimizer, *, step: int, update: int, is_sparse: bool) -> Rule:
+def rule_of(optimizer: Optimizer, *, step: int, update: int, is_sparse: bool) -> UpdateRule:
     """Return the coefficients of one update, with the schedule and bias correction applied.
 
     `step` is the global step, counted from 0. `update` counts this variable's updates, from 1.
@@ -102,4 +102,4 @@ def rule_of(optimizer: Optimizer, *, step: int, update: int, is_sparse: bool) ->
         correction = math.sqrt(1 - second**update)
         rate *= correction / (1 - first**update)
         eps = optimizer.eps * (1 if is_sparse else correction)
-    return Rule(method_of(optimizer), rate, first, second, eps, optimizer.weight_decay)
+    return UpdateRule(method_of(optimizer), rate, first, second, eps, optimizer.weight_decay)

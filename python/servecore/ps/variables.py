@@ -54,7 +54,7 @@ class TableRows:
 
     def __init__(self, spec: TableSpec, restore_task: int = 0) -> None:
         self.spec, self._restore_task = spec, restore_task
-        self.rows = _core.Table(spec.dim, spec.parts - 1, spec.seed, spec.scale)
+        self.rows = _core.EmbeddingTable(spec.dim, spec.parts - 1, spec.seed, spec.scale)
         self.updates = 0
 
     def check(self, gradient: Gradient) -> None:

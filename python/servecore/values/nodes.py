@@ -88,8 +88,7 @@ def _discover(value: object) -> tuple[bytes, Codec]:
             "a masked array would lose its mask. Pass its data and mask separately."
         )
     raise UnsupportedValue(
-        f"{qualified_name(cls)} is not a tensor, string or number.\nConvert it (with "
-        "numpy.asarray, say), register it with register_node, or pass key= to memoize."
+        f"{qualified_name(cls)} is not a supported type. Register it with register_node."
     )
 
 

@@ -14,7 +14,7 @@ FIRST, SECOND = random_array(150 * KIB), random_array(150 * KIB, seed=1)
 
 # The driver may wait for the whole device in any of these.
 DEVICE_WIDE = (
-    *("cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuMemFreeHost"),
+    *("cuMemAlloc", "cuMemFree", "cuMemHostAlloc"),
     *("cuMemHostRegister", "cuMemHostUnregister", "cuModuleLoadData"),
 )
 

@@ -42,7 +42,7 @@ TEST(routing_drops_repeats_and_gives_each_id_one_shard) {
 // Integer gradients and a learning rate of one keep the reference map's sums exact.
 TEST(a_table_agrees_with_a_map_as_it_grows) {
   constexpr std::size_t kDim = 5;
-  const sparse::Rule rule{sparse::Method::kSgd, 1, 0, 0, 0, 0};
+  const sparse::UpdateRule rule{sparse::OptimizerKind::kSgd, 1, 0, 0, 0, 0};
   std::mt19937_64 random(2);
   sparse::EmbeddingTable table(kDim, 0, 0, 0);
   std::map<sparse::Id, float> model;

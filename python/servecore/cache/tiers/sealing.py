@@ -81,5 +81,5 @@ class Sealer:
 
     def _sign(self, name: bytes, fields: bytes, encoding: bytes | memoryview) -> bytes:
         mac = self._mac.copy()
-        mac.update(name + fields + _core.condense(encoding, self._nh_key))
+        mac.update(name + fields + _core.nh_compress(encoding, self._nh_key))
         return mac.digest()

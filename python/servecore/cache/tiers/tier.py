@@ -45,7 +45,7 @@ class Tier(abc.ABC):
 
     def keep(self, key: Key, value: TierValue, site: CallSite | None, misses: int = 1) -> None:
         """Store a readable value locally, and recount the misses that it answers as hits."""
-        _core.adopt(self._store, key, value.encoding, value.ttl_ns, value.cost_ns, misses)
+        _core.insert_encoded(self._store, key, value.encoding, value.ttl_ns, value.cost_ns, misses)
         self._hits += 1
         if site is not None:
             site.count_as_hits(misses)

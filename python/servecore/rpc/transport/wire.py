@@ -22,7 +22,6 @@ receiver then discards the payload, so it never accepts tensors that changed whi
 """
 
 import json
-import re
 import struct
 import traceback
 from typing import Any, TypeAlias
@@ -84,13 +83,7 @@ def read_greeting(frame: bytes | memoryview) -> dict[str, Any] | None:
 
 def pack(tree: object, *names: str) -> Packed:
     """Encode a tree. For error messages, `names` has one name for it, or one for each item."""
-    try:
-        packed = _core.encode_pieces(tree)
-    except (TypeError, ValueError) as error:
-        pattern = r"^cannot cache value\[(\d)\]" if len(names) > 1 else r"^cannot cache value()"
-        text = re.sub(pattern, lambda at: f"cannot send {names[int(at[1] or 0)]}", str(error))
-        text = text.replace(", or pass key= to memoize", "")
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(text) from None
+    packed = _core.encode_message(tree, names)
     if isinstance(packed, bytes) and len(packed) > MAX_INLINE_BYTES:
         return [np.frombuffer(packed, np.uint8)]
     return packed

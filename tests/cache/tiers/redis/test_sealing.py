@@ -61,7 +61,7 @@ def test_what_the_mac_signs_follows_the_definition_of_nh(size):
     sums = (words[..., :128] * words[..., 128:]).sum(axis=-1)
     unaligned = memoryview(b"." + data)[1:]
     expected = size.to_bytes(8, "little") + sums.tobytes() + data[whole:]
-    assert _core.condense(unaligned, key) == expected
+    assert _core.nh_compress(unaligned, key) == expected
 
 
 def test_value_under_another_key_is_a_counted_miss(fleet):

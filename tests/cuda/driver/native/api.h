@@ -188,11 +188,6 @@ Result cuMemHostAlloc(Address* address, std::size_t size, unsigned flags) {
   });
 }
 
-Result cuMemFreeHost(Address address) {
-  return call(__func__, kReleases,
-              [&] { return count("live pinned bytes", -state.release(Kind::kPinned, address)); });
-}
-
 Result cuMemHostRegister(Address start, std::size_t size, unsigned flags) {
   return call(__func__, kAllocates, [&] {
     require(size > 0 && flags == kPortableAndMapped, kInvalidValue, "has the wrong size or flags");

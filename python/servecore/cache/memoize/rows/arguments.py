@@ -26,7 +26,7 @@ class RowArguments:
             (name, positions.get(name, _KEYWORD_ONLY), defaults.get(name)) for name in names
         ]
 
-    def look_up(self, args: Args, kwargs: Kwargs) -> _core.Batch:
+    def look_up(self, args: Args, kwargs: Kwargs) -> _core.RowBatch:
         """Split a call into rows, and look each row up in the cache."""
         columns: list[tuple[str, Any]] = []
         kinds: list[object] = []
@@ -57,7 +57,7 @@ class RowArguments:
         if not columns:
             names = ", ".join(name for name, _, _ in self._split_parameters)
             raise TypeError(f"{self._site.spec.name} needs rows in one of its arguments: {names}")
-        return _core.Batch(self._site, args, kwargs, columns, kinds, mask, read_layout)
+        return _core.RowBatch(self._site, args, kwargs, columns, kinds, mask, read_layout)
 
     def select(self, args: Args, kwargs: Kwargs, rows: list[int]) -> tuple[list[Any], Kwargs]:
         """Return the call's arguments for only these rows."""

@@ -21,7 +21,7 @@ class MissingRows:
     def __init__(
         self,
         site: CallSite,
-        batch: _core.Batch,
+        batch: _core.RowBatch,
         call: Callable[[list[int]], Any],
         ttl: float | None,
     ) -> None:
@@ -44,7 +44,7 @@ class MissingRows:
         for key in keys:
             row, length = flight.answers.get(key, (None, None))
             if row is not None and length in (None, self._batch.padded_length):
-                self._batch.place(key, row)
+                self._batch.set_row(key, row)
 
     def _fetch(self, tier: Tier, keys: Collection[Key]) -> Steps[None]:
         """Fill in the rows that a tier has."""
@@ -55,7 +55,7 @@ class MissingRows:
         found = yield Step(tier.fetch, tier.async_fetch, list(row_keys))
         for stored_key, value in found.items():
             if row_count := len(self.missing.get(row_keys[stored_key], ())):
-                if self._batch.place(row_keys[stored_key], value.encoding):
+                if self._batch.set_row(row_keys[stored_key], value.encoding):
                     tier.keep(stored_key, value, self._site, row_count)
                 else:
                     tier.count_unreadable(stored_key)
@@ -71,7 +71,7 @@ class MissingRows:
         output = yield Step(self._call, self._call, [missing[key][0] for key in computing])
         cost_ns = (time.monotonic_ns() - started_ns) // count
         layout, columns = flatten(output)
-        rows = _core.Rows(layout, columns, count)
+        rows = _core.ComputedRows(layout, columns, count)
         lengths = _required_lengths(columns, count, batch.padded_length)
         needs_length = [length is not None for length in lengths]
         batch.deliver(computing, rows, needs_length, self._ttl, cost_ns)

@@ -39,7 +39,7 @@ def wrap_rows(site: CallSite, function: Callable[..., Any], *, options: RowOptio
             return output
         return await run_async(complete(batch, args, kwargs, in_task=True))
 
-    def complete(batch: _core.Batch, args: Args, kwargs: Kwargs, *, in_task: bool) -> Steps[Any]:
+    def complete(batch: _core.RowBatch, args: Args, kwargs: Kwargs, *, in_task: bool) -> Steps[Any]:
         """Obtain the batch's missing rows, audit a sample of its hits, and return its output."""
 
         def call(rows: list[int]) -> Any:

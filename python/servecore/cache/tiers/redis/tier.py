@@ -133,13 +133,13 @@ class RedisTier(Tier):
             return {}
         return await asyncio.wrap_future(job)
 
-    def place_for(self, key: Key, size: int) -> RemoteKey | None:
+    def remote_key_for(self, key: Key, size: int) -> RemoteKey | None:
         """Return where to write a response of `size` bytes, or None if it would be dropped.
 
         The extension calls this before it encodes the response for `write`.
         """
         remote_key = self._remote_key(key) if self._write_queue.has_room(size) else None
-        if remote_key is None and _core.live_scope(self._store, key, None):
+        if remote_key is None and _core.valid_scope(self._store, key, None):
             self._write_queue.count_dropped()
         return remote_key
 
@@ -149,7 +149,7 @@ class RedisTier(Tier):
         )
 
     def delete(self, key: Key) -> bool:
-        if not (scope := _core.live_scope(self._store, key, None)):
+        if not (scope := _core.valid_scope(self._store, key, None)):
             return False
         deleted = self._write_queue.delete(self._sealer.name(_core.portable_key(self._store, key)))
         if deleted is None:  # too many deletions are pending, so invalidate the key's version
@@ -212,7 +212,7 @@ class RedisTier(Tier):
             state = self._tracker.read()
         if state.pending or state.epoch < 0 or ALL not in (tokens := state.tokens):
             return None
-        if not (scope := _core.live_scope(self._store, key, state.epoch)):
+        if not (scope := _core.valid_scope(self._store, key, state.epoch)):
             return None
         name = self._sealer.name(_core.portable_key(self._store, key))
         if self._servers.owner(name).is_failing:
