@@ -217,8 +217,9 @@ def test_a_watcher_is_not_told_of_a_join_that_the_client_had_already_seen(
 def test_a_watcher_is_not_told_of_events_that_were_queued_before_it(server, join):
     resume, ranks = threading.Event(), []
     server.watch(lambda member, presence: resume.wait(DEADLINE))
-    join(0, 2)
+    join(0, 3)
+    join(1, 3)  # This event waits behind the first.
     server.watch(lambda member, presence: ranks.append(member.rank))
     resume.set()
-    join(1, 2).call("echo", 1)
-    assert ranks == [1]
+    join(2, 3).call("echo", 1)
+    assert ranks == [2]
