@@ -1,6 +1,7 @@
 """Checks an installed servecore without a test runner. .ci/check-installs and cibuildwheel run it.
 
-With `--extras`, it also imports every subpackage, which needs the redis, rpc and serve extras.
+With `--extras`, it also imports every subpackage and makes an RPC. That needs the redis, rpc and
+serve extras.
 """
 
 import importlib
@@ -63,6 +64,15 @@ def check_public_names():
                 assert hasattr(module, name), (part.name, name)
 
 
+def check_rpc():
+    from servecore import rpc
+
+    with rpc.Server("tcp://127.0.0.1:0") as server:
+        server.register("double", lambda x: 2 * x)
+        with rpc.Client(server.address, transport="tcp") as client:
+            assert client.call("double", 21) == 42
+
+
 if __name__ == "__main__":
     check_files()
     check_values()
@@ -70,4 +80,5 @@ if __name__ == "__main__":
     check_command_and_shared_cache()
     if "--extras" in sys.argv:
         check_public_names()
+        check_rpc()
     print(f"works on Python {platform.python_version()} with NumPy {np.__version__}")
