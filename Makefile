@@ -5,6 +5,8 @@ NATIVE_SOURCES := $(shell find csrc cmake -type f) CMakeLists.txt
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 # A test that hangs prints every thread's stack and fails.
 PYTEST := $(BIN)/python -m pytest -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
+# The tests start many interpreters, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # ARGS chooses Python tests. They then run in one process, and the C++ tests are left out.

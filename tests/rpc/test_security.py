@@ -102,6 +102,21 @@ def test_only_allowed_keys_get_in(spawn_server, connect):
     assert connect(address, keys=ALLOWED, server_key=SERVER.public).call("runs") == {}
 
 
+def test_a_refusal_that_comes_before_the_greeting_is_reported(spawn_server, connect, monkeypatch):
+    """On a busy machine, the handshake can fail between the client's connect and its first send."""
+    _, address = spawn_server(keys=SERVER, allowed=[ALLOWED.public])
+    send = zmq.Socket.send
+
+    def send_after_the_refusal(socket, *args, **kwargs):
+        if socket.type == zmq.DEALER:
+            eventually(lambda: not socket.get(zmq.EVENTS) & zmq.POLLOUT)
+        return send(socket, *args, **kwargs)
+
+    monkeypatch.setattr(zmq.Socket, "send", send_after_the_refusal)
+    with pytest.raises(rpc.Refused, match="does not allow this client's key"):
+        connect(address, keys=STRANGER, server_key=SERVER.public).call("count", "stranger")
+
+
 def test_a_secret_key_is_never_shown(tmp_path):
     SERVER.save(tmp_path / "server.key")
     with pytest.raises(ValueError, match="public key on each line") as caught:

@@ -60,7 +60,7 @@ def config(value: object) -> dict[str, Any]:
     """Return a deep copy of a config, having checked that it can be sent."""
     if not isinstance(value, Mapping):
         raise TypeError(f"config must be a dict, not {type(value).__name__}")
-    return wire.unpack(wire.hand_over(wire.pack(dict(value), "config"))) if value else {}
+    return wire.unpack(wire.as_received(wire.pack(dict(value), "config"))) if value else {}
 
 
 def _unwrap_scalar(value: Any) -> object:

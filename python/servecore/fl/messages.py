@@ -13,8 +13,7 @@ import os
 from typing import Any
 
 from servecore.fl import checks
-from servecore.rpc.typed import TypedRequest as Ask
-from servecore.rpc.typed import record
+from servecore.rpc.typed import TypedRequest, record
 
 ReportFields = dict[str, Any]
 
@@ -56,7 +55,7 @@ class StrategyReply:
 
 
 @record
-class CheckIn(Ask[int]):
+class CheckIn(TypedRequest[int]):
     """Send a report. The reply is the round that it counts for."""
 
     report: ReportFields
@@ -65,7 +64,7 @@ class CheckIn(Ask[int]):
 
 
 @record
-class Await(Ask[StrategyReply | None]):
+class Await(TypedRequest[StrategyReply | None]):
     """Wait for a strategy newer than `last`. The reply is None if another Await replaces this."""
 
     report: ReportFields | None  # given if the client has reported since its last strategy
@@ -73,7 +72,7 @@ class Await(Ask[StrategyReply | None]):
 
 
 @record
-class Submit(Ask[tuple[str, str] | None]):
+class Submit(TypedRequest[tuple[str, str] | None]):
     """Send an update. The reply is None if it is accepted, or else a reason and a message."""
 
     serial: str  # random for each update, which tells a retry from a duplicate

@@ -12,8 +12,7 @@ the `Stage` inside a `Step`, is also identified by this module's name and its fi
 from typing import Any, NamedTuple, TypeAlias
 
 from servecore.ps.specs import Array, Spec
-from servecore.rpc.typed import TypedRequest as Ask
-from servecore.rpc.typed import record
+from servecore.rpc.typed import TypedRequest, record
 
 LEADER = 0
 TRAINERS = "trainers"  # the name of the trainers' RPC group
@@ -49,29 +48,29 @@ class Description:
 
 
 @record
-class Describe(Ask[Description]):
+class Describe(TypedRequest[Description]):
     """Ask for the shard's settings, to check that the shards belong to one job."""
 
 
 @record
-class Attach(Ask[None]):
+class Attach(TypedRequest[None]):
     """Tell the shard the layout, from which it learns its index. Only Describe may come first."""
 
     layout: tuple[str, ...]
 
 
 @record
-class Ping(Ask[None]):
+class Ping(TypedRequest[None]):
     """Check that the shard is alive."""
 
 
 @record
-class Shutdown(Ask[None]):
+class Shutdown(TypedRequest[None]):
     """Stop the shard, and fail every call that waits on it."""
 
 
 @record
-class Declare(Ask[None]):
+class Declare(TypedRequest[None]):
     """Create a variable, or check the declaration against the existing one."""
 
     spec: Spec
@@ -87,19 +86,19 @@ class ReadResult(NamedTuple):
 
 
 @record
-class Advance(Ask[None]):
+class Advance(TypedRequest[None]):
     """Apply the decision, and do nothing else."""
 
     decision: Decision | None
 
 
 @record
-class ListVariables(Ask[ReadReply]):
+class ListVariables(TypedRequest[ReadReply]):
     decision: Decision | None
 
 
 @record
-class Pull(Ask[ReadReply]):
+class Pull(TypedRequest[ReadReply]):
     decision: Decision | None
     name: str
     ids: Array | None = None
@@ -107,20 +106,20 @@ class Pull(Ask[ReadReply]):
 
 
 @record
-class ListIds(Ask[ReadReply]):
+class ListIds(TypedRequest[ReadReply]):
     decision: Decision | None
     name: str
 
 
 @record
-class PullChanges(Ask[ReadReply]):
+class PullChanges(TypedRequest[ReadReply]):
     decision: Decision | None
     name: str
     cursor: Cursor | None
 
 
 @record
-class Push(Ask[None]):
+class Push(TypedRequest[None]):
     """In async mode, apply a gradient at once."""
 
     decision: Decision | None
@@ -130,7 +129,7 @@ class Push(Ask[None]):
 
 
 @record
-class Stage(Ask[None]):
+class Stage(TypedRequest[None]):
     """In sync mode, store a trainer's gradients until a decision names their ticket."""
 
     decision: Decision | None
@@ -148,7 +147,7 @@ class Saved:
 
 
 @record
-class Save(Ask[list[Saved]]):
+class Save(TypedRequest[list[Saved]]):
     """Write the shard's file of a checkpoint."""
 
     decision: Decision | None
@@ -156,7 +155,7 @@ class Save(Ask[list[Saved]]):
 
 
 @record
-class Load(Ask[int]):
+class Load(TypedRequest[int]):
     """Read a checkpoint without putting it into effect. The reply is its global step."""
 
     decision: Decision | None
@@ -175,24 +174,24 @@ class Joined:
 
 
 @record
-class Join(Ask[Joined]):
+class Join(TypedRequest[Joined]):
     """Join or rejoin the job. This cancels any Step or Meet that the rank still has waiting."""
 
     timeout: float
 
 
 @record
-class Complete(Ask[None]):
+class Complete(TypedRequest[None]):
     """Leave the job, so that the other trainers stop waiting for this one."""
 
 
 @record
-class Progress(Ask[Decision]):
+class Progress(TypedRequest[Decision]):
     """In async mode, add one to the global step."""
 
 
 @record
-class Step(Ask[Decision]):
+class Step(TypedRequest[Decision]):
     """In sync mode, stage the leader's share of the gradients and wait for the decision."""
 
     serial: int
@@ -242,7 +241,7 @@ class MeetResult:
 
 
 @record
-class Meet(Ask[MeetResult]):
+class Meet(TypedRequest[MeetResult]):
     """Wait until every trainer has made the same collective call."""
 
     serial: int
@@ -251,7 +250,7 @@ class Meet(Ask[MeetResult]):
 
 
 @record
-class Conclude(Ask[Decision]):
+class Conclude(TypedRequest[Decision]):
     """End a task, and release the trainers that wait for it."""
 
     task: int
@@ -260,14 +259,14 @@ class Conclude(Ask[Decision]):
 
 
 @record
-class BeginCheckpoint(Ask[str]):
+class BeginCheckpoint(TypedRequest[str]):
     """Create a staging folder. The reply is its name."""
 
     task: int
 
 
 @record
-class CommitCheckpoint(Ask[None]):
+class CommitCheckpoint(TypedRequest[None]):
     """Write the index, and move the staged checkpoint into place."""
 
     task: int
@@ -278,31 +277,31 @@ class CommitCheckpoint(Ask[None]):
 
 
 @record
-class VerifyCheckpoint(Ask[tuple[str, int]]):
+class VerifyCheckpoint(TypedRequest[tuple[str, int]]):
     """Check a checkpoint (None is the latest) against its manifest. Returns its name and number."""
 
     name: str | None
 
 
 @record
-class ListCheckpoints(Ask[list[str]]):
+class ListCheckpoints(TypedRequest[list[str]]):
     pass
 
 
 @record
-class Status(Ask[Decision]):
+class Status(TypedRequest[Decision]):
     """Ask for the latest decision."""
 
 
 @record
-class AwaitStep(Ask[Decision]):
+class AwaitStep(TypedRequest[Decision]):
     """If any trainer is waiting in a step, wait until that step is decided or abandoned."""
 
     timeout: float
 
 
 @record
-class Hold(Ask[Decision]):
+class Hold(TypedRequest[Decision]):
     """Delay the next step until Release, so that a reader sees the same step on every shard."""
 
     token: int
@@ -310,25 +309,25 @@ class Hold(Ask[Decision]):
 
 
 @record
-class Release(Ask[None]):
+class Release(TypedRequest[None]):
     token: int
 
 
 @record
-class Offer(Ask[None]):
+class Offer(TypedRequest[None]):
     name: str
     payload: Any
     timeout: float
 
 
 @record
-class Read(Ask[Any]):
+class Read(TypedRequest[Any]):
     name: str
     rank: int
     timeout: float
 
 
 @record
-class Gather(Ask[dict[int, Any]]):
+class Gather(TypedRequest[dict[int, Any]]):
     payload: Any
     timeout: float

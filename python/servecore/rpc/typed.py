@@ -38,9 +38,6 @@ class TypedRequest(Generic[_Reply]):
     """
 
 
-Ask = TypedRequest  # the former name: write TypedRequest, and delete this once nothing uses it
-
-
 def handle(
     server: Server, kind: type[_Request], handler: Callable[[Member, _Request], object]
 ) -> None:

@@ -9,8 +9,7 @@ from typing import Any
 from servecore import rpc
 from servecore.fl.messages import FINISH_NOTICE
 from servecore.rpc.checks import MAX_SECONDS
-from servecore.rpc.typed import Caller
-from servecore.rpc.typed import TypedRequest as Ask
+from servecore.rpc.typed import Caller, TypedRequest
 
 _POLL_SECONDS = 0.1  # between checks that the coordinator is alive and has not finished
 _RETRY_SECONDS = 0.05
@@ -27,7 +26,7 @@ class RetriedRequest:
     again.
     """
 
-    def __init__(self, ask: Ask[Any], *, outlives_timeout: bool = False) -> None:
+    def __init__(self, ask: TypedRequest[Any], *, outlives_timeout: bool = False) -> None:
         self.ask, self.outlives_timeout = ask, outlives_timeout
         self.future: Future[Any] | None = None
 

@@ -261,7 +261,7 @@ class Client:
     def _pack_value(self, value: Any) -> wire.Received:
         """Encode a value, which the leader forwards undecoded and so needs none of its classes."""
         self._trainer.check_training()
-        return wire.hand_over(wire.pack(value, "value"))
+        return wire.as_received(wire.pack(value, "value"))
 
     def _find(self, name: str, kind: type[_Spec]) -> _Spec:
         specs.check_name(name)

@@ -17,7 +17,7 @@ from servecore.rpc.context import MAX_WORLD_SIZE
 
 _Reply = TypeVar("_Reply")
 # Builds the request for one shard, from its index and the decision that it has not seen.
-ReadRequest: TypeAlias = Callable[[int, m.Decision | None], typed.Ask[m.ReadReply]]
+ReadRequest: TypeAlias = Callable[[int, m.Decision | None], typed.TypedRequest[m.ReadReply]]
 
 _PING_SECONDS = 0.25
 # Added to the RPC's timeout, so that the leader times out first and names the missing ranks.
@@ -96,11 +96,11 @@ class Shards:
         )
         self._ticks = [max(tick, decision.tick) for tick in self._ticks]
 
-    def ask_leader(self, ask: typed.Ask[_Reply], timeout: float | None = None) -> _Reply:
+    def ask_leader(self, ask: typed.TypedRequest[_Reply], timeout: float | None = None) -> _Reply:
         return self.caller.call(ask, m.LEADER, timeout)
 
     def ask_each(
-        self, asks: Mapping[int, typed.Ask[_Reply]], timeout: float | None = None
+        self, asks: Mapping[int, typed.TypedRequest[_Reply]], timeout: float | None = None
     ) -> list[_Reply]:
         """Send each shard its request, concurrently, and return the replies in the same order."""
         if len(asks) == 1:
@@ -108,12 +108,12 @@ class Shards:
         futures = [self.caller.submit(ask, shard, timeout) for shard, ask in asks.items()]
         return [self.caller.result(future) for future in futures]
 
-    def ask_leader_first(self, ask: Callable[[int], typed.Ask[None]]) -> None:
+    def ask_leader_first(self, ask: Callable[[int], typed.TypedRequest[None]]) -> None:
         """Ask the leader and then the others, so that a refused request changes no shard."""
         self.ask_leader(ask(m.LEADER))
         self.ask_each({shard: ask(shard) for shard in self.all[1:]})
 
-    def start_waiting(self, ask: typed.Ask[_Reply], timeout: float) -> Future[_Reply]:
+    def start_waiting(self, ask: typed.TypedRequest[_Reply], timeout: float) -> Future[_Reply]:
         """Send the leader a request that blocks for up to `timeout`. See `finish_waiting`."""
         return self.caller.submit(ask, m.LEADER, min(timeout + _GRACE_SECONDS, checks.MAX_SECONDS))
 
@@ -128,7 +128,7 @@ class Shards:
                     pings[shard] = self.caller.submit(m.Ping(), shard)
         return self.caller.result(future)
 
-    def wait_for(self, ask: typed.Ask[_Reply], timeout: float) -> _Reply:
+    def wait_for(self, ask: typed.TypedRequest[_Reply], timeout: float) -> _Reply:
         return self.finish_waiting(self.start_waiting(ask, timeout))
 
     def read(self, shards: Sequence[int], make_request: ReadRequest) -> list[m.ReadResult]:

@@ -17,7 +17,7 @@ from servecore.ps.settings import integer
 from servecore.rpc import typed
 from servecore.rpc.transport.keys import PublicKeys, StrPath
 
-_Ask = TypeVar("_Ask", bound=typed.Ask[Any])
+_Ask = TypeVar("_Ask", bound=typed.TypedRequest[Any])
 
 MAX_TRAINERS = 2048
 

@@ -287,7 +287,7 @@ class Client:
         if may_run_inline:
             item.deadline = float("inf")  # No timeout applies while this thread runs the handler.
         answer = partial(self._resolve_direct_call, session, item)
-        if not direct(session.token, wire.hand_over(packed), answer, may_run_inline):
+        if not direct(session.token, wire.as_received(packed), answer, may_run_inline):
             self._loop.run_locked(partial(session.enqueue, item, packed), session.drain)
         item.deadline = time.monotonic() + seconds
         return session, item
@@ -295,7 +295,7 @@ class Client:
     def _resolve_direct_call(
         self, session: ClientSession, item: Outgoing, kind: int, packed: wire.Packed
     ) -> None:
-        payload = wire.hand_over(packed)
+        payload = wire.as_received(packed)
         with self._loop.lock:
             session.channel.resolve(kind, item.call_id, payload)
         self._loop.complete_futures()

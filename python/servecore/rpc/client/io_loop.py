@@ -23,6 +23,7 @@ _Result = TypeVar("_Result")
 
 _TICK_SECONDS = 0.05
 _EDGE_TRIGGERED = select.EPOLLIN | select.EPOLLET
+_EXCLUSIVE = 1 << 28  # EPOLLEXCLUSIVE, which `select` lacks in builds against old kernel headers
 
 
 class _Poller:
@@ -70,7 +71,7 @@ class IoLoop:
         """
         self._readers[socket.fileno()] = reader
         for poller in (self._foreground, self._background):
-            poller.epoll.register(socket.fileno(), _EDGE_TRIGGERED | select.EPOLLEXCLUSIVE)
+            poller.epoll.register(socket.fileno(), _EDGE_TRIGGERED | _EXCLUSIVE)
 
     def unregister(self, socket: Socket) -> None:
         if self._readers.pop(socket.fileno(), None):

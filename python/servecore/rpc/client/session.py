@@ -4,6 +4,7 @@ Each connection gets a new socket, so that frames queued for one connection are 
 next. The caller holds the I/O loop's lock around every method except `should_wait_on_close`.
 """
 
+import contextlib
 import dataclasses
 import os
 import struct
@@ -103,7 +104,9 @@ class ClientSession:
             near=host_and_port if settings.prefer_local else None,
             redirect=self._may_redirect and not endpoint,
         )
-        socket.send(hello, NO_WAIT)
+        # If the handshake has failed already, the send fails too, and the monitor reports why.
+        with contextlib.suppress(zmq.Again):
+            socket.send(hello, NO_WAIT)
         self._loop.schedule_read()
 
     def disconnect(self) -> None:

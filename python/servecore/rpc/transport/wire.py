@@ -100,7 +100,7 @@ def allocate(size: int) -> Chunk:
     return buffer[start : start + size]
 
 
-def hand_over(packed: Packed) -> Received:
+def as_received(packed: Packed) -> Received:
     """Return a payload as its receiver would get it from a socket, copying any large tensors."""
     if isinstance(packed, bytes):
         return packed
