@@ -2,7 +2,7 @@
 
 from servecore._core import Key
 from servecore.cache.cache import Cache
-from servecore.cache.memoize.rows.audit import AuditWarning
+from servecore.cache.memoize.audit import AuditWarning
 from servecore.cache.stats import CacheInfo, RemoteStats, Stats
 from servecore.cache.tiers.redis.settings import Redis
 

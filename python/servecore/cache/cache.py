@@ -12,9 +12,9 @@ from typing import Any, Self, TypeVar, overload
 import servecore.values  # noqa: F401  (installs the codec's hooks)
 from servecore import _core
 from servecore._core import Key
+from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite, Decorator, Memoized, decorate
 from servecore.cache.memoize.call_spec import Model, Version, describe
-from servecore.cache.memoize.rows.audit import Audit
 from servecore.cache.memoize.rows.wrappers import RowOptions, wrap_rows
 from servecore.cache.memoize.wrappers import wrap_whole
 from servecore.cache.shared import segment

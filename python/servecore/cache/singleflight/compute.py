@@ -17,13 +17,17 @@ def compute_once(
     compute: Callable[[], Any],
     ttl: float | None,
     site: CallSite | None = None,
+    is_current: Callable[[], bool] | None = None,
 ) -> Any:
     """Return the response for a key that has just missed in the local cache.
 
     It comes from another caller, from the remote tier, or from `compute()`. If the key belongs to
     a memoized function, `site` is that function's call site, which counts a remote hit.
+
+    `is_current()` says whether the request still has this key. If it does not, just before or just
+    after `compute()`, the response goes to this caller alone, and is not stored.
     """
-    miss = _KeyMiss(cache, key, compute, ttl, site)
+    miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
     run_blocking(single_flight(miss, in_task=False))
     return miss.response
 
@@ -34,9 +38,10 @@ async def async_compute_once(
     compute: Callable[[], Any],
     ttl: float | None,
     site: CallSite | None = None,
+    is_current: Callable[[], bool] | None = None,
 ) -> Any:
     """Like `compute_once`, without blocking the event loop. `compute` may be async."""
-    miss = _KeyMiss(cache, key, compute, ttl, site)
+    miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
     await run_async(single_flight(miss, in_task=True))
     return miss.response
 
@@ -54,7 +59,16 @@ def store_unless_closed(cache: CacheBase, key: Key, response: object, ttl: float
 class _KeyMiss:
     """The `Miss` of a call that wants one key."""
 
-    __slots__ = ("_cache", "_compute", "_key", "_site", "_ttl", "missing", "response")
+    __slots__ = (
+        "_cache",
+        "_compute",
+        "_is_current",
+        "_key",
+        "_site",
+        "_ttl",
+        "missing",
+        "response",
+    )
 
     response: object
 
@@ -65,9 +79,10 @@ class _KeyMiss:
         compute: Callable[[], Any],
         ttl: float | None,
         site: CallSite | None,
+        is_current: Callable[[], bool] | None,
     ) -> None:
         self._cache, self._key, self._compute = cache, key, compute
-        self._ttl, self._site = ttl, site
+        self._ttl, self._site, self._is_current = ttl, site, is_current
         self.missing: Collection[Key] = (key,)
 
     def lead(self, flight: Flight) -> Steps[None]:
@@ -89,7 +104,12 @@ class _KeyMiss:
             found = yield Step(remote.fetch, remote.async_fetch, [key])
             response = remote.decode_and_keep(key, found, self._site)
         if response is key:
+            is_current = self._is_current
+            was_current = is_current is None or is_current()
             response = yield Step(self._compute, self._compute)
+            if is_current is not None and not (was_current and is_current()):
+                self.response, self.missing = response, ()
+                return  # the flight has no answer, so its followers start again
             store_unless_closed(cache, key, response, self._ttl)
         # Followers decode their own copies, even if the cache refused or has evicted the entry.
         if flight.close():

@@ -7,7 +7,7 @@ from typing import Any
 from servecore import _core
 from servecore._core import Key
 from servecore.cache.memoize.call_site import CallSite
-from servecore.cache.memoize.rows.compare import has_axis
+from servecore.cache.memoize.compare import has_axis
 from servecore.cache.memoize.rows.layout import Columns, flatten
 from servecore.cache.singleflight.claims import compute_claimed
 from servecore.cache.singleflight.flight import Flight

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from servecore import _core
+from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.call_spec import is_async
 from servecore.cache.memoize.rows.arguments import Args, Kwargs, RowArguments
-from servecore.cache.memoize.rows.audit import Audit
+from servecore.cache.memoize.rows.audit import compare_rows
 from servecore.cache.memoize.rows.missing import MissingRows
 from servecore.cache.singleflight.rules import single_flight
 from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
@@ -52,11 +53,11 @@ def wrap_rows(site: CallSite, function: Callable[..., Any], *, options: RowOptio
         if batch.rows == 0:
             return (yield Step(call, call, []))
         missing = MissingRows(site, batch, call, options.ttl)
-        audited = audit.sample(missing.hit_rows()) if auditing else []
+        audited = [row for row in missing.hit_rows() if audit.draw()] if auditing else []
         yield from single_flight(missing, in_task=in_task)
         output = batch.output()
         if audited:
-            audit.compare(site, output, audited, (yield Step(call, call, audited)))
+            compare_rows(audit, site, output, audited, (yield Step(call, call, audited)))
         return output
 
     return async_memoized if is_async(function) else memoized
