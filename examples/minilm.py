@@ -6,9 +6,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read when onnxruntime is 
 
 import numpy as np
 import onnxruntime
+import tokenizers
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Padding, Tokenizer
 
 NAME = "Xenova/all-MiniLM-L6-v2"
 
@@ -23,10 +23,14 @@ class MiniLM:
     """Downloads the model (90 MB) on first use."""
 
     def __init__(self) -> None:
-        tokenizer = Tokenizer.from_file(download("tokenizer.json"))
+        tokenizer = tokenizers.Tokenizer.from_file(download("tokenizer.json"))
         # The file pads every text to 128 tokens, which would exaggerate the cache's speed-up.
-        tokenizer.padding = Padding(length=None)
-        self._tokenizer = tokenizer.compile()
+        if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+            tokenizer.padding = tokenizers.Padding(length=None)
+            tokenizer = tokenizer.compile()
+        else:
+            tokenizer.enable_padding()
+        self._tokenizer = tokenizer
         self._session = onnxruntime.InferenceSession(
             download("onnx/model.onnx"), providers=["CPUExecutionProvider"]
         )

@@ -42,12 +42,15 @@ def embed_alone(models, texts):
     """Compute reference vectors in float64, one text at a time, so that nothing is padded."""
     from tokenizers import Tokenizer  # `make test` imports this file without installing it
 
-    tokenizer = Tokenizer.from_file(str(models / "tokenizer/1/tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(models / "tokenizer/1/tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+        tokenizer = tokenizer.compile()
     session = onnxruntime.InferenceSession(
         models / "minilm/1/model.onnx", providers=["CPUExecutionProvider"]
     )
     for text in texts:
-        ids = np.array([tokenizer.encode(text, padding=None).ids])
+        encoding = tokenizer.encode(text)
+        ids = np.array([encoding.ids[: sum(encoding.attention_mask)]])
         inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
         mean = session.run(None, inputs)[0][0].mean(axis=0, dtype=np.float64)
         yield mean / np.sqrt(mean @ mean)

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 import triton_python_backend_utils as pb_utils
-from tokenizers import Padding, Tokenizer
 
 
 class TritonPythonModel:
@@ -13,9 +13,13 @@ class TritonPythonModel:
         folder = Path(args["model_repository"], args["model_version"])
         if not (folder / "tokenizer.json").is_file():
             raise FileNotFoundError("there is no tokenizer.json: run examples/fetch_models.py")
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.padding = Padding(length=None)
-        self._tokenizer = tokenizer.compile()
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+            tokenizer.padding = tokenizers.Padding(length=None)
+            tokenizer = tokenizer.compile()
+        else:
+            tokenizer.enable_padding()
+        self._tokenizer = tokenizer
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._tokenize(request) for request in requests]
