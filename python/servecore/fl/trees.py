@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from servecore import artifacts
 from servecore.extras import imported
-from servecore.values import frameworks, gpu, nodes
+from servecore.values import gpu, nodes
+from servecore.values.types.jax import is_jax_array
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 Build: TypeAlias = Callable[[Arrays], Any]
@@ -176,7 +177,7 @@ def _leaf(node: Any) -> tuple[NDArray[Any], Callable[[NDArray[Any]], Any]] | Non
         return native, np.asarray if cls is np.ndarray else lambda values: values[()]
     if torch and isinstance(node, torch.Tensor):
         return artifacts.to_array(node), partial(_to_torch, node.dtype, cls is torch.nn.Parameter)
-    if frameworks.is_jax_array(node):
+    if is_jax_array(node):
         return np.asarray(node, order="C"), _to_jax
     if gpu.is_device_tensor(node):
         return np.asarray(gpu.to_host(node), order="C"), np.asarray

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.extras import imported, require
-from servecore.values.frameworks import find_torch, in_default_memory, is_jax_array, with_weak_type
+from servecore.values.types.jax import in_default_memory, is_jax_array, with_weak_type
+from servecore.values.types.torch import find_torch
 
 _NAME = re.compile(r"(torch|cupy|jax):(\d{1,4}):([a-z0-9_]{1,32})(:weak)?(:placed)?")
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|complex(32|64|128)|float8_\w+")

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from servecore.values import classes, frameworks
+from servecore.values import classes, types
 from servecore.values.codec import Children, Codec, UnsupportedValue, qualified_name
 
 _Class = TypeVar("_Class", bound=type)
@@ -48,7 +48,7 @@ def register_node(
     if flatten is None and unflatten is None:
         with _lock:
             if cls not in _by_class:
-                _register(cls, classes.default_codec(cls))
+                _register(cls, types.codec_for_class(cls) or classes.default_codec(cls))
     elif callable(flatten) and callable(unflatten):
         _register(cls, Codec(lambda value: (flatten(value),), lambda parts: unflatten(parts[0])))
     else:
@@ -67,7 +67,7 @@ def split(value: object) -> tuple[bytes, Children, tuple[str, ...]] | str:
 
 def resolve(name: bytes) -> Codec:
     """Return the codec for an untrusted name."""
-    if builtin := frameworks.CODECS.get(name):
+    if builtin := types.codec_named(name):
         return builtin
     if cls := _by_name.get(name):
         current_name, codec = _by_class[cls]
@@ -77,10 +77,10 @@ def resolve(name: bytes) -> Codec:
 
 
 def _discover(value: object) -> tuple[bytes, Codec]:
-    if name := frameworks.name_for(value):
-        return name, frameworks.CODECS[name]
+    if name := types.name_for(value):
+        return name, resolve(name)
     cls = type(value)
-    if codec := classes.automatic_codec(cls):
+    if codec := types.codec_for_class(cls) or classes.automatic_codec(cls):
         with _lock:
             return _by_class.get(cls) or _register(cls, codec)
     if isinstance(value, np.ma.MaskedArray):

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from servecore.values import frameworks, gpu, nodes
+from servecore.values import gpu, nodes
+from servecore.values.types.jax import is_jax_array
+from servecore.values.types.torch import find_torch
 
 
 def has_axis(value: Any, length: int) -> bool:
@@ -37,11 +39,11 @@ def is_close(left: Any, right: Any, rtol: float, atol: float) -> bool:
 
 
 def _is_tensor(value: Any) -> bool:
-    torch_tensor = getattr(frameworks.find_torch(), "Tensor", ())
+    torch_tensor = getattr(find_torch(), "Tensor", ())
     return (
         isinstance(value, (np.ndarray, np.generic, torch_tensor))
         or gpu.is_device_tensor(value)
-        or frameworks.is_jax_array(value)
+        or is_jax_array(value)
     )
 
 
@@ -57,7 +59,7 @@ def _children(value: Any) -> Any:
 
 
 def _as_numpy(value: Any) -> NDArray[Any]:
-    if (torch := frameworks.find_torch()) and isinstance(value, torch.Tensor):
+    if (torch := find_torch()) and isinstance(value, torch.Tensor):
         if value.is_floating_point() or value.is_complex():
             value = value.to(torch.complex128 if value.is_complex() else torch.float64)
         value = value.numpy(force=True)

@@ -8,7 +8,8 @@ import numpy as np
 
 from servecore.models.backends.base import Tensors
 from servecore.values import gpu
-from servecore.values.frameworks import find_torch, is_jax_array
+from servecore.values.types.jax import is_jax_array
+from servecore.values.types.torch import find_torch
 
 
 def on_device(value: object) -> bool:

@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from servecore.values import dtypes, frameworks, gpu
+from servecore.values import dtypes, gpu
 from servecore.values.codec import UnsupportedValue
+from servecore.values.types.jax import is_jax_array, rebuild_jax, split_jax
+from servecore.values.types.numpy import array_of_objects, describe_elements
+from servecore.values.types.torch import find_torch
 
 
 def as_column(name: str, value: Any) -> tuple[Any, Any] | None:
@@ -25,15 +28,13 @@ def as_column(name: str, value: Any) -> tuple[Any, Any] | None:
                 return "tensor", value
             # The dtype's width depends on the batch's longest string, so it stays out of the kind.
             is_text = value.dtype.kind in "SU"
-            elements = value.dtype.kind if is_text else frameworks.describe_elements(value.dtype)
+            elements = value.dtype.kind if is_text else describe_elements(value.dtype)
             rows = value.reshape(len(value), math.prod(value.shape[1:])).tolist()
             return ("strings" if is_text else "objects", elements, value.shape[1:]), rows
-        if ((torch := frameworks.find_torch()) and cls is torch.Tensor) or gpu.is_device_tensor(
-            value
-        ):
+        if ((torch := find_torch()) and cls is torch.Tensor) or gpu.is_device_tensor(value):
             return "tensor", value
-        if frameworks.is_jax_array(value):
-            host, *placement = frameworks.split_jax(value)
+        if is_jax_array(value):
+            host, *placement = split_jax(value)
             return ("jax", *placement), host
     except UnsupportedValue as refusal:
         raise TypeError(f"cannot cache {name}: {refusal}") from None
@@ -56,9 +57,9 @@ def from_output_column(kind: Any, column: Any) -> Any:
             return np.array([row for _, row in column], widest).reshape(len(column), *shape)
         case ("objects", described, shape):
             elements = [element for row in column for element in row]
-            return frameworks.array_of_objects(elements, described).reshape(len(column), *shape)
+            return array_of_objects(elements, described).reshape(len(column), *shape)
         case ("jax", *placement):
-            return frameworks.rebuild_jax((column, *placement))
+            return rebuild_jax((column, *placement))
     return column
 
 

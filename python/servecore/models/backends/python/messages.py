@@ -12,7 +12,7 @@ from servecore.models.backends.device_tensors import on_device, plain, to_dlpack
 from servecore.models.backends.python.dlpack import has_negative_strides
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
 from servecore.models.config.datatypes import DATA_TYPES, data_type_in
-from servecore.values.frameworks import find_torch
+from servecore.values.types.torch import find_torch
 
 _DLPACK_CPU = (1, 0)
 
