@@ -87,6 +87,14 @@ def test_a_client_that_expects_to_be_told_to_continue_is(wire, as_json, x):
     assert wire.answer() == (list(2 * x), False)
 
 
+def test_a_malformed_json_length_is_refused_before_the_body_is_sent(wire, as_json, x):
+    request = post(as_json(x), "Inference-Header-Content-Length: ten", "Expect: 100-continue")
+    wire.send(request.partition(b"\r\n\r\n")[0] + b"\r\n\r\n")
+    status, _, body = wire.reply()
+    assert status == 400
+    assert b"must be a number" in body
+
+
 @pytest.mark.parametrize(("headers", "http"), [(["Connection: close"], "1.1"), ([], "1.0")])
 def test_a_hit_closes_a_connection_that_is_not_to_be_kept(wire, as_json, x, headers, http):
     wire.send(post(as_json(x)))

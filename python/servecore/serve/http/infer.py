@@ -80,6 +80,7 @@ class InferRoute:
     async def _read(
         self, name: str, version: str | None, headers: Headers, receive: Receive
     ) -> Reply:
+        bodies.length_in(headers, _JSON_LENGTH)  # if malformed, raises before the body is read
         body = await bodies.read_body(receive, headers, self._max_body)
         return await _resolved(self.start(name, version, headers, body))
 
