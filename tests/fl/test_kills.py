@@ -89,7 +89,7 @@ def test_a_client_whose_id_was_used_while_it_was_frozen_rejoins(
     coordinator = coordinate(clients=1, peer_timeout=PEER_TIMEOUT)
     frozen = children.start(take_part, coordinator.address, "a")
     coordinator.collect_reports()
-    frozen.signal(signal.SIGSTOP)
+    frozen.halt(signal.SIGSTOP)
     eventually(lambda: not coordinator.client_ids())
     with connect(coordinator, "a") as stand_in:
         stand_in.report()

@@ -4,9 +4,6 @@ Their `peer_timeout` is DEADLINE. A test that needs a short one must expect a st
 healthy connection, and so wraps whatever has to succeed in `retry_if_lost`.
 """
 
-import signal
-from pathlib import Path
-
 import pytest
 from rpc_servers import add_handlers, serve
 from waiting import DEADLINE, eventually
@@ -36,28 +33,6 @@ def retry_if_lost():
         return eventually(attempt)[0]
 
     return retry_if_lost
-
-
-@pytest.fixture
-def halt():
-    """Kill or stop a child process, and wait until none of its threads can run."""
-
-    def halt(child, signal_number):
-        if signal_number == signal.SIGKILL:
-            child.kill()
-            return
-        child.signal(signal_number)
-        tasks = Path(f"/proc/{child._process.pid}/task")
-
-        def is_stopped():
-            try:
-                return all("\nState:\tT" in each.read_text() for each in tasks.glob("*/status"))
-            except (FileNotFoundError, ProcessLookupError):  # A thread has just exited.
-                return False
-
-        eventually(is_stopped)
-
-    return halt
 
 
 @pytest.fixture

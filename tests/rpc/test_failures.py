@@ -42,7 +42,7 @@ def test_an_absent_server_fails_every_waiter_by_name(connect, threads):
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 @pytest.mark.parametrize("transport", ["tcp", "auto"])
 def test_a_dead_server_fails_every_waiter_early(
-    spawn_server, connect, threads, retry_if_lost, halt, signal_number, transport
+    spawn_server, connect, threads, retry_if_lost, signal_number, transport
 ):
     process, address = spawn_server()
     client = connect(address, transport, rank=0, world_size=2, timeout=NEVER, peer_timeout=0.2)
@@ -50,7 +50,7 @@ def test_a_dead_server_fails_every_waiter_early(
     waits = [threads.start(wait) for wait in (client.barrier, client.recv)]
     waits += [threads.start(client.call, "hold"), client.submit("hold")]
     retry_if_lost(client.call, "echo", 1)
-    halt(process, signal_number)
+    process.halt(signal_number)
     for wait in waits:
         with pytest.raises(rpc.PeerLost, match=address):
             wait.result(DEADLINE)
@@ -134,10 +134,10 @@ def test_closing_a_server_fails_the_calls_that_outlast_its_timeout(server, conne
         slow.result()
 
 
-def test_close_returns_with_sends_pending_and_fails_them(spawn_server, connect, threads, halt):
+def test_close_returns_with_sends_pending_and_fails_them(spawn_server, connect, threads):
     process, address = spawn_server()
     client = connect(address, timeout=NEVER, peer_timeout=NEVER)
-    halt(process, signal.SIGSTOP)
+    process.halt(signal.SIGSTOP)
     pending = [client.send(np.zeros(4_000_000)) for _ in range(8)]
     threads.start(client.close, timeout=0.1).result()
     assert all(isinstance(future.exception(0), rpc.PeerLost) for future in pending)

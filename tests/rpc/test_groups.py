@@ -141,14 +141,14 @@ def test_a_member_that_timed_out_is_no_longer_counted(join, threads):
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 def test_a_member_that_dies_fails_the_barrier_until_it_is_replaced(
-    start_server, connect, children, threads, retry_if_lost, halt, signal_number
+    start_server, connect, children, threads, retry_if_lost, signal_number
 ):
     server = start_server(peer_timeout=0.5)
     join = partial(connect, server.address, group="job", world_size=2)
     child = children.start(member, server.address, 1, 2)
     child.get()
     waiting = threads.start((survivor := join(rank=0)).barrier)
-    halt(child, signal_number)
+    child.halt(signal_number)
     assert isinstance(waiting.exception(), rpc.PeerLost)
     # After a stall, that first error may be about the survivor's own connection.
     eventually(lambda: [member.rank for member in server.clients()] == [0])
@@ -159,6 +159,8 @@ def test_a_member_that_dies_fails_the_barrier_until_it_is_replaced(
 def test_a_member_that_leaves_shrinks_the_barrier(join, threads):
     stays, leaves = join(0, 2), join(1, 2)
     waiting = threads.start(stays.barrier)
+    threads.settle()
+    assert not waiting.done()
     leaves.close(timeout=DEADLINE)
     waiting.result()
     stays.barrier()

@@ -133,10 +133,10 @@ def read_after_a_pause(address):
         return client.recv().value
 
 
-def test_a_message_that_timed_out_never_arrives_torn(server, children, halt):
+def test_a_message_that_timed_out_never_arrives_torn(server, children):
     reader, array = children.start(read_after_a_pause, server.address), np.ones(64 << 20, np.uint8)
     id = reader.get()
-    halt(reader, signal.SIGSTOP)
+    reader.halt(signal.SIGSTOP)
     assert isinstance(server.send(array, client=id, timeout=0.1).exception(), rpc.Timeout)
     array += 1
     server.send("next", client=id)

@@ -22,7 +22,7 @@ import warnings
 from pathlib import Path
 
 import pytest
-from waiting import DEADLINE, LONG_DEADLINE
+from waiting import DEADLINE, LONG_DEADLINE, eventually
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["asyncio", "numpy.ma", "pytest", "servecore", "servecore.rpc"])
@@ -55,12 +55,27 @@ class Child:
     def signal(self, number):
         os.kill(self.pid, number)
 
+    def halt(self, number):
+        """Send SIGKILL or SIGSTOP, and wait until none of the process's threads can run."""
+        if number == signal.SIGKILL:
+            self.kill()
+        else:
+            self.signal(number)
+            eventually(self._is_stopped)
+
     def kill(self):
         if self._process.is_alive():
             with contextlib.suppress(ProcessLookupError):
                 self.signal(signal.SIGKILL)
         self._process.join(DEADLINE)
         self._pipe.close()
+
+    def _is_stopped(self):
+        statuses = Path(f"/proc/{self.pid}/task").glob("*/status")
+        try:
+            return all("\nState:\tT" in status.read_text() for status in statuses)
+        except (FileNotFoundError, ProcessLookupError):  # A thread has just exited.
+            return False
 
 
 class Children(contextlib.ExitStack):

@@ -72,8 +72,10 @@ def test_draining_takes_no_load_thread(open_lifecycle):
     lifecycle = open_lifecycle(load_threads=1)
     lifecycle.load("m").result(DEADLINE)
     with lifecycle.acquire("m"):
-        lifecycle.unload("m")
+        unloading = lifecycle.unload("m")
         lifecycle.load("other").result(DEADLINE)
+        assert lifecycle.state("m") is sc.ModelState.UNLOADING
+        assert not unloading.done()
 
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])

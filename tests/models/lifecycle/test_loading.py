@@ -57,10 +57,10 @@ def test_operations_on_one_model_take_effect_in_order(lifecycle, probe, ready):
 def test_one_models_queue_does_not_take_up_the_pool(open_lifecycle, probe):
     lifecycle = open_lifecycle(load_threads=2)
     pause = probe.pause_at("load m/1")
-    for _ in range(5):
-        lifecycle.load("m")
+    queued = [lifecycle.load("m") for _ in range(5)]
     pause.wait_until_reached()
     lifecycle.load("other").result(DEADLINE)
+    assert not any(load.done() for load in queued)
 
 
 @pytest.mark.parametrize("bad", [2, 3, 4])

@@ -111,7 +111,7 @@ def test_a_death_fails_the_step_for_each_survivor_once(start_job, children, thre
 def test_a_dead_trainer_can_be_dropped_and_rejoin(start_job, children, threads, fate, peer_timeout):
     job = start_job(on_lost="drop", peer_timeout=peer_timeout)
     survivor = job.join(0)
-    start_idle(children, job, 1).signal(fate)
+    start_idle(children, job, 1).halt(fate)
     scalar(survivor).push(1.0)
     assert (survivor.step(), scalar(survivor).pull()) == (1, -1)
     back = job.join(1, takeover=True)
