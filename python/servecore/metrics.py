@@ -1,4 +1,4 @@
-"""A cache's and a repository's counts for Prometheus, under Triton's names, labels and units."""
+"""Exports cache and repository statistics to Prometheus, with Triton's names, labels and units."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +9,8 @@ from servecore.models import Repository, RequestStats
 
 __all__ = ["Collector"]
 
-# prometheus-client appends _total to a counter's name, and Triton's names lack it. So our
-# counters are exported untyped.
+# prometheus-client appends _total to a counter's name, and Triton's names have no such suffix. So
+# Triton's counters are exported untyped.
 _COUNTER = "unknown"
 
 _CACHE_METRICS: dict[str, tuple[str, str, Callable[[Stats], float]]] = {
@@ -57,7 +57,8 @@ _MODEL_METRICS: dict[str, tuple[str, str, Callable[[RequestStats], float]]] = {
 class Collector:
     """Register this with any prometheus-client registry. It reads the counts at each scrape.
 
-    A shared cache's counts are all its workers'. So are a repository's, if it has a `stats_dir`.
+    The counts are totals over all worker processes if the cache is shared, and if the repository
+    has a `stats_dir`.
     """
 
     def __init__(self, cache: Cache | None, repo: Repository | None = None) -> None:

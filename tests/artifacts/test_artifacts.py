@@ -44,7 +44,7 @@ def test_format_1_keeps_opening(folder):
 
 def test_sealing_writes_format_1(folder):
     (folder / MANIFEST_NAME).unlink()
-    artifacts.seal(folder)
+    artifacts.write_manifest(folder)
     assert (folder / MANIFEST_NAME).read_text() == FORMAT_1
 
 

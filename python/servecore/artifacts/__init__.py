@@ -10,10 +10,10 @@ from servecore.artifacts.manifest import BYTECODE as BYTECODE
 from servecore.artifacts.manifest import MANIFEST_NAME as MANIFEST_NAME
 from servecore.artifacts.manifest import CorruptArtifact as CorruptArtifact
 from servecore.artifacts.manifest import file_digest as file_digest
-from servecore.artifacts.manifest import seal as seal
 from servecore.artifacts.manifest import sync as sync
 from servecore.artifacts.manifest import verify as verify
-from servecore.artifacts.tensors import Stream as Stream
+from servecore.artifacts.manifest import write_manifest as write_manifest
+from servecore.artifacts.tensors import StreamedTensor as StreamedTensor
 from servecore.artifacts.tensors import save_arrays as save_arrays
 from servecore.artifacts.tensors import save_streams as save_streams
 from servecore.artifacts.tensors import to_array as to_array

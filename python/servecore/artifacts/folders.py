@@ -87,14 +87,14 @@ def staging(parent: Path) -> Iterator[Path]:
         yield stage
 
 
-def commit(sealed: Path, parent: Path) -> int:
-    """Rename a sealed folder to the next version number, and return that number.
+def commit(finished: Path, parent: Path) -> int:
+    """Rename a finished folder to the next version number, and return that number.
 
     Requires: `parent`'s lock.
     """
     taken = [int(name) for name in os.listdir(parent) if _VERSION_NAME.fullmatch(name)]
     version = max(taken, default=0) + 1
-    sealed.rename(parent / str(version))
+    finished.rename(parent / str(version))
     sync(parent)
     return version
 

@@ -85,7 +85,7 @@ def _list_files(folder: Path, prefix: str = "") -> dict[str, os.DirEntry[str]]:
     return found
 
 
-def seal(folder: Path) -> None:
+def write_manifest(folder: Path) -> None:
     """Write a folder's manifest, then fsync the folder and everything in it."""
     files = {
         name: {"size": entry.stat().st_size, "sha256": file_digest(entry)}

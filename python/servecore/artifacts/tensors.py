@@ -17,7 +17,7 @@ _STREAMED_DTYPES = {"<f4": "F32", "<f8": "F64", "<i8": "I64"}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Stream:
+class StreamedTensor:
     """A tensor too large to hold in memory. `parts` yields its elements in C order."""
 
     dtype: np.dtype[Any]
@@ -83,7 +83,7 @@ def save_arrays(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
     path.chmod(mode)  # safetensors may replace the file with one that only its owner can read.
 
 
-def save_streams(streams: Mapping[str, Stream], path: Path) -> None:
+def save_streams(streams: Mapping[str, StreamedTensor], path: Path) -> None:
     """Write a safetensors file part by part, which the safetensors library cannot do."""
     ordered = sorted(streams.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     header, end = {}, 0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from servecore.artifacts import folders
-from servecore.artifacts.manifest import BYTECODE, MANIFEST_NAME, seal, sync
+from servecore.artifacts.manifest import BYTECODE, MANIFEST_NAME, sync, write_manifest
 from servecore.errors import InvalidConfig, InvalidRequest
 
 _WEIGHTS_NAME = "model.safetensors"
@@ -62,7 +62,7 @@ class Publisher:
             if _WEIGHTS not in self._plan:
                 write_weights(folder / _WEIGHTS_NAME)
             _write_files(self._plan, folder)
-            seal(folder)
+            write_manifest(folder)
             with folders.locked(model):
                 # The config goes first, so that no reader sees the new version with the old config.
                 self._replace_config(stage, has_config or self._has_same_text)

@@ -31,10 +31,14 @@ def add_to(commands: Any) -> None:
     boolean = {"type": _boolean, "nargs": "?", "const": True}
     option("--model-repository", "DIR", "the folder of models", required=True, action="append")
     modes = ("none", "poll", "explicit")
-    option("--model-control-mode", "MODE", ", ".join(modes), choices=modes, default="none")
-    option("--load-model", "NAME", "with explicit control, one to load at first, or *", **many)
-    option("--repository-poll-secs", "SECONDS", "between polls", type=float, default=15)
-    option("--model-load-thread-count", "N", "loads at a time", type=_positive, default=4)
+    option("--model-control-mode", "MODE", "none, poll or explicit", choices=modes, default="none")
+    option(
+        "--load-model", "NAME", "a model to load at start-up with explicit control, or *", **many
+    )
+    option("--repository-poll-secs", "SECONDS", "the time between polls", type=float, default=15)
+    option(
+        "--model-load-thread-count", "N", "how many models load at once", type=_positive, default=4
+    )
     option(
         "--cache-config",
         "KIND,NAME=VALUE",
@@ -42,20 +46,66 @@ def add_to(commands: Any) -> None:
         **many,
     )
     option("--backend-config", "BACKEND,NAME=VALUE", "a backend's setting", **many)
-    option("--host-policy", "POLICY,cpu-cores=LIST", "cores for instances", **many)
-    option("--min-supported-compute-capability", "X.Y", "of GPUs", type=float, default=6.0)
-    option("--http-address", "HOST", "to listen on", default="127.0.0.1")
-    option("--http-port", "PORT", "0 takes a free one", type=_port, default=8000)
-    option("--http-max-input-size", "BYTES", "of a body, also decompressed", default="64MiB")
-    option("--max-queue-size", "N", "misses at a time for a version", type=_positive, default=256)
-    option("--workers", "N", "processes, which share one cache", type=_positive, default=1)
-    option("--strict-readiness", "BOOL", "ready only if every model is", default=True, **boolean)
-    option("--exit-on-error", "BOOL", "if a model fails at start-up", default=True, **boolean)
-    option("--exit-timeout-secs", "SECONDS", "for requests to finish", type=float, default=30)
+    option(
+        "--host-policy",
+        "POLICY,cpu-cores=LIST",
+        "the cores that a policy's instances run on",
+        **many,
+    )
+    option(
+        "--min-supported-compute-capability",
+        "X.Y",
+        "GPUs with a lower compute capability are not used",
+        type=float,
+        default=6.0,
+    )
+    option("--http-address", "HOST", "the address to listen on", default="127.0.0.1")
+    option(
+        "--http-port",
+        "PORT",
+        "the port to listen on; 0 picks a free port",
+        type=_port,
+        default=8000,
+    )
+    option(
+        "--http-max-input-size",
+        "BYTES",
+        "the largest request body, both as sent and decompressed",
+        default="64MiB",
+    )
+    option(
+        "--max-queue-size",
+        "N",
+        "how many cache misses may wait or run, for each version in each worker",
+        type=_positive,
+        default=256,
+    )
+    option("--workers", "N", "worker processes, which share one cache", type=_positive, default=1)
+    option(
+        "--strict-readiness",
+        "BOOL",
+        "report ready only if every model is ready",
+        default=True,
+        **boolean,
+    )
+    option(
+        "--exit-on-error",
+        "BOOL",
+        "exit if a model fails to load at start-up",
+        default=True,
+        **boolean,
+    )
+    option(
+        "--exit-timeout-secs",
+        "SECONDS",
+        "how long accepted requests may take to finish at shutdown",
+        type=float,
+        default=30,
+    )
     option(
         "--allow-load-overrides",
         "BOOL",
-        "let load calls bring a config or files, and so run any code",
+        "let load requests include a config or files, which lets clients run any code",
         default=False,
         **boolean,
     )
@@ -125,7 +175,8 @@ def _cache_options(given: list[str]) -> dict[str, Any] | None:
     for kind, settings in kinds.items():
         if kind not in _CACHE_SETTINGS:
             raise ValueError(f"--cache-config starts with local or redis, not {kind!r}")
-        if not settings.keys() <= set(_CACHE_SETTINGS[kind]):  # not quoted: it may be a password
+        if not settings.keys() <= set(_CACHE_SETTINGS[kind]):
+            # The message leaves out the unknown name, which may be part of a password.
             raise ValueError(f"--cache-config {kind} takes {', '.join(_CACHE_SETTINGS[kind])}")
     if not kinds:
         return None

@@ -1,4 +1,4 @@
-"""The optimizers' settings. The arithmetic is native, and takes a `UpdateRule` for each update."""
+"""The optimizers' settings. The arithmetic is in C++, and gets an `UpdateRule` for each update."""
 
 import math
 from dataclasses import KW_ONLY
@@ -80,7 +80,7 @@ def _eps(value: object) -> float:
     return eps
 
 
-def method_of(optimizer: Optimizer) -> OptimizerKind:
+def optimizer_kind(optimizer: Optimizer) -> OptimizerKind:
     if isinstance(optimizer, SGD):
         return OptimizerKind.MOMENTUM if optimizer.momentum else OptimizerKind.SGD
     return OptimizerKind.ADAGRAD if isinstance(optimizer, Adagrad) else OptimizerKind.ADAM
@@ -102,4 +102,4 @@ def rule_of(optimizer: Optimizer, *, step: int, update: int, is_sparse: bool) ->
         correction = math.sqrt(1 - second**update)
         rate *= correction / (1 - first**update)
         eps = optimizer.eps * (1 if is_sparse else correction)
-    return UpdateRule(method_of(optimizer), rate, first, second, eps, optimizer.weight_decay)
+    return UpdateRule(optimizer_kind(optimizer), rate, first, second, eps, optimizer.weight_decay)

@@ -31,7 +31,7 @@ class _Schedule:
 
 @record
 class StepDecay(_Schedule):
-    """Multiplies the learning rate by `gamma` once in `every` steps."""
+    """Multiplies the learning rate by `gamma` after each run of `every` steps."""
 
     every: int
     _: KW_ONLY

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from servecore import _core
 from servecore.errors import InvalidRequest
-from servecore.ps.optimizers import Optimizer, method_of
+from servecore.ps.optimizers import Optimizer, optimizer_kind
 from servecore.ps.schedules import Schedule
 from servecore.ps.settings import integer, real, set_fields
 from servecore.rpc.typed import record
@@ -39,7 +39,7 @@ class _Spec:
     @property
     def parts(self) -> int:
         """The number of arrays stored: the weights (part 0), then each optimizer state."""
-        return 1 + _core.state_count(method_of(self.optimizer))
+        return 1 + _core.state_count(optimizer_kind(self.optimizer))
 
 
 @record
@@ -118,8 +118,8 @@ def is_compatible(declared: Spec, saved: Spec) -> bool:
     allowed_changes: dict[str, Any] = {"optimizer": declared.optimizer}
     if isinstance(declared, TableSpec) and isinstance(saved, TableSpec):
         allowed_changes |= {"seed": declared.seed, "scale": declared.scale}
-    is_same_method = method_of(declared.optimizer) == method_of(saved.optimizer)
-    return is_same_method and dataclasses.replace(saved, **allowed_changes) == declared
+    is_same_kind = optimizer_kind(declared.optimizer) == optimizer_kind(saved.optimizer)
+    return is_same_kind and dataclasses.replace(saved, **allowed_changes) == declared
 
 
 def to_json(value: Any) -> Any:

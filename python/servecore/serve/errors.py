@@ -10,7 +10,10 @@ class PermissionDenied(Error, PermissionError):
 
 
 def message_of(error: Exception) -> str:
-    """Cut out the middle of a long message. It may quote a request, and have its cause last."""
+    """Return an error's message, shortened if it is long.
+
+    The middle is what gets cut, because a message may quote a request and then give the cause.
+    """
     text, half = str(error) or type(error).__name__, _MAX_MESSAGE_LENGTH // 2
     return text if len(text) <= _MAX_MESSAGE_LENGTH else f"{text[:half]} ... {text[-half:]}"
 

@@ -30,7 +30,7 @@ def metadata(repo: Repository, name: str, version: Version) -> Report:
 
 
 def index(repo: Repository) -> list[Report]:
-    """A row for each known version, and one for each model on disk that has none."""
+    """Return a row for each known version, and a row for each model that has no known version."""
     states, failures, rows = repo.states(), repo.failures(), list[Report]()
     for name in sorted({*model_names(repo.path), *states}):
         for version, known in states.get(name, {}).items():

@@ -1,4 +1,7 @@
-"""What the server does, with no transport. A front end parses, calls this, and formats."""
+"""The server's operations, independent of any transport.
+
+A front end parses a request, calls `Service`, and formats the result.
+"""
 
 import asyncio
 from collections.abc import Coroutine, Mapping
@@ -29,7 +32,10 @@ _EXTENSIONS = (
 
 
 class Service:
-    """Reports are dicts in the shape of the Open Inference Protocol's messages."""
+    """Inference, status and model control.
+
+    A `Report` is a dict with the fields of one of the Open Inference Protocol's messages.
+    """
 
     def __init__(
         self,
@@ -90,7 +96,11 @@ class Service:
         return [row for row in rows if not ready_only or row.get("state") == "READY"]
 
     def check_control(self, *, with_overrides: bool = False) -> None:
-        """Raise unless loads and unloads are allowed. A front end may ask before it parses one."""
+        """Raise unless loads and unloads are allowed.
+
+        `load` and `unload` check this too. A front end calls it to refuse a request before reading
+        or decoding its body.
+        """
         if self._repo.control != "explicit":
             raise InvalidRequest(
                 f'loads and unloads need explicit model control, not "{self._repo.control}"'

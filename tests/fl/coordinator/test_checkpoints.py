@@ -74,7 +74,7 @@ def test_another_models_checkpoint_is_refused(coordinate, folder):
 
 def test_a_newer_format_asks_for_an_upgrade(coordinate, folder):
     (folder / "3" / "state.json").write_text('{"format": 2}')
-    artifacts.seal(folder / "3")
+    artifacts.write_manifest(folder / "3")
     with pytest.raises(sc.InvalidRequest, match=r"format 2.*Upgrade servecore"):
         coordinate(model(), clients=2, checkpoints=folder)
 

@@ -132,7 +132,7 @@ def flip_a_bit(path):
 def reseal_with(folder, **fields):
     index = folder / "checkpoint.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | fields))
-    artifacts.seal(folder)
+    artifacts.write_manifest(folder)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ class CheckpointFolder:
             arrays = {name: _stored(array) for name, array in checkpoint.model.arrays.items()}
             artifacts.save_arrays(arrays, folder / _WEIGHTS)
             (folder / _STATE).write_text(json.dumps(fields) + "\n", encoding="ascii")
-            artifacts.seal(folder)
+            artifacts.write_manifest(folder)
             with artifacts.locked(self._folder):
                 artifacts.commit(folder, self._folder)
                 artifacts.prune(self._folder, self._keep, stage)

@@ -60,7 +60,8 @@ class Ensemble(Servable):
             if not names:
                 continue
             step_inputs = {name: tensors[t] for name, t in step.inputs.items() if t in tensors}
-            # A direct request for every output names none. Do the same, to share its cache entry.
+            # A direct request for all the outputs usually names none. Name none here too, so that
+            # both requests have the same cache key.
             wants_all = set(names) == loaded.model.signature.outputs.keys()
             options = options_from(None if wants_all else names, parameters)
             try:

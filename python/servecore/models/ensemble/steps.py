@@ -49,7 +49,7 @@ def steps_of(config: Config) -> list[Step]:
 
 
 def check_members(ensemble: Signature, steps: Sequence[Step], members: Sequence[Signature]) -> None:
-    """Raise unless each step's maps fit what its member declares."""
+    """Raise unless each step's input and output maps match its model's names, types and shapes."""
     sources = {
         name: _type_of(ensemble, spec, reshaped=True) for name, spec in ensemble.inputs.items()
     }

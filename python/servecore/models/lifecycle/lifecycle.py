@@ -15,8 +15,8 @@ Loader = Callable[[str, int], Any]
 class Lifecycle(Supervisor):
     """Loads, swaps and unloads versions of models under traffic.
 
-    `loader(name, version)` returns any object. If that has a `close()`, it is called once, after
-    the object is replaced or unloaded and its last handle is released.
+    `loader(name, version)` returns any object. If the object has a `close()` method, that method is
+    called once, after the object is replaced or unloaded and its last handle is released.
     """
 
     def __init__(self, loader: Loader, *, load_threads: int = 4) -> None:
@@ -28,8 +28,9 @@ class Lifecycle(Supervisor):
     def load(self, name: str, versions: Iterable[int | str] | None = None) -> Future[None]:
         """Serve exactly these versions: by default those served now, or else version 1.
 
-        Versions that are already served are kept. If exactly these are served already, they are all
-        loaded again. If any version fails to load, the old ones stay, and the future raises.
+        Versions that are already served are kept, unless that would leave nothing to change: then
+        they are all reloaded. If any version fails to load, the old versions keep serving, and the
+        future raises.
         """
         if not isinstance(name, str) or not name:
             raise InvalidRequest(f"a model's name is a str that is not empty; got {name!r}")

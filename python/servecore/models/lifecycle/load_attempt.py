@@ -9,7 +9,7 @@ from servecore.models.lifecycle.states import Fingerprints
 
 
 class LoadAttempt(abc.ABC):
-    """Any step up to `before_swap` may raise, which fails the whole load."""
+    """Any step up to and including `before_swap` may raise, which fails the whole load."""
 
     def __init__(self, name: str, *, explicit: bool) -> None:
         self.name, self.explicit = name, explicit
@@ -23,21 +23,21 @@ class LoadAttempt(abc.ABC):
         """Set `versions`, so that their state is LOADING during the slow steps."""
 
     def needs(self) -> Collection[str]:
-        """Return the other models whose operations must end first. It may start their loads."""
+        """Return the models whose loads and unloads must finish first. May start loading them."""
         return ()
 
     @abc.abstractmethod
     def prepare(self) -> Fingerprints:
-        """Return the versions that should be served."""
+        """Return the versions that should be served, each with its fingerprint."""
 
     @abc.abstractmethod
     def load(self, version: int) -> Any: ...
 
     def before_swap(self, retiring: list[LoadedVersion]) -> None:  # noqa: B027
-        """The new versions are loaded, and are about to replace those in `retiring`."""
+        """Called when the new versions are loaded, just before they replace those in `retiring`."""
 
     def succeeded(self) -> None:  # noqa: B027
-        """The new versions are being served. Must not raise."""
+        """Called once the new versions are being served. Must not raise."""
 
     def failed(self) -> None:  # noqa: B027
-        """Whatever was loaded has been closed. Must not raise."""
+        """Called after a failure, once the versions that did load are closed. Must not raise."""

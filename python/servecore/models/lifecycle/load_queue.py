@@ -46,7 +46,7 @@ class _Running(threading.local):
 
 
 class LoadQueue:
-    """A model's record is made by its first operation, and removed when nothing is left in it."""
+    """Owns the models' records. A model's first operation adds one, and a blank one is removed."""
 
     def __init__(self, threads: int) -> None:
         self.lock = threading.RLock()
@@ -59,7 +59,7 @@ class LoadQueue:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this process was forked from the one that has the threads."""
+        """Whether this process is a fork of the queue's creator, and so has no load threads."""
         return os.getpid() != self._pid
 
     def submit(self, name: str, operation: Operation) -> Future[None]:
@@ -92,7 +92,7 @@ class LoadQueue:
                 raise Postponed([other.operations[-1][1] for other in busy])
 
     def refuse_in_operation(self, action: str) -> None:
-        """Raise if the calling thread is running an operation, or its callbacks."""
+        """Raise if the calling thread is running an operation, or a callback of its future."""
         if self._running.record:
             raise RuntimeError(
                 f"cannot {action} in a loader, hook or done-callback: it would wait for the load "
@@ -124,7 +124,7 @@ class LoadQueue:
     def _schedule(self, record: ModelRecord) -> bool:
         try:
             self._pool.submit(self._run_operations, record)
-        except RuntimeError:  # we or the interpreter have shut the pool down
+        except RuntimeError:  # the pool was shut down, by `shutdown` or at interpreter exit
             return False
         return True
 

@@ -11,7 +11,11 @@ from servecore.errors import ModelUnavailable
 
 
 class LoadedVersion:
-    """Counts the requests that hold a model. `model` becomes None once it has been finalised."""
+    """One version's model, with a count of the requests and handles that hold it.
+
+    A retired version accepts no new holds. When its last hold is released it is finalised: the
+    model is closed, and `model` becomes None.
+    """
 
     def __init__(
         self,
@@ -27,7 +31,7 @@ class LoadedVersion:
         self.finalised: Future[None] = Future()
         self._retired = False
         self._on_drained = on_drained
-        # Reentrant, because the garbage collector may release a handle while this thread has it.
+        # Reentrant: the garbage collector may release a handle on a thread that holds this lock.
         self._lock = threading.RLock()
 
     def try_acquire(self) -> bool:
@@ -44,11 +48,11 @@ class LoadedVersion:
                 raise ModelUnavailable(f"this handle on {self.name!r} has been released")
             self.requests += 1
 
-    def release(self, *, in_collector: bool = False) -> None:
+    def release(self, *, from_gc: bool = False) -> None:
         with self._lock:
             self.requests -= 1
             drained = self._retired and self.requests == 0
-        if drained and in_collector:
+        if drained and from_gc:
             # The garbage collector may have interrupted a thread that holds any lock. Unlike
             # `threading.Thread`, this way of starting a thread takes none.
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
@@ -64,7 +68,7 @@ class LoadedVersion:
 
 
 class Handle:
-    """Holds one version until it is released. Other attributes are the loaded model's."""
+    """Keeps one version loaded until released. Forwards calls and other attributes to the model."""
 
     __slots__ = ("_held", "name", "version")
 
@@ -106,4 +110,4 @@ class Handle:
 
     def __del__(self) -> None:
         if self._held:
-            self._held.pop().release(in_collector=True)
+            self._held.pop().release(from_gc=True)

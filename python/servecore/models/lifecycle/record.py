@@ -22,8 +22,10 @@ class ModelRecord:
     name: str
     ready: dict[int, LoadedVersion] = dataclasses.field(default_factory=dict)
     loading: tuple[int, ...] = ()
-    draining: dict[LoadedVersion, str] = dataclasses.field(default_factory=dict)  # with the reason
-    ended: dict[int, str] = dataclasses.field(default_factory=dict)  # with the reason
+    # Versions that are retired but not yet finalised, each with the reason for its retirement.
+    draining: dict[LoadedVersion, str] = dataclasses.field(default_factory=dict)
+    # Versions that were finalised or failed to load, each with the reason.
+    ended: dict[int, str] = dataclasses.field(default_factory=dict)
     failure: str = ""  # why the last load failed, if it did
     busy: bool = False  # a thread is running the operations, or is scheduled to
     waiting_for: tuple[str, ...] = ()  # the models that the first operation needs
@@ -42,7 +44,11 @@ class ModelRecord:
         return not (self.ready or self.draining or self.ended or self.failure or self.operations)
 
     def states(self) -> dict[int, VersionState]:
-        """During a reload, one version number has several states. The later lines here win."""
+        """Return the state of each version.
+
+        During a reload, one version number can be in several states at once. READY then takes
+        precedence, followed by LOADING, UNLOADING and UNAVAILABLE.
+        """
         found = [(version, ModelState.UNAVAILABLE, why) for version, why in self.ended.items()]
         found += [
             (loaded.version, ModelState.UNLOADING, why) for loaded, why in self.draining.items()

@@ -12,7 +12,7 @@ Fingerprints = Mapping[int, Hashable]  # equal fingerprints mean that a version 
 
 
 class ModelState(enum.Enum):
-    """Where one version of a model is in its life."""
+    """The lifecycle state of one version of a model."""
 
     UNKNOWN = "UNKNOWN"
     LOADING = "LOADING"
@@ -34,7 +34,10 @@ class Plan:
 
 
 def plan(wanted: Fingerprints, serving: Fingerprints, *, explicit: bool) -> Plan:
-    """Decide what to load and retire. An explicit load that would change nothing reloads all."""
+    """Decide which versions to load and which to retire.
+
+    An explicit load that would change nothing reloads every version.
+    """
     unchanged = {v for v in wanted if v in serving and serving[v] == wanted[v]}
     if explicit and wanted == serving:
         unchanged.clear()

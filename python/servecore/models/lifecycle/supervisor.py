@@ -40,9 +40,8 @@ class Supervisor:
             raise ValueError(f"load_threads must be 1 or more, not {load_threads!r}")
         self._load_queue = LoadQueue(load_threads)
         self._records = self._load_queue.records
-        self._routes: dict[
-            str, dict[int | None, LoadedVersion]
-        ] = {}  # the key None is the latest version
+        # By model name, and then by version number. The key None maps to the latest version.
+        self._routes: dict[str, dict[int | None, LoadedVersion]] = {}
         self._stopped = False
         self._finalisers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -79,7 +78,7 @@ class Supervisor:
             }
 
     def live_states(self, *, strict: bool = False) -> States:
-        """Return the versions that are loading, ready or unloading; if strict, the ready ones."""
+        """Return the loading, ready and unloading versions, or with `strict`, the ready ones."""
 
         def is_live(state: ModelState) -> bool:
             return state is ModelState.READY if strict else state is not ModelState.UNAVAILABLE
@@ -91,7 +90,7 @@ class Supervisor:
         return {name: versions for name, versions in live.items() if versions}
 
     def failures(self) -> dict[str, str]:
-        """Return why the last load failed, for each model whose last load did."""
+        """Return the reason for the failure, for each model whose last load failed."""
         with self._lock:
             return {name: r.failure for name, r in sorted(self._records.items()) if r.failure}
 
@@ -105,7 +104,7 @@ class Supervisor:
         return dict(+counts)
 
     def stop(self) -> None:
-        """Refuse new requests and loads. Those that have begun carry on."""
+        """Refuse new requests and loads. Requests and loads that have begun run to completion."""
         with self._lock:
             self._stopped = True
             self._routes.clear()
@@ -276,7 +275,8 @@ class Supervisor:
         return [loaded for loaded in retired if loaded.retire()]
 
     def _drained(self, loaded: LoadedVersion) -> None:
-        # A new thread: the last request must not pay for this, nor slow loads delay it.
+        # Finalise on a new thread. On this thread it would delay the last request's reply, and on a
+        # load thread it could queue behind slow loads.
         thread = threading.Thread(
             target=self._finalise, args=(loaded,), name="servecore-finalise", daemon=False
         )

@@ -53,7 +53,8 @@ class Environment:
     load_members: Callable[[Iterable[str], bool], None]  # the names, and whether to refresh them
     on_loaded: Callable[[str], None]
     ensembles: EnsembleDependencies = dataclasses.field(default_factory=EnsembleDependencies)
-    # From each model's last load. A policy can change without any version being loaded again.
+    # Each model's current policy. A version's own config may have an older one, because a change
+    # of policy does not reload the versions that stay.
     version_policies: dict[str, Config | None] = dataclasses.field(default_factory=dict)
     warned: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # model and field
 
@@ -149,8 +150,9 @@ class RepositoryLoad(LoadAttempt):
         _refuse_change(self._contents.changed_file())
         environment = self._environment
         environment.version_policies[self.name] = self._config.get("version_policy")
-        # A model may read files that we do not track, so an explicit reload drops its answers. The
-        # old versions must stop using the cache first, or they could store more under its keys.
+        # A model may read files outside its folder, so an explicit load invalidates its cached
+        # answers. The old versions must stop using the cache first. Otherwise they could store new
+        # entries under the same keys that the new versions will use.
         if self.explicit and (cache := environment.cache) and not cache.closed:
             for loaded in retiring:
                 loaded.superseded = True

@@ -74,7 +74,7 @@ class Poller:
         return loads
 
     def retry(self, name: str) -> None:
-        """Have the next poll load this model, even if its files have not changed."""
+        """Make the next poll load this model, even if its files have not changed."""
         if watched := self._watched.get(name):
             watched.tried = None
 

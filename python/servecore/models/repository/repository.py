@@ -1,4 +1,4 @@
-"""Serves the models in a folder that is laid out as Triton's."""
+"""Serves the models in a folder that is laid out as a Triton model repository."""
 
 import concurrent.futures
 import contextlib
@@ -44,8 +44,8 @@ class Repository(Supervisor):
     """The models under `path`, each a `NAME/config.pbtxt` and some `NAME/VERSION/` folders.
 
     With `control="none"` every model is loaded at the start. "poll" also follows changes on disk,
-    and "explicit" loads only `load_models`. Entering the repository waits for those first loads;
-    one that fails is logged, and shows in `states()`.
+    and "explicit" loads only `load_models`. Entering the `with` block waits for those first loads.
+    A load that fails does not raise there: it is logged, and appears in `states()`.
     """
 
     def __init__(
@@ -114,11 +114,13 @@ class Repository(Supervisor):
         config: Mapping[str, Any] | str | None = None,
         files: Mapping[str, bytes] | None = None,
     ) -> Future[None]:
-        """Load a model as it is on disk now. `config` (a dict, JSON or pbtxt) replaces its own.
+        """Start loading a model as it is on disk now.
 
-        Unchanged versions are kept. If nothing at all has changed, they are all loaded again. If
-        any version fails to load, the old ones stay, and the future raises. `files`, such as
-        {"1/model.onnx": data}, replace the model's whole folder, and need a `config`.
+        Unchanged versions are kept, but if nothing at all has changed, every version is reloaded.
+        If any version fails to load, the old versions keep serving, and the future raises.
+
+        `config` (a dict, JSON or pbtxt) is used instead of the config on disk. `files`, such as
+        {"1/model.onnx": data}, are used instead of the model's folder, and require a `config`.
         """
         check_name(name)
         if files and config is None:
@@ -147,7 +149,7 @@ class Repository(Supervisor):
     ) -> Outputs:
         """Run a request on a ready version, by default the latest, or answer it from the cache.
 
-        With `fresh=True` the model runs, whatever the cache has.
+        With `fresh=True`, the model runs even if the cache has the answer.
         """
         # `Dispatcher.look_up`, inlined: one more call would add several percent to a hit.
         plain = outputs is None and parameters is None
@@ -166,9 +168,10 @@ class Repository(Supervisor):
         fresh: bool = False,
         queue_limit: int | None = None,
     ) -> Outputs:
-        """As `infer`. A hit is answered on the event loop, and the model runs off it.
+        """`infer` for asyncio. A hit is answered on the event loop, and a miss on another thread.
 
-        A miss raises ModelUnavailable if its version has `queue_limit` others waiting or running.
+        A miss raises ModelUnavailable if its version already has `queue_limit` requests waiting or
+        running.
         """
         found = self._dispatcher.look_up(name, version, inputs, outputs, parameters, fresh)
         if isinstance(found, Outputs):
@@ -224,8 +227,9 @@ class Repository(Supervisor):
     def _load_members(self, names: Iterable[str], refresh: bool) -> None:
         """Start the loads that an ensemble needs first.
 
-        Under explicit control, that is each member that is not ready. Under other controls every
-        model is loaded anyway, so only a `refresh` starts any.
+        Under explicit control, each member that is not ready is loaded. With `refresh`, members are
+        loaded under any control, even if they are ready. A member is skipped if it is already
+        loading, or if its config came from a load call.
         """
         for name in names:
             check_name(name)
@@ -249,7 +253,7 @@ class Repository(Supervisor):
                 self._poller.retry(ensemble)
 
     def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
-        """An ensemble is only as ready as its members."""
+        """Report a loaded ensemble as UNAVAILABLE while any of its members is not being served."""
         states = record.states()
         for version, loaded in record.ready.items():
             if loaded.model.is_ensemble and not self._stopped:
@@ -268,12 +272,12 @@ class Repository(Supervisor):
 
 
 def dispatcher_of(repo: Repository) -> Dispatcher:
-    """For the server, which looks a request up before it starts a task for it. Not public."""
+    """Let the server check the cache before it starts a task for a request. Not public."""
     return repo._dispatcher
 
 
 def unused_members(repo: Repository, name: str) -> list[str]:
-    """Return the models that were loaded for this ensemble, and that no other uses. Not public."""
+    """Return the models that were loaded for this ensemble and that no other uses. Not public."""
     with repo._lock:
         members_of = {
             record.name: {

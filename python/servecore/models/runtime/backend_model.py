@@ -46,7 +46,7 @@ class BackendSpec:
 class BackendModel(Servable):
     def __init__(self, context: VersionContext, spec: BackendSpec) -> None:
         """Load and warm up every instance. On a failure, close those that were loaded."""
-        Signature(spec.config)  # report a fault in the config before a backend trips over it
+        Signature(spec.config)  # validates the config, with clearer errors than a backend's
         with contextlib.ExitStack() as on_failure:
             instances = []
             for placement in spec.placements:

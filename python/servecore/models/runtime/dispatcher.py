@@ -1,4 +1,4 @@
-"""Takes a request for a model's name to a loaded version, even if versions are being swapped."""
+"""Routes a request to a loaded version of its model, even while versions are being swapped."""
 
 from collections.abc import Callable
 
@@ -15,12 +15,15 @@ from servecore.models.runtime.request import (
     options_from,
 )
 
-# Returns the version that serves a name now, which may be retired at any moment.
+# Finds the loaded version for a model name and version. The result may be retired at any moment.
 Route = Callable[[str, Version], LoadedVersion]
 
 
 class Dispatcher:
-    """A request is two calls, so that a hit needs no task: `look_up`, and on a miss, a `run`."""
+    """Runs a request in two calls, so that a cache hit needs no asyncio task.
+
+    Call `look_up` first. If it returns a `PendingRequest`, pass that to `run` or `async_run`.
+    """
 
     def __init__(self, route: Route) -> None:
         self._route = route
@@ -39,7 +42,7 @@ class Dispatcher:
         return look_up(self._route(name, version), inputs, options, fresh)
 
     def run(self, request: PendingRequest, version: Version) -> Outputs:
-        """`version` is the one that the caller asked for."""
+        """Run a miss. `version` is what was passed to `look_up`, in case the lookup is repeated."""
         if isinstance(held := self._acquire(request, version), Outputs):
             return held
         try:

@@ -55,7 +55,7 @@ class ModelHandle(Handle):
             found.release()
 
     def _look_up(self, inputs: Inputs, options: Options, fresh: bool) -> Outputs | PendingRequest:
-        """A miss comes back holding its versions, since the handle may be released meanwhile."""
+        """A returned miss has its own holds, because the handle may be released while it runs."""
         while True:
             found = look_up(self._loaded_version(), inputs, options, fresh)
             if isinstance(found, Outputs) or found.try_acquire(is_held=True):

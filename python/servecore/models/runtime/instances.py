@@ -122,7 +122,8 @@ class InstancePool:
         return received[0]
 
     def _release(self, instance: Instance) -> None:
-        # Handing it over directly stops a busy thread from taking it back before a waiter wakes.
+        # Give the instance straight to the first waiter. If it were marked idle, a newer request
+        # could take it before that waiter woke.
         with self._lock:
             if not self._waiting:
                 self._idle.append(instance)

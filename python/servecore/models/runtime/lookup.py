@@ -9,7 +9,9 @@ from servecore.models.runtime.request import NO_OPTIONS, Inputs, Options, Output
 from servecore.models.runtime.request_stats import HIT_NS, HITS, LAST_AT
 from servecore.models.runtime.resolved_members import ResolvedMembers
 
-_CONTEXT = "\0"  # in a key, the name of all that decides the answer besides the inputs
+# A key is made from the inputs plus one extra item with this name. That item holds everything else
+# that affects the answer: the version's identity, the options and any ensemble members.
+_CONTEXT = "\0"
 
 
 def look_up(
@@ -19,9 +21,10 @@ def look_up(
     fresh: bool = False,
     members: ResolvedMembers | None = None,
 ) -> Outputs | PendingRequest:
-    """Never waits, and needs no hold on the version.
+    """Return the cached outputs, or else a `PendingRequest` for the caller to run.
 
-    A hit skips validation, because an equal request passed it before its answer was stored.
+    The caller needs no hold on the version. A hit skips validation, because an equal request
+    passed validation before its answer was stored.
     """
     start = perf_counter_ns()
     if (model := loaded.model) is None:  # it has been finalised
@@ -36,8 +39,8 @@ def look_up(
         key = cache.key({**inputs, _CONTEXT: context}, model=loaded.name, version=loaded.version)
     except (TypeError, ValueError):  # validation will report the cause, if the request is invalid
         return PendingRequest(loaded, inputs, options, fresh, members, start)
-    # A reload first marks the old version superseded, and then invalidates. If the mark is not set
-    # yet, this key is older than that invalidation, so it cannot store an answer after it.
+    # Check `superseded` only after making the key. A reload sets it and then invalidates. So if it
+    # is still unset, the key predates that invalidation, and the cache will refuse a late put.
     if loaded.superseded or _CONTEXT in inputs or (members and members.any_superseded()):
         return PendingRequest(loaded, inputs, options, fresh, members, start)
     if fresh or (found := get_local(cache, key)) is None:

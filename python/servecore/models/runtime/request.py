@@ -1,4 +1,4 @@
-"""What a request carries and what it returns, whichever way it arrives."""
+"""The types of a request's arguments and of its result."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,14 +15,14 @@ NO_OPTIONS: Options = ((), {})
 
 
 class Outputs(dict[str, Any]):
-    """A model's outputs by name. The attributes say where they came from."""
+    """A model's outputs by name, with attributes that describe how the request was answered."""
 
     __slots__ = ("cached", "insert_ns", "lookup_ns", "version")
 
     version: int
     cached: bool  # the model did not run for this request
     lookup_ns: int  # hashing and looking up; zero without a cache
-    insert_ns: int
+    insert_ns: int  # storing the answer; zero if this request stored none
 
 
 def options_from(outputs: Names, parameters: Parameters) -> Options:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 # Indexes into a version's counters. A hit changes only the first three.
-# COMPUTED counts the successes that ran the model, and MISSES those of them that used the cache.
+# COMPUTED counts the successful requests that ran the model. MISSES counts those among them that
+# looked in the cache first.
 HITS, HIT_NS, LAST_AT, COMPUTED, COMPUTED_NS, MISSES, MISS_NS = range(7)
 ROWS, EXECUTIONS, QUEUE_NS, COMPUTE_NS, FAILURE_NS, LOAD_NS = range(7, 13)
 REJECTED, CANCELED, BACKEND, OTHER = range(13, 17)
@@ -22,7 +23,7 @@ _REASONS = {"REJECTED": REJECTED, "CANCELED": CANCELED, "BACKEND": BACKEND, "OTH
 _LAYOUT = struct.Struct("17q")
 
 # How many of a model's retired versions keep their counters. Another worker may still serve them.
-_RETIRED_KEPT = 16
+_MAX_RETIRED_VERSIONS = 16
 
 Counters = Any  # a list of ints, or a view of a mapped file; one `+=` is atomic under the GIL
 
@@ -38,7 +39,7 @@ class RequestStats:
     hits: int
     hit_ns: int
     misses: int
-    miss_ns: int  # looking up and inserting
+    miss_ns: int  # the time that misses spent in cache lookups and inserts
     executions: int
     inferences: int  # rows that were executed
     queue_ns: int
@@ -62,7 +63,7 @@ class StatsRegistry:
         with self._lock:
             versions = self._local.setdefault(name, {})
             retired = [old for old in versions if old not in serving and old != version]
-            for old in retired[:-_RETIRED_KEPT]:
+            for old in retired[:-_MAX_RETIRED_VERSIONS]:
                 del versions[old]
                 if self._folder:
                     shutil.rmtree(self._folder_of(name, old), ignore_errors=True)

@@ -23,20 +23,20 @@ class VersionContext:
 
     name: str
     version: int
-    identity: bytes  # a digest of all that decides the version's answers
+    identity: bytes  # a digest of everything that affects the version's answers
     cache: Cache | None  # the repository's, even if this model does not use it
     counters: Counters
     agents: AgentChain
     overridden: bool  # its config came with the load call, and not from the repository
-    upload: object  # keeps any files that came with the load call on disk
+    upload: object  # files that came with the load call; they are deleted once nothing refers to it
 
 
 class Servable(abc.ABC):
-    """Only `queued` changes after construction."""
+    """Built whole by its constructor. Afterwards only `queued` and the counters change."""
 
     def __init__(self, context: VersionContext, config: Config, *, threads: int) -> None:
         self.context, self.config = context, config
-        # A hit reads these, so they are attributes of their own.
+        # Copied out of the context, to save a cache hit some attribute lookups.
         self.name, self.version, self.identity = context.name, context.version, context.identity
         self.counters = context.counters
         self.cache = context.cache if config.get("response_cache", {}).get("enable") else None

@@ -32,7 +32,10 @@ class TensorSpec:
 
 
 class Signature:
-    """A model's inputs and outputs. If the config declares none of a kind, any are accepted."""
+    """A model's inputs and outputs.
+
+    If the config declares no inputs, any inputs are accepted, and likewise for outputs.
+    """
 
     def __init__(self, config: Config) -> None:
         self.max_batch_size: int = config.get("max_batch_size", 0)
@@ -44,7 +47,7 @@ class Signature:
         """Return the inputs as the backend takes them, and the batch size if the model batches.
 
         The inputs come in the config's order, or sorted if it declares none. A cache key ignores
-        the order in the request, so the model must not be able to see it.
+        the order of a request's inputs, so that order must not be visible to the model.
         """
         if not isinstance(given, Mapping):
             raise InvalidRequest(f"inputs must be a dict of arrays, not {type(given).__name__}")

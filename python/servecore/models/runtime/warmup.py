@@ -48,7 +48,7 @@ def _one_row(name: str, entry: Config, location: Path) -> NDArray[Any]:
 
 
 def _strings(data: bytes) -> NDArray[Any]:
-    """Each string follows its length, in four little-endian bytes."""
+    """Split data in which each string is preceded by its length, as a little-endian uint32."""
     strings, start = [], 0
     while start < len(data):
         end = start + 4 + int.from_bytes(data[start : start + 4], "little")

@@ -32,12 +32,14 @@ def save_shard(folder: Path, index: int, variables: Mapping[str, Variable]) -> l
     for name, variable in variables.items():
         if isinstance(variable, DensePiece):
             for part, values in enumerate(variable.values):
-                streams[f"{name}/{part}"] = artifacts.Stream(values.dtype, values.shape, [values])
+                streams[f"{name}/{part}"] = artifacts.StreamedTensor(
+                    values.dtype, values.shape, [values]
+                )
             continue
         ids = np.sort(variable.rows.ids())  # The file must not depend on the order of insertion.
-        streams[f"{name}/ids"] = artifacts.Stream(ids.dtype, ids.shape, [ids])
+        streams[f"{name}/ids"] = artifacts.StreamedTensor(ids.dtype, ids.shape, [ids])
         for part in range(variable.spec.parts):
-            streams[f"{name}/{part}"] = artifacts.Stream(
+            streams[f"{name}/{part}"] = artifacts.StreamedTensor(
                 np.dtype(np.float32), (len(ids), variable.spec.dim), _rows(variable, ids, part)
             )
     artifacts.save_streams(streams, _shard_file(folder, index))

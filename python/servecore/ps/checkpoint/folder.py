@@ -57,7 +57,7 @@ class CheckpointFolder:
         with self._lock:
             contents, name_folder = self.staged_path(ask.stage), self._name_folder(ask.name)
             files.save_index(contents, ask.step, ask.shards)
-            artifacts.seal(contents)
+            artifacts.write_manifest(contents)
             with artifacts.locked(self._folder):
                 number = max(self._latest_numbers().values(), default=0) + 1
                 name_folder.mkdir(exist_ok=True)

@@ -35,7 +35,7 @@ class _Snapshot:
     def __init__(self, shards: Shards, tick: int) -> None:
         self._shards, self._tick = shards, tick
 
-    def streams(self) -> dict[str, artifacts.Stream]:
+    def streams(self) -> dict[str, artifacts.StreamedTensor]:
         streams, specs = {}, declared_specs(self._shards)
         if not specs:
             raise InvalidRequest("there is nothing to publish, since no variable has been declared")
@@ -43,14 +43,16 @@ class _Snapshot:
             if name == "__metadata__" or (isinstance(spec, TableSpec) and f"{name}.ids" in specs):
                 raise InvalidRequest(f"cannot publish {name!r}: a name that it needs is taken")
             if isinstance(spec, DenseSpec):
-                streams[name] = artifacts.Stream(
+                streams[name] = artifacts.StreamedTensor(
                     np.dtype(spec.dtype), spec.shape, self._dense(spec)
                 )
                 continue
             ids = self._ids(name)
-            streams[f"{name}.ids"] = artifacts.Stream(ids.dtype, ids.shape, [ids])
+            streams[f"{name}.ids"] = artifacts.StreamedTensor(ids.dtype, ids.shape, [ids])
             shape = len(ids), spec.dim
-            streams[name] = artifacts.Stream(np.dtype(np.float32), shape, self._table(spec, ids))
+            streams[name] = artifacts.StreamedTensor(
+                np.dtype(np.float32), shape, self._table(spec, ids)
+            )
         return streams
 
     def _ids(self, name: str) -> Array:

@@ -38,11 +38,11 @@ def create_app(
     strict_readiness: bool = True,
     allow_load_overrides: bool = False,
 ) -> Starlette:
-    """Return an ASGI app that serves a repository, which stays the caller's to close.
+    """Return an ASGI app that serves a repository. The caller must close the repository.
 
-    `max_body` limits a body, both as sent and decompressed. Each version accepts `max_queue` misses
-    at a time, and answers 503 to more. `allow_load_overrides` lets a load call bring its own config
-    and files, which lets any client run code on this host.
+    `max_body` limits a request body, both as sent and decompressed. Each version accepts
+    `max_queue` cache misses at a time, and any more get 503. `allow_load_overrides` lets a load
+    request include its own config and files, which lets any client run code on this host.
     """
     service = Service(
         repo,

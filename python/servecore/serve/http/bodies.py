@@ -1,4 +1,7 @@
-"""Reads, decompresses and parses bodies, within limits. Only bytes that arrive take memory."""
+"""Reads, decompresses and parses request bodies, within size limits.
+
+Memory is allocated as bytes arrive, never from a length that the client declares.
+"""
 
 import asyncio
 import json
@@ -20,7 +23,7 @@ _READ_TIMEOUT_SECONDS = 30.0  # for the next piece of a body
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _INFLATE_BYTES = 1 << 20
 _ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
-# A parsed list or object takes about 30 times its JSON in memory, so their number is limited.
+# A parsed list or object takes about 30 times the memory of its JSON, so their number is limited.
 _MIN_ALLOWED_CONTAINERS = 1 << 16
 _BYTES_PER_CONTAINER = 32
 

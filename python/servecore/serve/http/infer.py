@@ -37,7 +37,7 @@ _CACHE_STATUS = {
     True: (b"cache-status", b"servecore; hit"),
     False: (b"cache-status", b"servecore; fwd=miss"),
 }
-# Beyond either of these, a thread does the parsing or formatting, so that the loop keeps running.
+# Above either limit, parsing or formatting moves to a thread, so as not to block the event loop.
 _MAX_INLINE_BYTES = 1 << 16  # of JSON, or of data to compress
 _MAX_INLINE_STRINGS = 1 << 11
 
@@ -58,7 +58,10 @@ class InferRoute:
     def start(
         self, name: str, version: str | None, headers: Headers, body: bytes
     ) -> Reply | PendingReply:
-        """Take a request whose whole body has arrived as far as it can go without waiting."""
+        """Begin a request whose whole body has arrived. Never blocks, and never raises.
+
+        Returns the reply if it is ready now. Otherwise returns a coroutine, which must be awaited.
+        """
         try:
             json_length = bodies.length_in(headers, _JSON_LENGTH)
             bodies.check_size(len(body), self._max_body)

@@ -61,13 +61,13 @@ def parse_head(body: bytes, json_length: int | None, limit: int) -> Head:
         raise InvalidRequest(
             f"Inference-Header-Content-Length is {end}, but the body has {len(body)} bytes"
         )
-    # With binary tensors, a client sends the same head again and again.
+    # With binary tensors, the JSON holds no data, so a client's requests usually have the same one.
     use_cache = end < len(body) and end <= _MAX_CACHED_HEAD_BYTES
     return (_cached_head if use_cache else _parse_head)(body[:end], limit)
 
 
 def parse_inputs(head: Head, body: bytes) -> dict[str, Any]:
-    """The arrays may be views of the body."""
+    """Return the request's input arrays, which may be views of the body."""
     inputs, view, end = {}, memoryview(body), head.length
     for tensor in head.inputs:
         try:
@@ -107,7 +107,7 @@ def parse_raw(body: bytes, signature: Signature) -> tuple[Head, dict[str, Any]]:
 
 def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, int | None]:
     """Return the body, and the length of its JSON part if binary data follows it."""
-    # The JSON is written by hand, because one call of the encoder takes longer than a whole hit.
+    # The JSON is built from strings, because one call of the encoder takes longer than a whole hit.
     described, pieces = [], []
     for name, array in outputs.items():
         if type(array) is not np.ndarray:

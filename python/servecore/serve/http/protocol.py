@@ -27,9 +27,9 @@ _PLAIN_INFER_URL = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer"
 
 
 class _LimitedHeaders(HttpToolsProtocol):
-    """uvicorn alone buffers headers without limit. Ours is checked after each read."""
+    """Limits the size of a request's headers, which uvicorn does not. Checked after each read."""
 
-    _header_bytes = 0  # read since the last end of headers or piece of a body
+    _header_bytes = 0  # bytes received since headers last ended or body data last arrived
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -48,11 +48,12 @@ class _LimitedHeaders(HttpToolsProtocol):
 
 
 class Protocol(_LimitedHeaders):
-    """Starts an inference request without ASGI, which costs several times as much as a hit.
+    """Starts inference requests directly, because an ASGI call costs several times a cache hit.
 
-    Such a request is held back from uvicorn while the current read lasts. If its whole body comes
-    in that read, the route starts it at once: a finished reply is written here, and a pending one
-    runs as uvicorn's task for the request. Otherwise uvicorn gets the callbacks that it missed.
+    When an inference request's headers end, uvicorn is not told yet. If the whole body arrives in
+    the same socket read, `InferRoute.start` is called at once. A finished reply is written here,
+    and a pending reply runs as uvicorn's task for the request. If the body is incomplete at the end
+    of the read, or has several chunks, the withheld parser callbacks are replayed to uvicorn.
     """
 
     _held: re.Match[bytes] | None = None  # the URL of the request that is held back

@@ -1,4 +1,4 @@
-"""Runs the server: in this process, or in workers that share its socket, cache and counts."""
+"""Runs the server in this process, or in workers that share a socket, a cache and statistics."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _GRACE_SECONDS = 15  # added to a worker's own timeouts, for it to flush its cac
 
 
 def serve(settings: Settings) -> int:
-    """Return the exit status."""
+    """Serve until a stop signal, and return the exit status."""
     with _bind(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
