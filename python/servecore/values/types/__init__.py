@@ -24,7 +24,12 @@ _FILES = {
     "jax": "jax",
     "jaxlib": "jax",
     "numpy": "numpy",
+    "pandas": "pandas",
+    "polars": "polars",
+    "pyarrow": "pyarrow",
+    "scipy": "scipy",
     "torch": "torch",
+    "transformers": "transformers",
 }
 
 
