@@ -133,6 +133,10 @@ class Store {
     return digest_path_.whole(bytes.data(), bytes.size(), secret_.data());
   }
 
+  // The most that one entry can take of the region and of the arena. These take no lock.
+  [[nodiscard]] std::size_t max_entry_size() const { return state_.heap_bytes(); }
+  [[nodiscard]] std::size_t max_arena_size() const { return state_.arena_bytes(); }
+
   // A random number that identifies the store. It is the same in every process that shares it.
   [[nodiscard]] std::uint64_t id() const { return state_.header().store_id; }
 

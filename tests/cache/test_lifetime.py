@@ -29,6 +29,9 @@ USES = {
         ("512MB", 512_000_000),
         ("1.5 gb", 1_500_000_000),
         ("2GiB", 2_147_483_648),
+        ("1Gi", 1_073_741_824),
+        ("512Mi", 536_870_912),
+        ("64Ki", 65_536),
     ],
 )
 def test_size_is_bytes_or_a_number_with_a_unit(put_all, size, capacity):
@@ -44,6 +47,8 @@ def test_size_is_bytes_or_a_number_with_a_unit(put_all, size, capacity):
         "",
         "big",
         "MB",
+        "Mi",
+        "65536i",
         "12 parsecs",
         "-1GB",
         "1GB extra",

@@ -44,7 +44,7 @@ py::object CacheCall::get(const Key& key, Store::Lookup lookup) {
   const Pin& pin = lease ? pin_of(lease) : own_pin;
   const Encoded encoded{.head = pin.head(), .body = pin.body()};
   py::object response;
-  if (!try_decode([&] {
+  if (!try_read(key, [&] {
         response = encoded.has_device_part() ? read_with_device(pin, lease)
                                              : Decoder(encoded, lease).whole();
       })) {
@@ -86,10 +86,20 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
   }
 }
 
+[[gnu::cold, gnu::noinline]] void CacheCall::log_oversized(
+    std::span<const Insertion> insertions) const {
+  const bool in_arena = store_->has_arena();
+  for (const auto& [key, response] : insertions) {
+    log_if_too_large(*store_, key, response->head_size(), response->body_size(!in_arena),
+                     in_arena ? response->device_size() : 0);
+  }
+}
+
 // Returns how many of the keys now have a response in the store. Requires: at least one insertion,
 // and all of the same model.
 std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetime lifetime) {
-  return timed(cache_->inserts, insertions.front().key.stamp, &Counters::insert_ns, [&] {
+  const Stamp& stamp = insertions.front().key.stamp;
+  const std::size_t stored = timed(cache_->inserts, stamp, &Counters::insert_ns, [&] {
     if (cache_->remote) [[unlikely]]
       write_to_remote(cache_->remote, insertions, lifetime);
     const auto on_device = [](const Insertion& one) {
@@ -102,6 +112,9 @@ std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetim
     for (const Insertion& insertion : insertions) held += insert(insertion, lifetime) ? 1 : 0;
     return held;
   });
+  if (stored < insertions.size()) [[unlikely]]
+    log_oversized(insertions);
+  return stored;
 }
 
 bool CacheCall::put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns) {

@@ -7,6 +7,7 @@
 
 #include "bind/cache/key.h"
 #include "bind/cache/key_prefix.h"
+#include "bind/cache/model_log.h"
 #include "bind/codec/decoder.h"
 #include "bind/codec/encoder.h"
 #include "bind/device/reads.h"
@@ -72,6 +73,13 @@ class CacheCall {
   // The response, or null on a miss.
   py::object get(const Key& key, Store::Lookup lookup);
 
+  // Runs `read`, which decodes the key's response. If it is unreadable, logs why and returns false.
+  template <class Read>
+  [[gnu::always_inline]] bool try_read(const Key& key, Read&& read) const {
+    return try_decode(std::forward<Read>(read),
+                      [&](const std::string& cause) { log_unreadable(*store_, key.stamp, cause); });
+  }
+
   bool put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns);
   std::size_t put(std::span<const Insertion> insertions, Store::Lifetime lifetime);
 
@@ -80,6 +88,7 @@ class CacheCall {
   py::object read_with_device(const Pin& pin, py::handle lease);
   void write_to_remote(py::object remote, std::span<const Insertion> insertions,
                        Store::Lifetime lifetime);
+  void log_oversized(std::span<const Insertion> insertions) const;
   bool insert(const Insertion& insertion, Store::Lifetime lifetime);
 
   template <class Operation>

@@ -1,5 +1,6 @@
 #include "bind/cache/key_prefix.h"
 
+#include "bind/cache/model_log.h"
 #include "bind/codec/encoder.h"
 
 namespace servecore::bind {
@@ -64,6 +65,7 @@ void KeyPrefix::set_names(Store& store, PyObject* model, PyObject* version, Byte
   Scope scope{};
   write_model(encoded, model);
   scope.model = id_of(store, encoded.bytes());
+  note_model_name(store, scope.model, model);
   write_version(encoded, version);
   scope.version = id_of(store, encoded.bytes());
   encoded.put_framed(identity);

@@ -1,10 +1,11 @@
 // What the remote tier needs from C++: keys in a form that is the same on every host, insertion of
-// fetched responses, and the NH hash for signing them.
+// fetched responses, the NH hash for signing them, and the counters and log of a key's model.
 #include <pybind11/stl.h>
 
 #include <optional>
 
 #include "bind/cache/key.h"
+#include "bind/cache/model_log.h"
 #include "bind/codec/decoder.h"
 #include "bind/python/gil.h"
 #include "core/hash/nh.h"
@@ -39,14 +40,16 @@ void insert_encoded(cuda::DeviceStore& store, py::handle given, const py::buffer
   const Key& key = key_in(store, given);
   const HeldBuffer held(flat);
   const Encoded encoded = Encoded::from_flat(held.bytes());
-  without_gil_if_large(held.bytes().size(), [&] {
+  const bool has_room = without_gil_if_large(held.bytes().size(), [&] {
     store.count_as_hits(key.stamp, misses, cost_ns);
     Store::Reservation reservation = store.reserve(key, encoded.head.size(), encoded.body.size());
-    if (!reservation.pin) return;
+    if (!reservation.pin) return reservation.held;
     copy_bytes(encoded.head, reservation.pin.head().data());
     copy_bytes(encoded.body, reservation.pin.body().data());
     store.publish(key, std::move(reservation.pin), {.ttl_ns = ttl_ns, .cost_ns = cost_ns});
+    return true;
   });
+  if (!has_room) log_if_too_large(store, key, encoded.head.size(), encoded.body.size());
 }
 
 // Shortens `data` to what the MAC signs: its length, the NH sums of its whole blocks, and the
@@ -77,6 +80,12 @@ void init_remote(py::module_& module) {
   module.attr("NH_KEY_BYTES") = kNhKeyBytes;
   module.def("count_error", [](cuda::DeviceStore& store, py::handle key) {
     store.count(key_in(store, key).stamp, &Counters::errors, 1);
+  });
+  module.def("log_too_large", [](cuda::DeviceStore& store, py::handle key, const py::str& cause) {
+    log_too_large(store, key_in(store, key).stamp, printable(cause));
+  });
+  module.def("log_unreadable", [](cuda::DeviceStore& store, py::handle key, const py::str& cause) {
+    log_unreadable(store, key_in(store, key).stamp, printable(cause));
   });
   module.def("count_lookup_time", [](cuda::DeviceStore& store, py::handle key, std::uint64_t ns) {
     store.count(key_in(store, key).stamp, &Counters::lookup_ns, ns);

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "bind/cache/key_prefix.h"
+#include "bind/cache/model_log.h"
 #include "bind/codec/device_tensor.h"
 #include "bind/codec/digest.h"
 #include "bind/python/gil.h"
@@ -19,6 +20,7 @@ namespace {
 // Destroying a store unmaps its memory and may wait for device copies, so it runs without the GIL.
 struct DeleteWithoutGil {
   void operator()(cuda::DeviceStore* store) const {
+    forget_model_names(*store);
     without_gil([store] { delete store; });
   }
 };

@@ -83,17 +83,24 @@ class Decoder {
   std::size_t device_end_ = 0;  // where the last device buffer that was read ends
 };
 
-// Runs `read`, and returns false if it failed because its input cannot be decoded. Errors that are
-// not about the input, such as KeyboardInterrupt and MemoryError, propagate.
-template <class Read>
-[[gnu::always_inline]] inline bool try_decode(Read&& read) {
+// As in "LookupError: the message".
+[[gnu::cold, gnu::noinline]] inline std::string cause_of(const py::error_already_set& error) {
+  return printable(py::str("{}: {}").format(error.type().attr("__name__"), error.value()));
+}
+
+// Runs `read`. If that fails because its input cannot be decoded, calls `failed(cause)` and returns
+// false. Errors that are not about the input, such as KeyboardInterrupt and MemoryError, propagate.
+template <class Read, class Failed>
+[[gnu::always_inline]] inline bool try_decode(Read&& read, Failed&& failed) {
   try {
     read();
     return true;
-  } catch (const Malformed&) {
+  } catch (const Malformed& error) {
+    failed(error.what());
     return false;
   } catch (py::error_already_set& error) {
     if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    failed(cause_of(error));
     return false;
   }
 }

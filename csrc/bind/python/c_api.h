@@ -78,6 +78,12 @@ inline Bytes ascii_of(PyObject* text) {
           static_cast<std::size_t>(PyUnicode_GET_LENGTH(text))};
 }
 
+// A str's UTF-8, with any lone surrogates replaced.
+inline std::string printable(py::handle text) {
+  return std::string(
+      as_text(contents(own(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "replace")))));
+}
+
 inline std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
 inline PyObject* cuda_error_type = nullptr;

@@ -48,7 +48,7 @@ class RowBatch {
     if (!pin && padded_length_) pin = call_.store().find(at_padded_length(key), kUncounted);
     if (!pin) return false;
     DeviceReads reads(call_.store());
-    const bool was_set = try_decode([&] { set_rows(given, reads.open(pin)); });
+    const bool was_set = call_.try_read(key, [&] { set_rows(given, reads.open(pin)); });
     reads.wait();
     return was_set;
   }
@@ -58,7 +58,8 @@ class RowBatch {
   bool set_row(py::handle key, const py::buffer& row) {
     const HeldBuffer held(row);
     DeviceReads reads(call_.store());
-    const bool was_set = try_decode([&] { set_rows(key, reads.open(held.bytes())); });
+    const bool was_set = call_.try_read(key_from(key, call_.cache().store_id).key,
+                                        [&] { set_rows(key, reads.open(held.bytes())); });
     reads.wait();
     return was_set;
   }
@@ -195,7 +196,7 @@ class RowBatch {
           store.find(keys.subspan(begin, size - begin), std::span(pins).subspan(begin), lookup);
       for (std::size_t i = begin; i < begin + count; ++i) {
         const Pin& pin = pins[i];
-        if (pin && set_row_from_hit(group.rows[i], pin, reads)) continue;
+        if (pin && set_row_from_hit(group.rows[i], keys[i], pin, reads)) continue;
         if (pin) store.retract(keys[i], pin, lookup);
         group.keys[group.size] = group.keys[i];
         group.rows[group.size++] = group.rows[i];
@@ -206,10 +207,12 @@ class RowBatch {
   }
 
   // Returns false if the entry is unreadable.
-  bool set_row_from_hit(std::size_t row, const Pin& pin, DeviceReads& reads) {
+  bool set_row_from_hit(std::size_t row, const Key& key, const Pin& pin, DeviceReads& reads) {
     const Encoded encoded{.head = pin.head(), .body = pin.body()};
-    if (!encoded.has_device_part()) return try_decode([&] { output_.set_row(row, encoded); });
-    const bool was_set = try_decode([&] { output_.set_row(row, reads.open(pin)); });
+    if (!encoded.has_device_part()) {
+      return call_.try_read(key, [&] { output_.set_row(row, encoded); });
+    }
+    const bool was_set = call_.try_read(key, [&] { output_.set_row(row, reads.open(pin)); });
     reads.keep(pin);
     return was_set;
   }

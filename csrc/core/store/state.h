@@ -68,6 +68,10 @@ class StoreState {
   }
   [[nodiscard]] const Index& index() const { return index_; }
   [[nodiscard]] const PinTable& pins() const { return pins_; }
+  [[nodiscard]] std::size_t heap_bytes() const { return heap_.granules() * kGranule; }
+  [[nodiscard]] std::size_t arena_bytes() const {
+    return arena_ ? arena_->granules() * kArenaGranule : 0;
+  }
   Heap& heap() { return heap_; }
   Heap& arena() { return *arena_; }  // NOLINT(bugprone-unchecked-optional-access): has_arena()
   [[nodiscard]] Ref& owner_of(Ref arena_block) const {

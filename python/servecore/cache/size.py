@@ -1,4 +1,4 @@
-"""Parses sizes such as "512MB" and "2GiB"."""
+"""Parses sizes such as "512MB", "2GiB" and Kubernetes' "512Mi"."""
 
 import numbers
 import re
@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from servecore._core import MAX_SIZE, MIN_SIZE
 
-_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.ASCII | re.I)
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(?:(i)b?|b)|b)?\s*", re.ASCII | re.I)
 
 
 def parse_size(size: object, option: str = "size") -> int:
@@ -22,6 +22,6 @@ def parse_size(size: object, option: str = "size") -> int:
     if not MIN_SIZE <= count <= MAX_SIZE:
         raise ValueError(
             f"{option} must be from 16KiB to 256GiB, as an int of bytes or a string such as "
-            f'"512MB", "2GiB" or "1.5 gb"; got {size!r}'
+            f'"512MB", "2GiB", "512Mi" or "1.5 gb"; got {size!r}'
         )
     return count

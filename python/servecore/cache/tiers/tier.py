@@ -37,8 +37,8 @@ class Tier(abc.ABC):
             return key
         try:
             response = _core.decode(value.encoding)
-        except Exception:  # for example, it needs a class or a GPU that this host does not have
-            self.count_unreadable(key)
+        except Exception as error:  # for example, it needs a class or a GPU that this host lacks
+            self.count_unreadable(key, f"{type(error).__name__}: {error}")
             return key
         self.keep(key, value, site)
         return response
@@ -50,7 +50,10 @@ class Tier(abc.ABC):
         if site is not None:
             site.count_as_hits(misses)
 
-    def count_unreadable(self, key: Key) -> None:
+    def count_unreadable(self, key: Key, cause: str | None = None) -> None:
+        """Count an error, and log its cause. Give no cause if it has been logged already."""
+        if cause is not None:
+            _core.log_unreadable(self._store, key, cause)
         self._errors += 1
         _core.count_error(self._store, key)
 

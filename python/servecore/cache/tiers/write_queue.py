@@ -37,7 +37,7 @@ class WriteQueue:
 
     def __init__(self, storage: Storage, sealer: Sealer, *, size: int, max_ttl: float) -> None:
         self._storage, self._sealer = storage, sealer
-        self._size, self._max_ttl_ns = size, int(max_ttl * 1e9)
+        self.max_write_size, self._max_ttl_ns = size - _OVERHEAD_BYTES, int(max_ttl * 1e9)
         # Names whose deletion failed and will be retried. Lookups must skip them until then.
         self.pending_deletions: set[bytes] = set()
         self.reset()
@@ -53,7 +53,7 @@ class WriteQueue:
         self.queued_bytes = self.written = self.dropped = 0
 
     def has_room(self, size: int) -> bool:
-        return self.queued_bytes + size + _OVERHEAD_BYTES <= self._size
+        return self.queued_bytes + size <= self.max_write_size
 
     def count_dropped(self) -> None:
         with self._changed:

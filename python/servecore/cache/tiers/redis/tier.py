@@ -105,7 +105,7 @@ class RedisTier(Tier):
                 continue
             value = self._sealer.open(remote_key.name, sealed)
             if value is None or type(left_ms) is not int:
-                self.count_unreadable(key)
+                self.count_unreadable(key, "its value in Redis is damaged, or of another format")
             elif value.tokens_digest == remote_key.tokens_digest:
                 left_ns = min(left_ms * 1_000_000 - elapsed, value.ttl_ns)
                 if not value.ttl_ns or left_ns > 0:
@@ -141,6 +141,9 @@ class RedisTier(Tier):
         remote_key = self._remote_key(key) if self._write_queue.has_room(size) else None
         if remote_key is None and _core.valid_scope(self._store, key, None):
             self._write_queue.count_dropped()
+            if size > (limit := self._write_queue.max_write_size):
+                cause = f"it takes {size} bytes, and Redis(queue_size=) has room for {limit}"
+                _core.log_too_large(self._store, key, f"{cause}, so it is not sent to Redis")
         return remote_key
 
     def write(self, remote_key: RemoteKey, encoding: bytes, ttl_ns: int, cost_ns: int) -> None:
