@@ -23,6 +23,7 @@ INCLUDES = {
     "bind/device": "cuda bind/python bind/codec",
     "bind/cache": "core/base core/hash core cuda bind/python bind/codec bind/device",
     "bind/rows": "cuda bind/python bind/codec bind/cache",
+    "bind/fingerprint": "bind/python",
     "bind/sparse": "sparse bind/python",
     "bind": "bind/python",
 }

@@ -17,6 +17,7 @@ void init_lease(py::module_& module);      // cache/lease.cc
 void init_cache(py::module_& module);      // cache/cache.cc
 void init_call_site(py::module_& module);  // cache/call_site.cc
 void init_batch(py::module_& module);      // rows/batch.cc
+void init_snapshot(py::module_& module);   // fingerprint/snapshot.cc
 void init_remote(py::module_& module);     // cache/remote.cc
 void init_sparse(py::module_& module);     // sparse/bindings.cc
 
@@ -34,6 +35,7 @@ PYBIND11_MODULE(_core, module) {
   init_cache(module);
   init_call_site(module);
   init_batch(module);
+  init_snapshot(module);
   init_remote(module);
   init_sparse(module);
 }

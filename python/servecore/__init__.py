@@ -1,6 +1,7 @@
 """The core of an inference server, as a library."""
 
 from servecore.cache import AuditWarning, Cache, CacheInfo, Key, Redis, RemoteStats, Stats
+from servecore.cache.fingerprint.reader import fingerprint
 from servecore.errors import (
     CudaError,
     Error,
@@ -35,6 +36,7 @@ __all__ = [
     "RemoteStats",
     "Repository",
     "Stats",
+    "fingerprint",
     "publish",
     "register_node",
 ]

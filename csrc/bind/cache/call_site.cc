@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "bind/cache/cache.h"
+#include "bind/codec/digest.h"
 
 namespace servecore::bind {
 namespace {
@@ -69,6 +70,13 @@ PyObject* site_look_up(PyObject* self, PyObject* const* args, Py_ssize_t count) 
       throw py::type_error("look_up takes a call's args and kwargs");
     }
     return site->look_up(args[0], args[1]);
+  });
+}
+
+PyObject* site_digest(PyObject* self, PyObject* arguments) {
+  return translate_errors([&] {
+    const auto [args, kwargs] = py::handle(arguments).cast<std::pair<py::tuple, py::dict>>();
+    return as_int(call_site_from(self).digest(args.ptr(), kwargs.ptr()));
   });
 }
 
@@ -231,6 +239,13 @@ py::object CallSite::look_up(PyObject* args, PyObject* kwargs) {
   return missed;
 }
 
+Digest CallSite::digest(PyObject* args, PyObject* kwargs) {
+  const CacheCall call(*cache_);
+  RequestEncoder encoder = call.new_request();
+  const Key key = encoder.key(encode(call, encoder, args, kwargs));
+  return with_epoch(key.digest, key.stamp.epoch);  // mixing the epoch in again removes it
+}
+
 CallSite& call_site_from(py::handle object) {
   if (PyObject_TypeCheck(object.ptr(), call_site_type) == 0 ||
       as_site(object.ptr()).site == nullptr) {
@@ -240,8 +255,9 @@ CallSite& call_site_from(py::handle object) {
 }
 
 void init_call_site(py::module_& module) {
-  static std::array<PyMethodDef, 5> methods{{
+  static std::array<PyMethodDef, 6> methods{{
       {"look_up", as_method(site_look_up), METH_FASTCALL, nullptr},
+      {"digest", site_digest, METH_VARARGS, nullptr},
       {"counts", site_counts, METH_NOARGS, nullptr},
       {"count_as_hits", site_count_as_hits, METH_O, nullptr},
       {"reset_counts", site_reset_counts, METH_NOARGS, nullptr},

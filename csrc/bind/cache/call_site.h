@@ -26,6 +26,9 @@ class CallSite {
   // Returns the response on a hit. On a miss, returns the Key to store the response under.
   py::object look_up(PyObject* args, PyObject* kwargs);
 
+  // The digest of a call, which an invalidation does not change. Looks nothing up.
+  Digest digest(PyObject* args, PyObject* kwargs);
+
   std::uint64_t hits = 0;
   std::uint64_t misses = 0;
 

@@ -12,9 +12,11 @@ from typing import Any, Self, TypeVar, overload
 import servecore.values  # noqa: F401  (installs the codec's hooks)
 from servecore import _core
 from servecore._core import Key
+from servecore.cache.fingerprint.dependencies import DependsOn, check_depends_on
 from servecore.cache.memoize.audit import Audit
-from servecore.cache.memoize.call_site import CallSite, Decorator, Memoized, decorate
+from servecore.cache.memoize.call_site import CallSite, decorate
 from servecore.cache.memoize.call_spec import Model, Version, describe
+from servecore.cache.memoize.protocols import Decorator, Memoized, Params
 from servecore.cache.memoize.rows.wrappers import RowOptions, wrap_rows
 from servecore.cache.memoize.wrappers import wrap_whole
 from servecore.cache.shared import segment
@@ -205,7 +207,7 @@ class Cache(_core.CacheBase):
         return None if self._remote is None else self._remote.stats()
 
     @overload
-    def memoize(self, function: Callable[..., Result], /) -> Memoized[Result]: ...
+    def memoize(self, function: Callable[Params, Result], /) -> Memoized[Params, Result]: ...
     @overload
     def memoize(
         self,
@@ -217,6 +219,10 @@ class Cache(_core.CacheBase):
         ignore: str | Iterable[str] = (),
         key: Callable[..., Any] | None = None,
         copy: bool = True,
+        depends_on: DependsOn | None = None,
+        audit: float = 0.0,
+        rtol: float = 1e-3,
+        atol: float = 1e-5,
     ) -> Decorator: ...
     def memoize(
         self,
@@ -229,6 +235,10 @@ class Cache(_core.CacheBase):
         ignore: str | Iterable[str] = (),
         key: Callable[..., Any] | None = None,
         copy: bool = True,
+        depends_on: DependsOn | None = None,
+        audit: float = 0.0,
+        rtol: float = 1e-3,
+        atol: float = 1e-5,
     ) -> Any:
         """Decorate a function or method, so that a call with equal arguments is a cache hit.
 
@@ -237,17 +247,30 @@ class Cache(_core.CacheBase):
         left out of the key. On a method, `model` and `version` may be functions of `self`. In
         neither case does the cache notice a change to `self`.
 
+        `depends_on` lists what else the answer depends on, such as a model or a `Path`. Their
+        contents and the function's code become part of the key, and each call checks them for
+        changes. It can replace `version`. On a method, it may be a function of `self`.
+
         `ignore` names arguments that do not affect the answer. `key` takes the function's arguments
-        and returns the tree to hash in their place.
+        and returns the tree to hash in their place. `audit` is the fraction of hits to recompute. A
+        difference beyond `rtol` and `atol` emits an `AuditWarning`, and is counted in
+        `cache_info()`.
         """
-        self._check_options(model, version, ttl)
+        depends_on = self._check_options(model, version, depends_on, ttl)
+        wrap = partial(wrap_whole, ttl=ttl, audit=Audit(audit, rtol, atol))
         ignore = ignore if isinstance(ignore, str) else tuple(ignore)
 
         def decorator(function: Callable[..., Any]) -> Any:
             spec = describe(
-                function, model=model, version=version, ignore=ignore, key=key, copy=copy
+                function,
+                model=model,
+                version=version,
+                ignore=ignore,
+                depends_on=depends_on,
+                key=key,
+                copy=copy,
             )
-            return decorate(CallSite(self, spec), function, partial(wrap_whole, ttl=ttl))
+            return decorate(CallSite(self, spec), function, wrap)
 
         return decorator if function is None else decorator(function)
 
@@ -262,6 +285,7 @@ class Cache(_core.CacheBase):
         audit: float = 0.0,
         rtol: float = 1e-3,
         atol: float = 1e-5,
+        depends_on: DependsOn | None = None,
     ) -> Decorator:
         """Decorate a batch function, so that it is called with only the rows that are not cached.
 
@@ -275,30 +299,44 @@ class Cache(_core.CacheBase):
         """
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError('name the arguments to split into rows, as in memoize_rows("texts")')
-        self._check_options(model, version, ttl)
+        depends_on = self._check_options(model, version, depends_on, ttl)
         ignore = ignore if isinstance(ignore, str) else tuple(ignore)
         names = tuple(dict.fromkeys(names if mask is None else (*names, mask)))
         options = RowOptions(names=names, mask=mask, ttl=ttl, audit=Audit(audit, rtol, atol))
 
         def decorator(function: Callable[..., Any]) -> Any:
-            spec = describe(function, model=model, version=version, ignore=ignore)
+            spec = describe(
+                function, model=model, version=version, ignore=ignore, depends_on=depends_on
+            )
             site = CallSite(self, spec.split_by(names, mask))
             return decorate(site, function, partial(wrap_rows, options=options))
 
         return decorator
 
-    def _check_options(self, model: Model | None, version: Version | None, ttl: object) -> None:
-        """Check a decorator's options now, so that a mistake does not wait for the first call."""
-        if (self._shared is not None or self._redis) and (model is None or version is None):
+    def _check_options(
+        self,
+        model: Model | None,
+        version: Version | None,
+        depends_on: DependsOn | None,
+        ttl: object,
+    ) -> DependsOn | None:
+        """Check a decorator's options now, so that a mistake does not wait for the first call.
+
+        Returns `depends_on`, as a tuple if it is a list.
+        """
+        is_identified = depends_on is not None or (model is not None and version is not None)
+        if (self._shared is not None or self._redis) and not is_identified:
             raise ValueError(
-                "memoizing on a shared or remote cache needs model= and version=, because a "
-                "function's name does not identify its weights, and the cache outlives this process"
+                "memoizing on a shared or remote cache needs model= and version=, or depends_on=, "
+                "because a function's name does not identify its weights, and the cache outlives "
+                "this process"
             )
         _core.check_ttl(ttl)
         _core.check_names(
             "" if model is None or callable(model) else model,
             None if callable(version) else version,
         )
+        return None if depends_on is None else check_depends_on(depends_on)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle has the same settings. It starts empty, unless the cache is shared."""

@@ -20,7 +20,7 @@ def automatic_codec(cls: type) -> Codec | None:
     """Return the codec for a namedtuple, a dataclass or OrderedDict, which need no registering."""
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make"):
         return _namedtuple_codec(cls)
-    if dataclasses.is_dataclass(cls) and _native_base(cls) is object:
+    if dataclasses.is_dataclass(cls) and native_base(cls) is object:
         return _dataclass_codec(cls)
     return _attribute_codec(cls) if cls is OrderedDict else None
 
@@ -34,7 +34,7 @@ def default_codec(cls: type) -> Codec:
         return Codec(
             lambda member: (member.value,), lambda parts: _dereference(class_ref)(parts[0])
         )
-    if _native_base(cls) in (object, dict, OrderedDict):
+    if native_base(cls) in (object, dict, OrderedDict):
         return _attribute_codec(cls)
     raise TypeError(
         f"{qualified_name(cls)} keeps state outside its attributes. "
@@ -48,11 +48,11 @@ def _dereference(class_ref: "weakref.ref[Any]") -> Any:
     return cls
 
 
-def _native_base(cls: type) -> type | None:
+def native_base(cls: type) -> type | None:
     """Return a class's built-in base, or None if its instances also hold an extension's C state."""
     base = next(base for base in cls.__mro__ if not base.__flags__ & _HEAP_TYPE)
     # As pickle does, assume C state if an instance is larger than its base and slots account for.
-    pointers = len(_slots(cls)) + sum(
+    pointers = len(slot_names(cls)) + sum(
         getattr(cls, offset) > 0 and not getattr(base, offset)
         for offset in ("__dictoffset__", "__weakrefoffset__")
     )
@@ -60,7 +60,7 @@ def _native_base(cls: type) -> type | None:
     return base if has_only_attributes else None
 
 
-def _slots(cls: type) -> list[str]:
+def slot_names(cls: type) -> list[str]:
     names: list[str] = copyreg._slotnames(cls)  # type: ignore[attr-defined]
     return names
 
@@ -68,7 +68,7 @@ def _slots(cls: type) -> list[str]:
 def _attributes(value: object) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", {}))
     found.pop("__orig_class__", None)  # left by typing.Generic
-    for name in _slots(type(value)):
+    for name in slot_names(type(value)):
         if hasattr(value, name):
             found[name] = getattr(value, name)
     return found
@@ -118,8 +118,8 @@ def _dataclass_codec(cls: type) -> Codec:
 
 
 def _attribute_codec(cls: type) -> Codec:
-    base: Any = _native_base(cls)
-    class_ref, slots = weakref.ref(cls), _slots(cls)
+    base: Any = native_base(cls)
+    class_ref, slots = weakref.ref(cls), slot_names(cls)
 
     def split(value: object) -> Children:
         return {} if base is object else dict(base.items(value)), _attributes(value)

@@ -1,58 +1,65 @@
 """What both decorators share: a function's call site, and the public face of its wrapper."""
 
+import dataclasses
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from servecore import _core
+from servecore.cache.fingerprint.code import is_found_by_name
+from servecore.cache.fingerprint.dependencies import Dependencies
 from servecore.cache.memoize.call_spec import CallSpec
+from servecore.cache.memoize.identity import class_token
 from servecore.cache.stats import CacheInfo
-
-Result = TypeVar("Result")
-Result_co = TypeVar("Result_co", covariant=True)
-
-
-class Memoized(Protocol[Result_co]):
-    """A memoized function."""
-
-    __name__: str
-
-    @property
-    def __wrapped__(self) -> Callable[..., Result_co]: ...
-    def __call__(self, *args: Any, **kwargs: Any) -> Result_co: ...
-    def cache_info(self) -> CacheInfo: ...
-    def cache_clear(self) -> None: ...
-
-
-class Decorator(Protocol):
-    def __call__(self, function: Callable[..., Result], /) -> Memoized[Result]: ...
 
 
 class CallSite(_core.CallSite):
     """Makes the keys for one decorated function, looks them up, and counts its hits and misses.
 
-    If the function has no `version`, a copy of its call site gets a new identity, and so shares no
-    entries with the original.
+    If the function has neither `version` nor `depends_on`, a copy of its call site gets a new
+    identity, and so shares no entries with the original.
     """
 
     def __init__(self, cache: _core.CacheBase, spec: CallSpec) -> None:
         self.cache = cache
-        self.spec = spec.with_identity()
+        self.spec = spec = spec.with_identity()
+        self.dependencies = None
+        if spec.depends_on is not None:
+            vouched = spec.version is not None
+            self.dependencies = Dependencies(
+                spec.name, spec.depends_on, key=spec.key, vouched=vouched
+            )
+            token = self.dependencies.token
+            if spec.instance_token is not None:  # a method whose first parameter is `cls`
+                token = functools.partial(_class_token, self.spec, token)
+            spec = dataclasses.replace(spec, instance_token=token)
         self.audits = self.mismatches = 0
-        super().__init__(cache, self.spec)
+        super().__init__(cache, spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.cache, self.spec)
+        function = getattr(self.dependencies, "function", None)
+        return type(self), (self.cache, self.spec), None if function is None else (function,)
+
+    def __setstate__(self, state: tuple[Callable[..., Any]]) -> None:
+        self.set_function(*state)
+
+    def set_function(self, function: Callable[..., Any]) -> None:
+        if self.dependencies is not None:
+            self.dependencies.function = function
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CallSite":
         """Use the cache's copy if the same deepcopy made one, and otherwise the original cache.
 
         Copying the cache here would make one that the user cannot reach, and so cannot invalidate.
+        The same goes for each dependency.
         """
-        return CallSite(memo.get(id(self.cache), self.cache), self.spec)
+        spec = self.spec
+        if isinstance(spec.depends_on, tuple):
+            copies = tuple(memo.get(id(each), each) for each in spec.depends_on)
+            spec = dataclasses.replace(spec, depends_on=copies)
+        return CallSite(memo.get(id(self.cache), self.cache), spec)
 
     def cache_info(self) -> CacheInfo:
         """Return this function's counts in this process."""
@@ -63,8 +70,14 @@ class CallSite(_core.CallSite):
         """Remove this function's answers, for every instance, and reset `cache_info`."""
         model = None if callable(self.spec.model) else self.spec.model
         self.cache._invalidate(self.cache._store.function_id(self.spec.identity), model)
+        if self.dependencies is not None:
+            self.dependencies.forget()
         self.reset_counts()
         self.audits = self.mismatches = 0
+
+
+def _class_token(spec: CallSpec, token: Callable[[object], bytes], cls: object) -> bytes:
+    return token(spec.as_instance(cls)) + class_token(cls, versioned=True)
 
 
 _ALREADY_BOUND = (types.MethodType, functools.partial)
@@ -74,10 +87,11 @@ Wrap = Callable[[CallSite, Callable[..., Any]], Callable[..., Any]]
 
 def decorate(site: CallSite, function: Callable[..., Any], wrap: Wrap) -> Any:
     """Return `wrap(site, function)`, made to look like `function` and to survive pickling."""
+    site.set_function(function)
     wrapper: Any = wrap(site, function)
     # With the @ syntax, the wrapper is about to take the function's name, so pickle will find it
     # by that name. In every other case the wrapper must say how to pickle it.
-    if not inspect.isfunction(function) or _is_found_by_name(function):
+    if not inspect.isfunction(function) or is_found_by_name(function):
         wrapper = _PicklableWrapper(wrapper)
         wrapper._decorate_args = site, function, wrap
     # The __dict__ of a callable object is that object's state, and is not copied to the wrapper.
@@ -103,9 +117,10 @@ class _PicklableWrapper(functools.partial[Any]):
         return types.MethodType(self, instance) if binds and instance is not None else self
 
     def __reduce__(self) -> Any:
-        if not _is_found_by_name(self):
-            return decorate, self._decorate_args
         site, function, wrap = self._decorate_args
+        site = CallSite(site.cache, site.spec)  # without the function, which `decorate` sets
+        if not is_found_by_name(self):
+            return decorate, (site, function, wrap)
         if self.__module__ == "__main__" and inspect.isfunction(function):
             return decorate, (site, self._original, wrap)  # a worker's __main__ may differ
         return self.__qualname__
@@ -127,12 +142,3 @@ class _PicklableWrapper(functools.partial[Any]):
         renamed.__kwdefaults__ = function.__kwdefaults__
         renamed.__module__, renamed.__qualname__ = self.__module__, f"{self.__qualname__}._original"
         return renamed
-
-
-def _is_found_by_name(function: Any) -> bool:
-    """Whether the function's module and qualified name lead to it, as pickle requires."""
-    try:
-        found: Any = sys.modules[function.__module__]
-        return functools.reduce(getattr, function.__qualname__.split("."), found) is function
-    except (AttributeError, KeyError):
-        return False

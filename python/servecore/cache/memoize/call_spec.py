@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any
 
 from servecore import _core
+from servecore.cache.fingerprint.dependencies import DependsOn
 from servecore.cache.memoize.identity import (
     TOKEN_BYTES,
     class_token,
@@ -53,13 +54,14 @@ class CallSpec:
     copy: bool
     model: Model
     version: Version | None
+    depends_on: DependsOn | None
     instance_token: Callable[[object], bytes] | None
     variant: tuple[object, ...]  # tells apart versioned functions that have the same name
     identity: bytes = b""
 
     def with_identity(self) -> "CallSpec":
-        """Return a copy with an identity: random without a version, and reproducible with one."""
-        if self.version is None:
+        """Return a copy with an identity: reproducible if answers may be shared, or else random."""
+        if self.version is None and self.depends_on is None:
             return dataclasses.replace(self, identity=os.urandom(TOKEN_BYTES))
         # A key holds the arguments' values but not their names, so the identity covers the names.
         names = [parameter.name for parameter in self.parameters]
@@ -68,6 +70,16 @@ class CallSpec:
         described = _core.encode((self.name, owner, self.variant, layout, self.rows))
         identity = hashlib.blake2b(described, digest_size=TOKEN_BYTES).digest()
         return dataclasses.replace(self, identity=identity)
+
+    def instance_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Return a call's `self` or `cls`, or None if the function is not a method."""
+        if not self.is_method:
+            return None
+        return self.as_instance(args[0] if args else kwargs[self.parameters[0].name])
+
+    def as_instance(self, first: object) -> object:
+        """In a static method, `cls` may be an ordinary value, which is no instance."""
+        return first if isinstance(first, type) or self.parameters[0].name == "self" else None
 
     def split_by(self, names: tuple[str, ...], mask: str | None) -> "CallSpec":
         """Return a copy for `memoize_rows`, whose key leaves out the split arguments."""
@@ -93,6 +105,7 @@ def describe(
     model: Model | None,
     version: Version | None,
     ignore: str | Iterable[str],
+    depends_on: DependsOn | None = None,
     key: Callable[..., Any] | None = None,
     copy: bool = True,
 ) -> CallSpec:
@@ -106,6 +119,9 @@ def describe(
     is_method = _is_method(function, positional)
     if not is_method and (callable(model) or callable(version)):
         raise TypeError(f"model and version may be functions of self, but {name} is not a method")
+    if not is_method and callable(depends_on):
+        raise TypeError(f"depends_on may be a function of self, but {name} is not a method")
+    is_shareable = version is not None or depends_on is not None
 
     spec = CallSpec(
         name=name,
@@ -119,8 +135,9 @@ def describe(
         copy=bool(copy),
         model=name if model is None else model,
         version=version,
-        instance_token=_token_function(positional[0], version) if is_method else None,
-        variant=() if version is None else variant_of(function),
+        depends_on=depends_on,
+        instance_token=_token_function(positional[0], is_shareable) if is_method else None,
+        variant=_variant(function, version, depends_on),
     )
     spec.check_names("ignore", spec.ignore)
     return spec
@@ -165,11 +182,19 @@ def _check_function(function: object) -> None:
             )
 
 
-def _token_function(first: str, version: Version | None) -> Callable[[object], bytes] | None:
+def _variant(
+    function: Callable[..., Any], version: Version | None, depends_on: DependsOn | None
+) -> tuple[object, ...]:
+    if depends_on is not None:
+        return ("depends_on",)  # the code is in each key, and a lambda's position must not be
+    return () if version is None else variant_of(function)
+
+
+def _token_function(first: str, is_shareable: bool) -> Callable[[object], bytes] | None:
     """Return the function that maps `self` or `cls` to its part of the key, if it has a part."""
     if first == "cls":
-        return functools.partial(class_token, versioned=version is not None)
-    return instance_token if version is None else None
+        return functools.partial(class_token, versioned=is_shareable)
+    return None if is_shareable else instance_token
 
 
 def _is_method(function: Callable[..., Any], positional: list[str]) -> bool:
