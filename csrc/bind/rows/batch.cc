@@ -20,6 +20,8 @@ namespace {
 // CPU cache misses, yet pins only a few entries at a time.
 constexpr std::size_t kGroupRows = 32;
 
+constexpr std::size_t kLongestInlineKinds = 128;
+
 struct Group {
   std::array<Key, kGroupRows> keys;
   std::array<std::size_t, kGroupRows> rows;
@@ -123,7 +125,7 @@ class RowBatch {
     CallSite& site = call_site_from(site_owner_);
     RequestEncoder shared = call_.new_request();
     const Stamp stamp = site.encode(call_, shared, args.ptr(), kwargs.ptr());
-    shared.tree(kinds.ptr(), [] { return "the rows' containers"; });
+    encode_kinds(shared, kinds);
     shared.shorten_to_digest();
 
     RequestEncoder frames = call_.new_request();
@@ -143,6 +145,19 @@ class RowBatch {
     if (!missing_.empty() && output_.has_list()) reads.wait();
     reads.finish();
     call_.store().count(stamp, &Counters::lookup_ns, now_ns() - start_ns);
+  }
+
+  // A table's kind lists its columns and categories. Each row's key has only the digest of that,
+  // unless the cache is exact.
+  void encode_kinds(RequestEncoder& shared, py::handle kinds) {
+    RequestEncoder encoder = call_.new_request();
+    encoder.tree(kinds.ptr(), [] { return "the rows' containers"; });
+    const Bytes encoded = encoder.head().bytes();
+    if (encoded.size() <= kLongestInlineKinds || shared.keeps(SIZE_MAX)) {
+      return shared.head().put(encoded);
+    }
+    shared.head().put_plain(Kind::kNone);  // unambiguous: `kinds` is a list
+    shared.digest(encoder.key({}).digest);
   }
 
   // Makes the keys of the next group of rows, starting at row `first`. They point into `frames`.
@@ -241,6 +256,10 @@ class RowBatch {
 }  // namespace
 
 void init_batch(py::module_& module) {
+  py::class_<TableView>(module, "TableView")
+      .def(py::init<const py::list&, std::int64_t>())
+      .def("schema", &TableView::schema)
+      .def("contents", &TableView::contents);
   py::class_<ComputedRows>(module, "ComputedRows")
       .def(py::init<const py::bytes&, const py::list&, std::size_t>())
       .def("flat", &ComputedRows::flat);

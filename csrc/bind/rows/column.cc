@@ -15,6 +15,12 @@ std::vector<Column> columns_from(const py::list& named) {
       column.rows = py::len(column.items);
       continue;
     }
+    if (!PyArray_CheckExact(source.ptr()) && py::isinstance<TableView>(source)) {
+      column.table = source.cast<TableView*>();
+      column.rows = column.table->rows();
+      column.tensor.owner = std::move(source);
+      continue;
+    }
     try {
       if (!view_tensor(source.ptr(), column.tensor) || column.tensor.rank == 0) {
         throw EncodeError("it has no first axis to split into rows.", PyExc_ValueError);

@@ -1,5 +1,5 @@
-// An argument or output with one element for each row of a batch: a list, a tuple, or a tensor
-// along its first axis.
+// An argument or output with one element for each row of a batch: a list, a tuple, a tensor along
+// its first axis, or, for an argument, a TableView.
 #pragma once
 
 #include <string>
@@ -7,12 +7,14 @@
 
 #include "bind/codec/tensor.h"
 #include "bind/python/c_api.h"
+#include "bind/rows/table_view.h"
 
 namespace servecore::bind {
 
 struct Column {
-  std::string name;  // for errors
-  py::object items;  // a tuple, or null if the column is a tensor
+  std::string name;            // for errors
+  py::object items;            // a tuple, or null if the column is a tensor or a table
+  TableView* table = nullptr;  // kept alive by `tensor.owner`
   Tensor tensor;
   std::size_t rows = 0;
   std::vector<Digest> digests;       // one for each row of a tensor hashed on its device

@@ -82,6 +82,10 @@ void RowInput::encode(RequestEncoder& encoder, std::size_t row) {
     const Tensor& tensor = column.tensor;
     if (column.items) {
       encoder.tree(column.item(row), [&] { return column.name_of(row); });
+    } else if (column.table != nullptr) {
+      const Bytes cells = column.table->row(row);
+      encoder.head().put_counted(Kind::kBytes, cells.size());
+      encoder.buffer(StridedView(cells), tensor.owner);
     } else if (!column.digests.empty()) {
       write_tensor_head(encoder.head(), tensor.type, tensor.shape().subspan(1));
       encoder.digest(column.digests[row]);

@@ -15,6 +15,7 @@ ComputedRows::ComputedRows(const py::bytes& layout, const py::list& named_column
   skeleton.put_framed(contents(layout));
   skeleton.put_count(columns_.size());
   for (const Column& column : columns_) {
+    if (column.table != nullptr) throw py::type_error("a TableView cannot be stored");
     if (column.rows != rows) {
       throw py::value_error(
           "the function was given " + std::to_string(rows) + " rows, but " + column.name + " has " +
@@ -141,10 +142,12 @@ void RowOutput::raise_mismatch(Bytes skeleton, std::size_t data_size) const {
   const std::string theirs = other.describe();
   throw py::value_error(
       "rows that were computed in different batches do not fit together: " +
-      (ours == theirs ? "the structure of the output differs"
-                      : "one has " + ours + " and another has " + theirs) +
+      (ours == theirs
+           ? "the structure of the output differs, or a table's columns, dtypes or categories do"
+           : "one has " + ours + " and another has " + theirs) +
       ". A row's dtype, shape and structure must not depend on its batch. For outputs of varying "
-      "length, return a list. With mask=, an axis may be the padded length, but not derived from "
+      "length, return a list. Give a table fixed dtypes, with a fixed list of categories. With "
+      "mask=, an axis may be the padded length, but not derived from "
       "it.");
 }
 
