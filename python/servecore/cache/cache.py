@@ -17,6 +17,7 @@ from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite, decorate
 from servecore.cache.memoize.call_spec import Model, Version, describe
 from servecore.cache.memoize.protocols import Decorator, Memoized, Params
+from servecore.cache.memoize.rows.spec import split_spec
 from servecore.cache.memoize.rows.wrappers import RowOptions, wrap_rows
 from servecore.cache.memoize.wrappers import wrap_whole
 from servecore.cache.shared import segment
@@ -281,6 +282,7 @@ class Cache(_core.CacheBase):
         version: Version | None = None,
         ttl: float | None = None,
         ignore: str | Iterable[str] = (),
+        key: Callable[..., Any] | None = None,
         mask: str | None = None,
         audit: float = 0.0,
         rtol: float = 1e-3,
@@ -290,9 +292,11 @@ class Cache(_core.CacheBase):
         """Decorate a batch function, so that it is called with only the rows that are not cached.
 
         The arguments in `names` are split along their first axis, and every other argument is part
-        of each row's key. The function returns an array, a tensor or a list with an element for
-        each row, or a tree of those. A row's answer must not depend on the other rows.
+        of each row's key. They may be lists, arrays, tensors, frames, Arrow data, CSR matrices or a
+        BatchEncoding. The function returns one of those with an element for each row, or a tree of
+        them. A row's answer must not depend on the other rows, or on a pandas index.
 
+        `key` takes the arguments, and returns one tree for each row to hash in place of them all.
         `mask` names an attention mask. The right padding that it marks is left out of the key.
         `audit` is the fraction of hits to recompute. A difference beyond `rtol` and `atol` emits an
         `AuditWarning` and is counted in `cache_info()`. The other options are those of `memoize`.
@@ -301,14 +305,18 @@ class Cache(_core.CacheBase):
             raise TypeError('name the arguments to split into rows, as in memoize_rows("texts")')
         depends_on = self._check_options(model, version, depends_on, ttl)
         ignore = ignore if isinstance(ignore, str) else tuple(ignore)
-        names = tuple(dict.fromkeys(names if mask is None else (*names, mask)))
-        options = RowOptions(names=names, mask=mask, ttl=ttl, audit=Audit(audit, rtol, atol))
+        options = RowOptions(key=key, ttl=ttl, audit=Audit(audit, rtol, atol))
 
         def decorator(function: Callable[..., Any]) -> Any:
             spec = describe(
-                function, model=model, version=version, ignore=ignore, depends_on=depends_on
+                function,
+                model=model,
+                version=version,
+                ignore=ignore,
+                depends_on=depends_on,
+                key=key,
             )
-            site = CallSite(self, spec.split_by(names, mask))
+            site = CallSite(self, split_spec(spec, function, names, mask))
             return decorate(site, function, partial(wrap_rows, options=options))
 
         return decorator

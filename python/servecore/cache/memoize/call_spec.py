@@ -81,13 +81,6 @@ class CallSpec:
         """In a static method, `cls` may be an ordinary value, which is no instance."""
         return first if isinstance(first, type) or self.parameters[0].name == "self" else None
 
-    def split_by(self, names: tuple[str, ...], mask: str | None) -> "CallSpec":
-        """Return a copy for `memoize_rows`, whose key leaves out the split arguments."""
-        self.check_names("memoize_rows", names)
-        if unsplittable := set(names) & {self.args_name, self.kwargs_name, *self.ignore}:
-            raise ValueError(f"{unsplittable.pop()} is variadic or ignored, and cannot be split")
-        return dataclasses.replace(self, rows=(names, mask), ignore=self.ignore.union(names))
-
     def check_names(self, option: str, names: Iterable[str]) -> None:
         known = [parameter.name for parameter in self.parameters]
         for name in names:

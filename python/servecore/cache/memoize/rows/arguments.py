@@ -1,11 +1,17 @@
 """Finds the arguments of a call that are split into rows."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from servecore import _core
 from servecore.cache.memoize.call_site import CallSite
-from servecore.cache.memoize.rows.columns import as_column, take
+from servecore.cache.memoize.rows import containers
+from servecore.cache.memoize.rows.columns import Columns, as_column, take
+from servecore.cache.memoize.rows.containers import transformers
+from servecore.cache.memoize.rows.index import common_index
 from servecore.cache.memoize.rows.layout import read_layout
+from servecore.values.codec import UnsupportedValue, qualified_name
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -16,8 +22,9 @@ _KEYWORD_ONLY = 1 << 30  # a position that no call reaches
 class RowArguments:
     """The arguments of one function that are split into rows, unless their value is None."""
 
-    def __init__(self, site: CallSite, names: tuple[str, ...], mask: str | None) -> None:
-        self._site, self._mask, self._positional_count = site, mask, site.spec.positional
+    def __init__(self, site: CallSite, key: Callable[..., Any] | None) -> None:
+        names, mask = site.spec.rows or ((), None)
+        self._site, self._names, self._mask, self._key = site, names, mask, key
         parameters = site.spec.parameters
         positions = {p.name: index for index, p in enumerate(parameters[: site.spec.positional])}
         defaults = {p.name: p.default for p in parameters if p.has_default and not p.opaque_default}
@@ -28,44 +35,134 @@ class RowArguments:
 
     def look_up(self, args: Args, kwargs: Kwargs) -> _core.RowBatch:
         """Split a call into rows, and look each row up in the cache."""
-        columns: list[tuple[str, Any]] = []
+        columns: Columns = []
         kinds: list[object] = []
         mask = None
+        plain = True  # whether each argument is one column
         for name, position, default in self._split_parameters:
             value = args[position] if position < len(args) else kwargs.get(name, default)
             if value is None:
-                if (
-                    name in self._undeclared
-                    and name not in kwargs
-                    and len(args) > self._positional_count
-                ):
-                    raise TypeError(
-                        f"cannot tell which argument of {self._site.spec.name} is {name}, since it "
-                        "takes *args. Pass it by keyword."
-                    )
+                self._check_absent(name, args, kwargs)
                 kinds.append(None)
-                continue
-            if (column := as_column(name, value)) is None:
-                raise TypeError(
-                    f"cannot split {name} into rows: it is {type(value).__name__}, and not a "
-                    "list, a tuple, an array or a tensor"
-                )
-            if name == self._mask:
-                mask = len(columns)
-            kinds.append(column[0])
-            columns.append((name, column[1]))
-        if not columns:
-            names = ", ".join(name for name, _, _ in self._split_parameters)
-            raise TypeError(f"{self._site.spec.name} needs rows in one of its arguments: {names}")
-        return _core.RowBatch(self._site, args, kwargs, columns, kinds, mask, read_layout)
+            elif self._key is not None and name != self._mask:
+                kinds.append(qualified_name(type(value)))
+                plain = False
+            elif column := as_column(name, value):
+                if name == self._mask:
+                    mask = len(columns)
+                kinds.append(column[0])
+                columns.append((name, column[1]))
+            else:
+                kinds.append(_add_container(name, value, columns, self._mask))
+                plain = False
+        if plain and columns and (self._mask is None or mask is not None):
+            return _core.RowBatch(self._site, args, kwargs, columns, kinds, mask, read_layout)
 
-    def select(self, args: Args, kwargs: Kwargs, rows: list[int]) -> tuple[list[Any], Kwargs]:
-        """Return the call's arguments for only these rows."""
+        if not (values := self._values(args, kwargs)):
+            raise TypeError(
+                f"{self._site.spec.name} needs rows in one of its arguments: "
+                f"{', '.join(self._names)}. Its parameters are "
+                f"{[parameter.name for parameter in self._site.spec.parameters]}."
+            )
+        if self._key is not None:
+            kinds.append(self._add_keys(self._key(*args, **kwargs), values, columns))
+        if self._mask is not None and mask is None:
+            mask = self._find_mask(self._mask, values, columns)
+        read = partial(read_layout, index=common_index(values))
+        return _core.RowBatch(self._site, args, kwargs, columns, kinds, mask, read)
+
+    def index(self, args: Args, kwargs: Kwargs) -> Any:
+        """Return the index of the call's pandas arguments, or None."""
+        return common_index(self._values(args, kwargs))
+
+    def select(self, args: Args, kwargs: Kwargs, rows: list[int] | None) -> tuple[Args, Kwargs]:
+        """Return the function's arguments for these rows, or for all of them."""
         fewer_args, fewer_kwargs = list(args), dict(kwargs)
         for name, position, default in self._split_parameters:
+            value = args[position] if position < len(args) else kwargs.get(name, default)
+            if value is None:
+                continue
+            library = containers.library_of(value)
+            taken = (containers.file_for(library).take if library else take)(value, rows)
             if position < len(args):
-                if args[position] is not None:
-                    fewer_args[position] = take(args[position], rows)
-            elif (value := kwargs.get(name, default)) is not None:
-                fewer_kwargs[name] = take(value, rows)
-        return fewer_args, fewer_kwargs
+                fewer_args[position] = taken
+            elif taken is not value:
+                fewer_kwargs[name] = taken
+        return tuple(fewer_args), fewer_kwargs
+
+    def _values(self, args: Args, kwargs: Kwargs) -> list[tuple[str, Any]]:
+        values = [
+            (name, args[position] if position < len(args) else kwargs.get(name, default))
+            for name, position, default in self._split_parameters
+        ]
+        return [(name, value) for name, value in values if value is not None]
+
+    def _check_absent(self, name: str, args: Args, kwargs: Kwargs) -> None:
+        spec = self._site.spec
+        if name not in self._undeclared or name in kwargs or len(args) <= spec.positional:
+            return
+        if name != self._mask or not any(map(transformers.supports, args)):
+            raise TypeError(
+                f"cannot tell which argument of {spec.name} is {name}, since it takes *args. "
+                "Pass it by keyword."
+            )
+
+    def _add_keys(self, keys: Any, values: list[tuple[str, Any]], columns: Columns) -> Any:
+        """Add the columns of what `key=` returned, and return its kind."""
+        name = "key(...)"
+        if column := as_column(name, keys):
+            columns.append((name, column[1]))
+        kind = column[0] if column else _add_container(name, keys, columns, None)
+        count = _row_count(name, keys)
+        for argument, value in values:
+            if (rows := _row_count(argument, value)) != count:
+                raise ValueError(
+                    f"key= must return one tree for each row, but it returned {count}, and "
+                    f"{argument} has {rows} rows"
+                )
+            if transformers.supports(value) and self._mask in value:  # for its padded length
+                mask = type(value)({self._mask: value[self._mask]})
+                _add_container(argument, mask, columns, self._mask)
+        return kind
+
+    def _find_mask(self, mask: str, values: list[tuple[str, Any]], columns: Columns) -> int | None:
+        """Return the position in `columns` of the BatchEncoding's entry that is the mask."""
+        for name, value in values:
+            if transformers.supports(value) and mask in value:
+                position = [path for path, _ in columns].index(transformers.entry_path(name, mask))
+                return None if type(columns[position][1]) is list else position  # not padded
+        if mask not in self._names:
+            raise ValueError(
+                f"mask names {mask!r}, which is neither an entry of a BatchEncoding in this call "
+                f"nor one of the parameters of {self._site.spec.name}: "
+                f"{[parameter.name for parameter in self._site.spec.parameters]}"
+            )
+        return None
+
+
+def _add_container(name: str, value: Any, columns: Columns, mask: str | None) -> Any:
+    """Add a container's columns, and return its kind."""
+    library = _library_of(name, value)
+    options = (mask,) if library == "transformers" else ()
+    try:
+        kind, found = containers.file_for(library).for_key(name, value, *options)
+    except (UnsupportedValue, TypeError) as refusal:
+        raise TypeError(f"cannot cache {name}: {refusal}") from None
+    columns += found
+    return library, kind
+
+
+def _row_count(name: str, value: Any) -> int:
+    if type(value) in (list, tuple) or as_column(name, value):
+        return len(value)
+    count: int = containers.file_for(_library_of(name, value)).row_count(value)
+    return count
+
+
+def _library_of(name: str, value: Any) -> str:
+    if library := containers.library_of(value):
+        return library
+    raise TypeError(
+        f"cannot split {name} into rows: it is {type(value).__name__}, and not a list, a tuple, an "
+        "array, a tensor, a frame, a series, Arrow data, a CSR matrix or a BatchEncoding"
+    )

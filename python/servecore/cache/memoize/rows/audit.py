@@ -2,7 +2,6 @@
 
 from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite
-from servecore.cache.memoize.rows.columns import as_column
 from servecore.cache.memoize.rows.layout import flatten
 
 
@@ -11,7 +10,7 @@ def compare_rows(
 ) -> None:
     """Compare `rows` of the served output with `recomputed`, the output for just those."""
     (layout, served_columns), (new_layout, new_columns) = (
-        flatten(output, as_column) for output in (served, recomputed)
+        flatten(output, for_audit=True) for output in (served, recomputed)
     )
     matches = 0
     if layout == new_layout and all(len(column) == len(rows) for _, column in new_columns):

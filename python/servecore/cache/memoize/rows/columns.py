@@ -6,6 +6,7 @@ those, and its `kind`, a small tree, records how to convert it back.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from servecore.values.types.jax import is_jax_array, rebuild_jax, split_jax
 from servecore.values.types.numpy import array_of_objects, describe_elements
 from servecore.values.types.torch import find_torch
 
+Columns = list[tuple[str, Any]]  # each with its name, for errors
+Convert = Callable[[str, Any], tuple[Any, Any] | None]
+
 
 def as_column(name: str, value: Any) -> tuple[Any, Any] | None:
     """Return a column's kind and the form that the extension splits, or None for a non-column."""
@@ -24,8 +28,10 @@ def as_column(name: str, value: Any) -> tuple[Any, Any] | None:
         return cls.__name__, value
     try:
         if cls is np.ndarray:
-            if value.dtype.kind not in "OTSU" or value.ndim == 0:
+            if value.dtype.kind not in "OTSUV" or value.ndim == 0:
                 return "tensor", value
+            if value.dtype.kind == "V":
+                return None if value.dtype.names else ("tensor", value)
             # The dtype's width depends on the batch's longest string, so it stays out of the kind.
             is_text = value.dtype.kind in "SU"
             elements = value.dtype.kind if is_text else describe_elements(value.dtype)
@@ -63,8 +69,15 @@ def from_output_column(kind: Any, column: Any) -> Any:
     return column
 
 
-def take(value: Any, rows: list[int]) -> Any:
-    """Return these rows, in the same type of container."""
+def shape_column(name: str, shape: tuple[int, ...]) -> tuple[str, Any]:
+    """Return a column with no data, which shows a container's row count and its other axes."""
+    return name, np.empty((*shape, 0), np.uint8)
+
+
+def take(value: Any, rows: list[int] | None) -> Any:
+    """Return these rows, or all of them, in the same type of container."""
+    if rows is None:
+        return value
     if type(value) in (list, tuple):
         return type(value)([value[row] for row in rows])
     with gpu.device_context(value):

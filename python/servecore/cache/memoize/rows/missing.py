@@ -8,7 +8,9 @@ from servecore import _core
 from servecore._core import Key
 from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.compare import has_axis
-from servecore.cache.memoize.rows.layout import Columns, flatten
+from servecore.cache.memoize.rows.columns import Columns
+from servecore.cache.memoize.rows.index import given_index
+from servecore.cache.memoize.rows.layout import flatten
 from servecore.cache.singleflight.claims import compute_claimed
 from servecore.cache.singleflight.flight import Flight
 from servecore.cache.singleflight.steps import Step, Steps
@@ -16,7 +18,10 @@ from servecore.cache.tiers.tier import Tier
 
 
 class MissingRows:
-    """The `Miss` of a `memoize_rows` call. `call(rows)` runs the function on those rows."""
+    """The `Miss` of a `memoize_rows` call. `call(rows)` runs the function on those rows.
+
+    `index` is that of the call's pandas arguments, or None.
+    """
 
     def __init__(
         self,
@@ -24,8 +29,10 @@ class MissingRows:
         batch: _core.RowBatch,
         call: Callable[[list[int]], Any],
         ttl: float | None,
+        index: Any,
     ) -> None:
         self._site, self._batch, self._call, self._ttl = site, batch, call, ttl
+        self._index = index
         # Each missing key with the rows that have it. The batch removes keys as it is filled in.
         self.missing = batch.missing
 
@@ -67,10 +74,12 @@ class MissingRows:
         computing = [key for key in keys if key in missing and not batch.peek(key)]
         if not (count := len(computing)):
             return
+        positions = [missing[key][0] for key in computing]
         started_ns = time.monotonic_ns()
-        output = yield Step(self._call, self._call, [missing[key][0] for key in computing])
+        output = yield Step(self._call, self._call, positions)
         cost_ns = (time.monotonic_ns() - started_ns) // count
-        layout, columns = flatten(output)
+        given = None if self._index is None else given_index(self._index, positions)
+        layout, columns = flatten(output, given)
         rows = _core.ComputedRows(layout, columns, count)
         lengths = _required_lengths(columns, count, batch.padded_length)
         needs_length = [length is not None for length in lengths]

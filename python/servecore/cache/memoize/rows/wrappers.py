@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from servecore import _core
@@ -17,14 +18,13 @@ from servecore.cache.singleflight.steps import Step, Steps, run_async, run_block
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class RowOptions:
-    names: tuple[str, ...]  # the arguments that are split into rows, including the mask
-    mask: str | None
+    key: Callable[..., Any] | None
     ttl: float | None
     audit: Audit
 
 
 def wrap_rows(site: CallSite, function: Callable[..., Any], *, options: RowOptions) -> Any:
-    arguments = RowArguments(site, options.names, options.mask)
+    arguments = RowArguments(site, options.key)
     audit = options.audit
     auditing = audit.share > 0
 
@@ -45,14 +45,14 @@ def wrap_rows(site: CallSite, function: Callable[..., Any], *, options: RowOptio
 
         def call(rows: list[int]) -> Any:
             """Call the function on these rows, which are in ascending order."""
-            if len(rows) == batch.rows:
-                return function(*args, **kwargs)
-            fewer_args, fewer_kwargs = arguments.select(args, kwargs, rows)
+            selected = None if len(rows) == batch.rows else rows
+            fewer_args, fewer_kwargs = arguments.select(args, kwargs, selected)
             return function(*fewer_args, **fewer_kwargs)
 
         if batch.rows == 0:
-            return (yield Step(call, call, []))
-        missing = MissingRows(site, batch, call, options.ttl)
+            unchanged = partial(function, *args, **kwargs)
+            return (yield Step(unchanged, unchanged))
+        missing = MissingRows(site, batch, call, options.ttl, arguments.index(args, kwargs))
         audited = [row for row in missing.hit_rows() if audit.draw()] if auditing else []
         yield from single_flight(missing, in_task=in_task)
         output = batch.output()
