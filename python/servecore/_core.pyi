@@ -80,6 +80,15 @@ class ComputedRows:
     def __init__(self, layout: bytes, columns: list[tuple[str, Any]], rows: int, /) -> None: ...
     def flat(self, row: int, /) -> bytes: ...
 
+def digest_rows(
+    site: CallSite,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    columns: list[tuple[str, Any]],
+    kinds: object,
+    /,
+) -> int: ...
+
 class RowBatch:
     def __init__(
         self,
@@ -101,7 +110,8 @@ class RowBatch:
     def peek(self, key: Key, /) -> bool: ...
     def set_row(self, key: Key, row: Buffer, /) -> bool: ...
     def padded_key(self, key: Key, /) -> Key: ...
-    def deliver(
+    def fill(self, keys: list[Key], rows: ComputedRows, /) -> None: ...
+    def store(
         self,
         keys: list[Key],
         rows: ComputedRows,

@@ -1,6 +1,6 @@
 // One call to a function that is memoized by rows. Constructing the RowBatch hashes each row, looks
 // it up, and copies the hits into the output. Python then computes the missing rows and passes them
-// to deliver().
+// to fill() and store().
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -10,6 +10,7 @@
 
 #include "bind/cache/cache_call.h"
 #include "bind/cache/call_site.h"
+#include "bind/codec/digest.h"
 #include "bind/rows/row_input.h"
 #include "bind/rows/row_output.h"
 
@@ -21,6 +22,7 @@ namespace {
 constexpr std::size_t kGroupRows = 32;
 
 constexpr std::size_t kLongestInlineKinds = 128;
+constexpr const char* kKindsName = "the labels, dtypes and attrs of the rows";
 
 struct Group {
   std::array<Key, kGroupRows> keys;
@@ -72,10 +74,8 @@ class RowBatch {
     return new_key(at_padded_length(key_from(key, store_id).key), store_id);
   }
 
-  // Fills in the output from the rows that were computed for `keys`, and then stores them. If any
-  // row does not fit the output, none is stored.
-  void deliver(const py::list& keys, const ComputedRows& rows,
-               const std::vector<bool>& need_padded_length, py::handle ttl, std::uint64_t cost_ns) {
+  // Fills in the output from the rows that were computed for `keys`. Throws if one does not fit.
+  void fill(const py::list& keys, const ComputedRows& rows) {
     DeviceReads reads(call_.store());
     std::vector<py::object> sources;  // keeps device tensors alive until they are copied
     for (std::size_t row = 0; row < keys.size(); ++row) {
@@ -90,11 +90,16 @@ class RowBatch {
       check(PyDict_DelItem(missing_.ptr(), keys[row].ptr()));
     }
     reads.wait();
+    filled_from_device_ = !sources.empty();
+  }
 
+  // Stores the rows that were computed for `keys`. Requires: fill() accepted them.
+  void store(const py::list& keys, const ComputedRows& rows,
+             const std::vector<bool>& need_padded_length, py::handle ttl, std::uint64_t cost_ns) {
     const Store::Lifetime lifetime{.ttl_ns = ttl_from(ttl.ptr(), call_.cache().ttl_ns),
                                    .cost_ns = cost_ns};
     // Each put with device tensors waits for the stream, so such rows go in larger groups.
-    const std::size_t rows_per_put = sources.empty() ? kGroupRows : 1024;
+    const std::size_t rows_per_put = filled_from_device_ ? 1024 : kGroupRows;
     for (std::size_t row = 0; row < keys.size();) {
       std::deque<ResponseEncoder> encoders;
       std::vector<Insertion> insertions;
@@ -151,7 +156,7 @@ class RowBatch {
   // unless the cache is exact.
   void encode_kinds(RequestEncoder& shared, py::handle kinds) {
     RequestEncoder encoder = call_.new_request();
-    encoder.tree(kinds.ptr(), [] { return "the rows' containers"; });
+    encoder.tree(kinds.ptr(), [] { return kKindsName; });
     const Bytes encoded = encoder.head().bytes();
     if (encoded.size() <= kLongestInlineKinds || shared.keeps(SIZE_MAX)) {
       return shared.head().put(encoded);
@@ -251,11 +256,27 @@ class RowBatch {
   std::optional<std::int64_t> padded_length_;
   RowOutput output_;
   py::dict missing_;
+  bool filled_from_device_ = false;
 };
+
+// One digest of a whole call, which an invalidation does not change. Looks nothing up.
+py::object digest_rows(py::handle site_object, const py::tuple& args, const py::dict& kwargs,
+                       const py::list& columns, py::handle kinds) {
+  CallSite& site = call_site_from(site_object);
+  const CacheCall call(site.cache());
+  RowInput input(columns_from(columns), std::nullopt);
+  RequestEncoder encoder = call.new_request();
+  site.encode(call, encoder, args.ptr(), kwargs.ptr());
+  encoder.tree(kinds.ptr(), [] { return kKindsName; });
+  input.read_device_columns(encoder);
+  for (std::size_t row = 0; row < input.rows(); ++row) input.encode(encoder, row);
+  return as_int(encoder.key({}).digest);
+}
 
 }  // namespace
 
 void init_batch(py::module_& module) {
+  module.def("digest_rows", &digest_rows);
   py::class_<TableView>(module, "TableView")
       .def(py::init<const py::list&, std::int64_t>())
       .def("schema", &TableView::schema)
@@ -272,7 +293,8 @@ void init_batch(py::module_& module) {
       .def("peek", &RowBatch::peek)
       .def("set_row", &RowBatch::set_row)
       .def("padded_key", &RowBatch::padded_key)
-      .def("deliver", &RowBatch::deliver)
+      .def("fill", &RowBatch::fill)
+      .def("store", &RowBatch::store)
       .def("output", &RowBatch::output);
 }
 

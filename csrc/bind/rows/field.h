@@ -3,8 +3,8 @@
 //
 // A value is written as a byte that says whether it is null, and then, unless it is, its contents.
 // Contents of varying length start with their length. So among fields of one type, two values give
-// the same bytes exactly if they are equal, whatever their chunks, offsets or the bytes under
-// nulls.
+// the same bytes exactly if they are equal, whatever their chunks, offsets or what lies under a
+// null.
 #pragma once
 
 #include <cstdint>

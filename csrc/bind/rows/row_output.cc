@@ -147,8 +147,7 @@ void RowOutput::raise_mismatch(Bytes skeleton, std::size_t data_size) const {
            : "one has " + ours + " and another has " + theirs) +
       ". A row's dtype, shape and structure must not depend on its batch. For outputs of varying "
       "length, return a list. Give a table fixed dtypes, with a fixed list of categories. With "
-      "mask=, an axis may be the padded length, but not derived from "
-      "it.");
+      "mask=, an axis may be the padded length, but not derived from it.");
 }
 
 std::string RowOutput::describe() const {

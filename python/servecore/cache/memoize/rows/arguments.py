@@ -35,6 +35,35 @@ class RowArguments:
 
     def look_up(self, args: Args, kwargs: Kwargs) -> _core.RowBatch:
         """Split a call into rows, and look each row up in the cache."""
+        columns, kinds, mask, read = self._split(args, kwargs)
+        return _core.RowBatch(self._site, args, kwargs, columns, kinds, mask, read)
+
+    def digest(self, args: Args, kwargs: Kwargs) -> int:
+        """Hash all that is in the keys of a call's rows."""
+        columns, kinds, _, _ = self._split(args, kwargs)
+        return _core.digest_rows(self._site, args, kwargs, columns, kinds)
+
+    def index(self, args: Args, kwargs: Kwargs) -> Any:
+        """Return the index of the call's pandas arguments, or None."""
+        return common_index(self._values(args, kwargs))
+
+    def select(self, args: Args, kwargs: Kwargs, rows: list[int] | None) -> tuple[Args, Kwargs]:
+        """Return the function's arguments for these rows, or for all of them."""
+        fewer_args, fewer_kwargs = list(args), dict(kwargs)
+        for name, position, default in self._split_parameters:
+            value = args[position] if position < len(args) else kwargs.get(name, default)
+            if value is None:
+                continue
+            library = containers.library_of(value)
+            taken = (containers.file_for(library).take if library else take)(value, rows)
+            if position < len(args):
+                fewer_args[position] = taken
+            elif taken is not value:
+                fewer_kwargs[name] = taken
+        return tuple(fewer_args), fewer_kwargs
+
+    def _split(self, args: Args, kwargs: Kwargs) -> tuple[Columns, Any, int | None, Any]:
+        """Return the columns, their kinds, the mask's position, and the reader of layouts."""
         columns: Columns = []
         kinds: list[object] = []
         mask = None
@@ -56,7 +85,7 @@ class RowArguments:
                 kinds.append(_add_container(name, value, columns, self._mask))
                 plain = False
         if plain and columns and (self._mask is None or mask is not None):
-            return _core.RowBatch(self._site, args, kwargs, columns, kinds, mask, read_layout)
+            return columns, kinds, mask, read_layout
 
         if not (values := self._values(args, kwargs)):
             raise TypeError(
@@ -68,27 +97,7 @@ class RowArguments:
             kinds.append(self._add_keys(self._key(*args, **kwargs), values, columns))
         if self._mask is not None and mask is None:
             mask = self._find_mask(self._mask, values, columns)
-        read = partial(read_layout, index=common_index(values))
-        return _core.RowBatch(self._site, args, kwargs, columns, kinds, mask, read)
-
-    def index(self, args: Args, kwargs: Kwargs) -> Any:
-        """Return the index of the call's pandas arguments, or None."""
-        return common_index(self._values(args, kwargs))
-
-    def select(self, args: Args, kwargs: Kwargs, rows: list[int] | None) -> tuple[Args, Kwargs]:
-        """Return the function's arguments for these rows, or for all of them."""
-        fewer_args, fewer_kwargs = list(args), dict(kwargs)
-        for name, position, default in self._split_parameters:
-            value = args[position] if position < len(args) else kwargs.get(name, default)
-            if value is None:
-                continue
-            library = containers.library_of(value)
-            taken = (containers.file_for(library).take if library else take)(value, rows)
-            if position < len(args):
-                fewer_args[position] = taken
-            elif taken is not value:
-                fewer_kwargs[name] = taken
-        return tuple(fewer_args), fewer_kwargs
+        return columns, kinds, mask, partial(read_layout, index=common_index(values))
 
     def _values(self, args: Args, kwargs: Kwargs) -> list[tuple[str, Any]]:
         values = [

@@ -7,6 +7,7 @@ from typing import Any
 from servecore import _core
 from servecore._core import Key
 from servecore.cache.memoize.call_site import CallSite
+from servecore.cache.memoize.changes import IsCurrent
 from servecore.cache.memoize.compare import has_axis
 from servecore.cache.memoize.rows.columns import Columns
 from servecore.cache.memoize.rows.index import given_index
@@ -20,7 +21,9 @@ from servecore.cache.tiers.tier import Tier
 class MissingRows:
     """The `Miss` of a `memoize_rows` call. `call(rows)` runs the function on those rows.
 
-    `index` is that of the call's pandas arguments, or None.
+    `index` is that of the call's pandas arguments, or None. Once `is_current` fails, nothing is
+    stored or given to a follower. If rows can then no longer be computed, the miss ends with the
+    batch incomplete.
     """
 
     def __init__(
@@ -30,9 +33,10 @@ class MissingRows:
         call: Callable[[list[int]], Any],
         ttl: float | None,
         index: Any,
+        is_current: IsCurrent | None,
     ) -> None:
         self._site, self._batch, self._call, self._ttl = site, batch, call, ttl
-        self._index = index
+        self._index, self._is_current = index, is_current
         # Each missing key with the rows that have it. The batch removes keys as it is filled in.
         self.missing = batch.missing
 
@@ -74,19 +78,33 @@ class MissingRows:
         computing = [key for key in keys if key in missing and not batch.peek(key)]
         if not (count := len(computing)):
             return
+        if self._has_changed():  # the missing rows may no longer be where they were
+            self.missing = {}
+            return
         positions = [missing[key][0] for key in computing]
         started_ns = time.monotonic_ns()
         output = yield Step(self._call, self._call, positions)
         cost_ns = (time.monotonic_ns() - started_ns) // count
+        changed = self._has_changed()
         given = None if self._index is None else given_index(self._index, positions)
-        layout, columns = flatten(output, given)
-        rows = _core.ComputedRows(layout, columns, count)
+        try:
+            layout, columns = flatten(output, given)
+            rows = _core.ComputedRows(layout, columns, count)
+            batch.fill(computing, rows)
+        except ValueError:
+            if not changed:
+                raise
+            self.missing = {}
+        if changed:
+            return
         lengths = _required_lengths(columns, count, batch.padded_length)
-        needs_length = [length is not None for length in lengths]
-        batch.deliver(computing, rows, needs_length, self._ttl, cost_ns)
+        batch.store(computing, rows, [length is not None for length in lengths], self._ttl, cost_ns)
         if flight.close():
             for index, key in enumerate(computing):
                 flight.answers[key] = rows.flat(index), lengths[index]
+
+    def _has_changed(self) -> bool:
+        return self._is_current is not None and not self._is_current()
 
 
 def _required_lengths(columns: Columns, count: int, padded: int | None) -> list[int | None]:

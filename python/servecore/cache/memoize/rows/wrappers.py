@@ -9,6 +9,7 @@ from servecore import _core
 from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.call_spec import is_async
+from servecore.cache.memoize.changes import watch_call
 from servecore.cache.memoize.rows.arguments import Args, Kwargs, RowArguments
 from servecore.cache.memoize.rows.audit import compare_rows
 from servecore.cache.memoize.rows.missing import MissingRows
@@ -49,15 +50,21 @@ def wrap_rows(site: CallSite, function: Callable[..., Any], *, options: RowOptio
             fewer_args, fewer_kwargs = arguments.select(args, kwargs, selected)
             return function(*fewer_args, **fewer_kwargs)
 
+        uncached = partial(function, *args, **kwargs)
         if batch.rows == 0:
-            unchanged = partial(function, *args, **kwargs)
-            return (yield Step(unchanged, unchanged))
-        missing = MissingRows(site, batch, call, options.ttl, arguments.index(args, kwargs))
+            return (yield Step(uncached, uncached))
+        digest = partial(arguments.digest, args, kwargs) if in_task else None
+        is_current = watch_call(site, args, kwargs, digest)
+        index = arguments.index(args, kwargs)
+        missing = MissingRows(site, batch, call, options.ttl, index, is_current)
         audited = [row for row in missing.hit_rows() if audit.draw()] if auditing else []
         yield from single_flight(missing, in_task=in_task)
-        output = batch.output()
-        if audited:
-            compare_rows(audit, site, output, audited, (yield Step(call, call, audited)))
+        if (output := batch.output()) is None:  # the call changed before its rows were computed
+            return (yield Step(uncached, uncached))
+        if audited and (is_current is None or is_current()):
+            recomputed = yield Step(call, call, audited)
+            if is_current is None or is_current():
+                compare_rows(audit, site, output, audited, recomputed)
         return output
 
     return async_memoized if is_async(function) else memoized
