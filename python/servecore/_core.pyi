@@ -152,7 +152,7 @@ def same_results(probes: list[tuple[Any, ...]], /) -> bool: ...
 def digest_paths() -> list[str]: ...
 def install_hooks(
     *,
-    split_node: Callable[[Any], object],
+    split_node: Callable[[Any, bool], object],
     resolve_node: Callable[[bytes], object],
     name_dtype: Callable[[Any], bytes | str],
     parse_dtype: Callable[[bytes], object],

@@ -92,8 +92,8 @@ def test_what_cannot_be_sent_raises_at_once_and_is_named(server, connect):
     client = connect(server.address)
     with pytest.raises(TypeError, match=r"cannot send args\[0\]\[.k.\].*object"):
         client.submit("echo", {"k": object()})
-    server.register("bad", lambda: {1, 2})
-    with pytest.raises(rpc.RemoteError, match=r"cannot send result.*set"):
+    server.register("bad", lambda: slice(2))
+    with pytest.raises(rpc.RemoteError, match=r"cannot send result.*slice"):
         client.call("bad")
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import enum
 import re
 
 import numpy as np
@@ -39,22 +38,24 @@ UNSUPPORTED = {
     "unknown class": Unknown(),
     "function": len,
     "class object": Record,
-    "set": {1},
-    "frozenset": frozenset({1}),
+    "slice": slice(1),
+    "set of objects": {1, Unknown()},
     "generator": (n for n in range(2)),
-    "unregistered enum": enum.IntEnum("Level", "LOW").LOW,
     "defaultdict": collections.defaultdict(list),
     "stray attribute": record_with_a_stray_attribute(),
     "masked array": np.ma.array([1, 2], mask=[0, 1]),
     "array subclass": np.ones(2).view(subclass_of(np.ndarray)),
     "scalar subclass": subclass_of(np.float32)(1),
-    "structured array": np.zeros(2, [("a", "i4")]),
-    "structured scalar": np.zeros(2, [("a", "i4")])[0],
+    "fields of a number": np.zeros(2, ("i4", [("low", "i2"), ("high", "i2")])),
+    "field with metadata": np.zeros(2, [("a", np.dtype("f4", metadata={"unit": "m"}))]),
+    "field of objects": np.array([(Unknown(),)], [("a", "O")]),
+    "empty field": np.zeros(2, [("a", "i4", 0), ("b", "i4")]),
+    "no fields": np.zeros(2, []),
     "dtype with metadata": np.zeros(2, np.dtype("f4", metadata={"unit": "m"})),
     "object array of objects": np.array(["a", Unknown()], dtype=object),
     **{
         f"{base.__name__} subclass": subclass_of(base)()
-        for base in (str, bytes, int, float, list, tuple, dict)
+        for base in (str, bytes, int, float, list, tuple, dict, set, frozenset, complex, bytearray)
     },
 }
 

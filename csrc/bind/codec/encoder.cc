@@ -200,7 +200,7 @@ void Encoder::value(PyObject* object, std::size_t depth) {
 }
 
 [[gnu::noinline]] void Encoder::node(PyObject* object, std::size_t depth) {
-  const py::tuple parts = checked_hook_result(hooks.split_node(py::handle(object)));
+  const py::tuple parts = checked_hook_result(hooks.split_node(py::handle(object), is_key()));
   const py::bytes name = parts[0];
   const py::tuple children = parts[1];
   head_.put_plain(Kind::kNode);

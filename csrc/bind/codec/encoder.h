@@ -76,6 +76,8 @@ class Encoder {
   std::size_t data_bytes_ = 0;  // bytes of values in the head, not counting dict keys
 
  private:
+  // A key is never decoded, so it can hold values that could not be restored.
+  [[nodiscard]] virtual bool is_key() const { return false; }
   // Appended to the reason why a value's type is unsupported.
   [[nodiscard]] virtual std::string_view advice() const { return {}; }
   [[noreturn]] void raise(EncodeError error, std::string_view root) const;
@@ -133,8 +135,9 @@ class RequestEncoder final : public Encoder {
   }
 
  private:
+  [[nodiscard]] bool is_key() const override { return true; }
   [[nodiscard]] std::string_view advice() const override {
-    return "\nWith memoize, you can also pass key= to hash something else in its place.";
+    return "\nWith memoize, you can also pass key=, which must return all that affects the answer.";
   }
 
   const Store* store_;

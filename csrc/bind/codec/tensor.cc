@@ -27,7 +27,8 @@ bool view_array(py::object owner, Kind kind, Tensor& out) {
     out.type.code = static_cast<std::uint8_t>(dtype->type_num);
     return true;
   }
-  if (dtype->type_num == NPY_OBJECT || dtype->type_num == kNumPyStringDType) return false;
+  // Elements that hold pointers are left to the hooks.
+  if (PyDataType_REFCHK(dtype) || dtype->type_num == kNumPyStringDType) return false;
   out.type.code = kNamedDtype;
   out.type.named =
       checked_hook_result(hooks.name_dtype(py::handle(reinterpret_cast<PyObject*>(dtype))));

@@ -19,7 +19,7 @@ inline bool has_code(int type_number) {
 
 inline bool has_code(PyArray_Descr* dtype) {
   return has_code(dtype->type_num) && PyArray_ISNBO(dtype->byteorder) &&
-         PyDataType_METADATA(dtype) == nullptr;
+         PyDataType_METADATA(dtype) == nullptr && !PyDataType_HASFIELDS(dtype);
 }
 
 // The dtype for a code. It is cached, and never released. Requires: has_code(code).

@@ -6,6 +6,7 @@ metadata, is structure: a rebuilt tree always takes it from the tree that was sp
 
 import copy
 import dataclasses
+import enum
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
@@ -134,10 +135,16 @@ def _walk(node: Any, path: _Path, leaves: _Leaves) -> _Build:
     if leaf:
         leaves[path], wrap = leaf
         return lambda found: wrap(found[path])
-    if node is None or cls in (str, bytes, int, np.ndarray) or isinstance(node, np.generic):
+    if (
+        cls in (type(None), str, bytes, int)
+        or isinstance(node, enum.Enum)
+        or _is_structure_array(node)
+    ):
         constant = copy.copy(node)
         return lambda _: copy.copy(constant)
-    if isinstance(parts := nodes.split(node), str):
+    if cls in (np.ndarray, np.void):
+        raise TypeError(f"cannot use {_name(path)!r} as weights: its dtype is {node.dtype}.")
+    if isinstance(parts := nodes.split_container(node), str):
         raise TypeError(f"cannot use {_name(path)!r} as weights: {parts}")
     class_name, children, fields = parts
     builds = [
@@ -146,6 +153,15 @@ def _walk(node: Any, path: _Path, leaves: _Leaves) -> _Build:
     ]
     rebuild = nodes.resolve(class_name).rebuild
     return lambda found: rebuild(_sequence(tuple, builds, found))
+
+
+def _is_structure_array(node: Any) -> bool:
+    """Whether it is a NumPy value with no numbers, which would otherwise never be averaged."""
+    if type(node) is not np.ndarray and not isinstance(node, np.generic):
+        return False
+    if node.dtype.kind == "O":
+        return all(isinstance(element, str | bytes) for element in node.flat)
+    return node.dtype.names is None
 
 
 def _mapping(

@@ -11,13 +11,16 @@ import weakref
 from collections import OrderedDict
 from typing import Any
 
-from servecore.values.codec import Children, Codec, UnsupportedValue, qualified_name
+from servecore.values.codec import Children, Codec, UnsupportedValue, dereference, qualified_name
+from servecore.values.enums import enum_codec
 
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
 def automatic_codec(cls: type) -> Codec | None:
-    """Return the codec for a namedtuple, a dataclass or OrderedDict, which need no registering."""
+    """Return the codec of an Enum, namedtuple, dataclass or OrderedDict. None needs registering."""
+    if issubclass(cls, enum.Enum):
+        return enum_codec(cls, with_names=True)
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make"):
         return _namedtuple_codec(cls)
     if dataclasses.is_dataclass(cls) and native_base(cls) is object:
@@ -27,25 +30,16 @@ def automatic_codec(cls: type) -> Codec | None:
 
 def default_codec(cls: type) -> Codec:
     """Return the codec for a class that was registered without `flatten` and `unflatten`."""
+    if issubclass(cls, enum.Enum):
+        return enum_codec(cls, with_names=False)
     if codec := automatic_codec(cls):
         return codec
-    if issubclass(cls, enum.Enum):
-        class_ref = weakref.ref(cls)
-        return Codec(
-            lambda member: (member.value,), lambda parts: _dereference(class_ref)(parts[0])
-        )
     if native_base(cls) in (object, dict, OrderedDict):
         return _attribute_codec(cls)
     raise TypeError(
         f"{qualified_name(cls)} keeps state outside its attributes. "
         "Give register_node both flatten and unflatten."
     )
-
-
-def _dereference(class_ref: "weakref.ref[Any]") -> Any:
-    if (cls := class_ref()) is None:
-        raise LookupError("the class no longer exists")
-    return cls
 
 
 def native_base(cls: type) -> type | None:
@@ -65,7 +59,7 @@ def slot_names(cls: type) -> list[str]:
     return names
 
 
-def _attributes(value: object) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", {}))
     found.pop("__orig_class__", None)  # left by typing.Generic
     for name in slot_names(type(value)):
@@ -75,7 +69,7 @@ def _attributes(value: object) -> dict[str, Any]:
 
 
 def _refuse_extras(value: object, fields: tuple[str, ...]) -> None:
-    if extras := _attributes(value).keys() - fields:
+    if extras := attributes_of(value).keys() - fields:
         raise UnsupportedValue(
             f"{qualified_name(type(value))} has the attribute {min(extras)!r}, which is not a "
             "field and would be lost. Make it a field, or use register_node."
@@ -93,9 +87,9 @@ def _namedtuple_codec(cls: Any) -> Codec:
     def rebuild(children: Children) -> Any:
         if len(children) != len(fields):
             raise ValueError(f"expected {len(fields)} fields")
-        return tuple.__new__(_dereference(class_ref), children)
+        return tuple.__new__(dereference(class_ref), children)
 
-    return Codec(split, rebuild, fields, may_borrow=True)
+    return Codec(split, rebuild, fields, may_borrow=True, is_container=True)
 
 
 def _dataclass_codec(cls: type) -> Codec:
@@ -109,12 +103,12 @@ def _dataclass_codec(cls: type) -> Codec:
             raise UnsupportedValue(f"its field {error.name!r} is not set.") from None
 
     def rebuild(children: Children) -> object:
-        value = object.__new__(_dereference(class_ref))
+        value = object.__new__(dereference(class_ref))
         for name, child in zip(fields, children, strict=True):
             object.__setattr__(value, name, child)
         return value
 
-    return Codec(split, rebuild, fields, may_borrow=True)
+    return Codec(split, rebuild, fields, may_borrow=True, is_container=True)
 
 
 def _attribute_codec(cls: type) -> Codec:
@@ -122,11 +116,11 @@ def _attribute_codec(cls: type) -> Codec:
     class_ref, slots = weakref.ref(cls), slot_names(cls)
 
     def split(value: object) -> Children:
-        return {} if base is object else dict(base.items(value)), _attributes(value)
+        return {} if base is object else dict(base.items(value)), attributes_of(value)
 
     def rebuild(children: Children) -> object:
         items, attributes = children
-        value = base.__new__(_dereference(class_ref))
+        value = base.__new__(dereference(class_ref))
         for name, item in items.items():
             base.__setitem__(value, name, item)
         for name, attribute in attributes.items():
@@ -136,4 +130,4 @@ def _attribute_codec(cls: type) -> Codec:
                 vars(value)[name] = attribute
         return value
 
-    return Codec(split, rebuild, may_borrow=True)
+    return Codec(split, rebuild, may_borrow=True, is_container=True)

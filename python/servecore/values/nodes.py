@@ -37,9 +37,10 @@ def register_node(
     """Let instances of `cls` appear in requests and responses. Returns `cls`, so it can decorate.
 
     `flatten(instance)` returns any tree, and `unflatten(tree)` rebuilds the instance. Without them,
-    an Enum is stored as its value, and any other class as its attributes. Subclasses must be
-    registered separately. A dataclass or namedtuple needs registering only in a process that reads
-    an instance from a cache before it has encoded one itself.
+    a class is stored as its attributes. `flatten` must keep all that a function could see, because
+    instances with equal trees share their answers. Subclasses must be registered separately. A
+    dataclass, namedtuple, Enum or pydantic model needs registering only in a process that reads an
+    instance before it has encoded one itself.
     """
     if not isinstance(cls, type):
         raise TypeError(f"register_node takes a class, not {type(cls).__name__}")
@@ -50,19 +51,31 @@ def register_node(
             if cls not in _by_class:
                 _register(cls, types.codec_for_class(cls) or classes.default_codec(cls))
     elif callable(flatten) and callable(unflatten):
-        _register(cls, Codec(lambda value: (flatten(value),), lambda parts: unflatten(parts[0])))
+        codec = Codec(
+            lambda value: (flatten(value),), lambda parts: unflatten(parts[0]), is_container=True
+        )
+        _register(cls, codec)
     else:
         raise TypeError("give register_node both flatten and unflatten functions, or neither")
     return cls
 
 
-def split(value: object) -> tuple[bytes, Children, tuple[str, ...]] | str:
+def split(value: object, is_key: bool = False) -> tuple[bytes, Children, tuple[str, ...]] | str:
     """Return a value's class name, children and field names, or a str: why it is unsupported."""
     try:
-        name, codec = _by_class.get(type(value)) or _discover(value)
-        return name, codec.split(value), codec.fields
+        name, codec = _codec_for(value)
+        split_value = (is_key and codec.split_key) or codec.split
+        return name, split_value(value), codec.fields
     except UnsupportedValue as refusal:
         return str(refusal)
+
+
+def split_container(value: object) -> tuple[bytes, Children, tuple[str, ...]] | str:
+    """Like `split`, but refuses a value such as a date or an image, which is one whole."""
+    parts = split(value)
+    if isinstance(parts, str) or _codec_for(value)[1].is_container:
+        return parts
+    return f"{qualified_name(type(value))} is not a tensor, a number or a container of those."
 
 
 def resolve(name: bytes) -> Codec:
@@ -76,7 +89,9 @@ def resolve(name: bytes) -> Codec:
     raise LookupError(f"the class {name[:200]!r} is unknown or ambiguous here; see register_node")
 
 
-def _discover(value: object) -> tuple[bytes, Codec]:
+def _codec_for(value: object) -> tuple[bytes, Codec]:
+    if registered := _by_class.get(type(value)):
+        return registered
     if name := types.name_for(value):
         return name, resolve(name)
     cls = type(value)
@@ -85,7 +100,7 @@ def _discover(value: object) -> tuple[bytes, Codec]:
             return _by_class.get(cls) or _register(cls, codec)
     if isinstance(value, np.ma.MaskedArray):
         raise UnsupportedValue(
-            "a masked array would lose its mask. Pass its data and mask separately."
+            "a masked array would lose its mask. Pass its data, mask and fill_value separately."
         )
     raise UnsupportedValue(
         f"{qualified_name(cls)} is not a supported type. Register it with register_node."

@@ -15,22 +15,35 @@ it uses one only if the program has imported it. Every `rebuild` must be safe on
 
 import functools
 import importlib
+import weakref
 from types import ModuleType
 
 from servecore.values.codec import Codec
 
 # A top-level package, and the file for its classes and their subclasses.
 _FILES = {
+    "PIL": "pil",
+    "builtins": "builtins",
+    "datetime": "datetime",
+    "decimal": "stdlib",
+    "fractions": "stdlib",
     "jax": "jax",
     "jaxlib": "jax",
     "numpy": "numpy",
     "pandas": "pandas",
+    "pathlib": "stdlib",
     "polars": "polars",
     "pyarrow": "pyarrow",
+    "pydantic": "pydantic",
+    "pydantic_core": "pydantic",
     "scipy": "scipy",
     "torch": "torch",
     "transformers": "transformers",
+    "uuid": "stdlib",
+    "zoneinfo": "datetime",
 }
+
+_files_by_class: weakref.WeakKeyDictionary[type, list[ModuleType]] = weakref.WeakKeyDictionary()
 
 
 def name_for(value: object) -> bytes | None:
@@ -61,8 +74,11 @@ def codec_named(name: bytes) -> Codec | None:
 
 
 def _files_for(cls: type) -> list[ModuleType]:
-    packages = [str(base.__module__).partition(".")[0] for base in cls.__mro__[:-1]]
-    return [_load(file) for file in dict.fromkeys(map(_FILES.get, packages)) if file]
+    if (files := _files_by_class.get(cls)) is None:
+        packages = [str(base.__module__).partition(".")[0] for base in cls.__mro__[:-1]]
+        names = dict.fromkeys(map(_FILES.get, packages))
+        files = _files_by_class[cls] = [_load(name) for name in names if name]
+    return files
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from servecore.extras import imported
-from servecore.values.codec import Children, Codec, UnsupportedValue
+from servecore.values.codec import Children, Codec, UnsupportedValue, expect
 
 
 def is_jax_array(value: object) -> bool:
@@ -30,17 +30,18 @@ def split_jax(array: Any) -> Children:
         raise UnsupportedValue("it is being traced by JAX. Memoize outside jit, grad and vmap.")
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         raise UnsupportedValue(
-            f"JAX arrays of {array.dtype} are not supported. Use jax.random.key_data."
+            f"JAX arrays of {array.dtype} are not supported. For a PRNG key, use both "
+            "jax.random.key_data(key) and str(jax.random.key_impl(key))."
         )
     device, *others = array.devices()
     if not others and not in_default_memory(array):
         raise UnsupportedValue(
             f"JAX arrays of memory kind {array.sharding.memory_kind} are not supported. "
-            "Use numpy.asarray, or jax.device_put to the device's own memory."
+            "Move it to the device's own memory with jax.device_put."
         )
     if others or device.platform != "cpu":
         raise UnsupportedValue(
-            "only JAX arrays on one CPU or GPU can be cached. Use numpy.asarray."
+            "only JAX arrays on one CPU or GPU can be cached. Move it to one with jax.device_put."
         )
     placed = array.committed or device != jax.devices()[0]
     return np.asarray(array), array.weak_type, device.id if placed else None
@@ -52,7 +53,7 @@ def with_weak_type(array: Any) -> Any:
 
 
 def rebuild_jax(children: Children) -> Any:
-    host, weak, device_id = children
+    host, weak, device_id = expect(children, np.ndarray, bool, object)
     jax = sys.modules["jax"]
     devices = {None: None} | {device.id: device for device in jax.local_devices(backend="cpu")}
     with jax.ensure_compile_time_eval():  # inside jit, these would give tracers

@@ -23,5 +23,7 @@ def _rebuild_parameter(children: Children) -> Any:
 
 
 CODECS = {
-    b"torch.nn.Parameter": Codec(lambda parameter: (parameter.detach(),), _rebuild_parameter),
+    b"torch.nn.Parameter": Codec(
+        lambda parameter: (parameter.detach(),), _rebuild_parameter, is_container=True
+    ),
 }

@@ -14,7 +14,7 @@ from servecore.cache.memoize.rows.columns import (
 )
 from servecore.cache.memoize.rows.containers import transformers
 from servecore.cache.memoize.rows.index import keeps_index
-from servecore.values import nodes, types
+from servecore.values import nodes
 from servecore.values.codec import UnsupportedValue
 
 _MAX_DEPTH = 16  # the encoded layout is twice as deep as the output, and the codec allows 64
@@ -80,7 +80,7 @@ class _Splitter:
                 return self._describe_container(library, value, path)
         except UnsupportedValue as refusal:
             raise TypeError(f"cannot cache {path}: {refusal}") from None
-        if isinstance(parts := nodes.split(value), str) or _is_one_value(parts[0]):
+        if isinstance(parts := nodes.split_container(value), str):
             raise TypeError(
                 f"cannot split {path} into rows: {type(value).__name__} has no first axis. Return "
                 "an array, a tensor, a frame, a CSR matrix or a list with an item for each row, or "
@@ -99,11 +99,6 @@ class _Splitter:
 
 def _subscripts(mapping: Any) -> list[str]:
     return [f'["{name}"]' if isinstance(name, str) else f"[{name!r}]" for name in mapping]
-
-
-def _is_one_value(name: bytes) -> bool:
-    """Whether a node is of a built-in type, such as a set, whose children are not its rows."""
-    return name != b"torch.nn.Parameter" and types.codec_named(name) is not None
 
 
 def _builder(layout: Any, index: Any) -> Callable[[Iterator[Any]], Any]:
