@@ -1,6 +1,8 @@
 """A repository's cached answers are shared only between equal requests to equal weights."""
 
 import asyncio
+import functools
+import importlib
 import os
 
 import numpy as np
@@ -35,6 +37,30 @@ def test_infer_ainfer_and_handles_share_answers(repo, probe):
     with repo.acquire("m") as model:
         assert model.infer({"x": X}).cached
     assert probe.count("infer m/1") == 1
+
+
+@pytest.mark.parametrize("through_handle", [False, True])
+@pytest.mark.parametrize("fresh", [False, True])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_buffer_refilled_during_ainfer_changes_no_answer(
+    repo, probe, through_handle, fresh, library
+):
+    buffer, pause = X.copy(), probe.pause_at("infer m/1")
+    inputs = {"x": importlib.import_module(library).asarray(buffer)}
+
+    async def refill(ainfer):
+        task = asyncio.create_task(ainfer(inputs, fresh=fresh))
+        await asyncio.to_thread(pause.wait_until_reached)
+        buffer[:] = 0
+        pause.resume()
+        return await task
+
+    with repo.acquire("m") as handle:
+        ainfer = handle.ainfer if through_handle else functools.partial(repo.ainfer, "m")
+        assert asyncio.run(refill(ainfer))["y"].tolist() == [3, 6]
+    buffer[:] = X
+    later = repo.infer("m", inputs)
+    assert (later["y"].tolist(), later.cached) == ([3, 6], True)
 
 
 def test_caller_owns_its_answer(repo):

@@ -56,6 +56,15 @@ def own_copy(tensor: Any) -> Any:
         return tensor.detach().clone() if is_torch(tensor) else tensor.copy()
 
 
+def private_copy(value: Any) -> Any:
+    """`own_copy` for a tensor on any device. Return any other value unchanged."""
+    if isinstance(value, np.ndarray):
+        return value.copy(order="K")
+    if on_device(value := plain(value)):
+        return own_copy(value)
+    return value.detach().clone() if is_torch(value) else value
+
+
 def to_dlpack(tensor: Any, stream: int | None, **options: Any) -> Any:
     tensor = exportable(tensor)
     if stream is None:  # The consumer names no stream, so it may read on any.

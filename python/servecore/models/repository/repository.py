@@ -176,6 +176,7 @@ class Repository(Supervisor):
         found = self._dispatcher.look_up(name, version, inputs, outputs, parameters, fresh)
         if isinstance(found, Outputs):
             return found
+        found.copy_inputs()
         return await self._dispatcher.async_run(found, version, queue_limit)
 
     def acquire(self, name: str, version: Version = None) -> ModelHandle:

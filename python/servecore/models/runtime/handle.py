@@ -50,6 +50,7 @@ class ModelHandle(Handle):
         if isinstance(found, Outputs):
             return found
         try:
+            found.copy_inputs()
             return await found.async_run()
         finally:
             found.release()

@@ -10,6 +10,7 @@ from servecore.cache.singleflight.compute import (
 )
 from servecore.errors import InferenceError, ModelUnavailable
 from servecore.models.backends.base import Tensors
+from servecore.models.backends.device_tensors import private_copy
 from servecore.models.backends.streams import Streams
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime import request_stats as stat
@@ -59,6 +60,11 @@ class PendingRequest:
     def release(self) -> None:
         for loaded in self._versions:
             loaded.release()
+
+    def copy_inputs(self) -> None:
+        """Keep the inputs as they were hashed, for a caller that runs while the model does."""
+        if self._destination:
+            self.inputs = {name: private_copy(value) for name, value in self.inputs.items()}
 
     def run(self) -> Outputs:
         try:
