@@ -15,8 +15,7 @@ Action = Literal["read", "assign", "augment", "assign item"]
 
 _SCOPES = {"GLOBAL": "global", "NAME": "global", "DEREF": "local", "FAST": "local"}
 _NO_EFFECT = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN"}
-_ADDING_METHODS = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
-_TAKING_METHODS = {"pop", "popleft", "popitem", "remove", "discard", "setdefault", "move_to_end"}
+_WRITING_METHODS = {("append",), ("appendleft",), ("extend",), ("add",), ("update",), ("clear",)}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -33,16 +32,10 @@ class Use:
         return Use("", self.attributes[0], self.attributes[1:], self.action)
 
 
-def role_of(value: object, uses: Iterable[Use]) -> Literal["read", "written", "both"]:
-    """Whether these uses of a value only read it, only write to it, or do both."""
-    is_container = isinstance(value, list | dict | set | deque)
-    reads = writes = False
-    for use in uses:
-        method = use.attributes[0] if is_container and use.attributes else None
-        only_writes = use.action != "read" or method in _ADDING_METHODS
-        writes = writes or only_writes or method in _TAKING_METHODS
-        reads = reads or not only_writes
-    return "read" if not writes else "both" if reads else "written"
+def is_write_only(value: object, uses: Iterable[Use]) -> bool:
+    """Whether these uses only write to a value, as to a counter or a log."""
+    writers = _WRITING_METHODS if type(value) in (list, dict, set, deque) else ()
+    return all(use.action != "read" or use.attributes in writers for use in uses)
 
 
 def instructions_of(code: CodeType) -> tuple[Instruction, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from servecore.cache.fingerprint.bytecode import Use, instructions_of, role_of, uses_in
+from servecore.cache.fingerprint.bytecode import Use, instructions_of, is_write_only, uses_in
 from servecore.cache.fingerprint.origin import package_of, version_of
 from servecore.cache.fingerprint.snapshot import ABSENT
 from servecore.cache.fingerprint.walk import Mode, Unreadable, Walk, combine
@@ -103,7 +103,7 @@ def read_item(
 ) -> bytes:
     """Digest a variable that is in a dict."""
     value = namespace.get(name, ABSENT)
-    if role_of(value, uses) == "read" or all(use.attributes for use in uses):
+    if not is_write_only(value, uses):
         value = walk.snapshot.item(namespace, name)
     return read_variable(walk, (id(namespace), name), name, value, uses, mode)
 
@@ -113,32 +113,29 @@ def read_variable(
 ) -> bytes:
     """Digest a variable that some code uses. `place` tells it from every other variable.
 
-    What the code itself writes to must not make each call miss. If it is only written to, as a
-    counter is, it does not count. If it is also read, it counts as it was at first.
+    One that the code only writes to cannot affect an answer, and must not make each call miss.
     """
     if isinstance(value, ModuleType):
         return _read_module(walk, value, uses)
-    if type(value) in walk.listed_classes and type(value).__module__ != "builtins":
-        mode = Mode.HELD  # a global may have been bound to a listed object's successor
-    role = role_of(value, uses)
-    if role == "written":
+    if is_write_only(value, uses):
         return b"written"
-    # Code, and what is listed, is read as usual even if one of its attributes is written to.
-    if role == "read" or isinstance(value, type | FunctionType) or id(value) in walk.listed:
-        return _read_held(walk, name, value, mode, watch=True)
-    if place not in walk.initial:
-        walk.initial[place] = _read_held(walk, name, value, mode, watch=False)
-    return walk.initial[place]
+    if id(value) in walk.listed:
+        walk.listed_variables.add(place)
+    elif place in walk.listed_variables:  # it is now bound to a listed object's successor
+        mode = Mode.LISTED
+    elif type(value) in walk.listed_classes and type(value).__module__ != "builtins":
+        mode = Mode.HELD  # the same, if that happened before the first call
+    return _read_held(walk, name, value, mode)
 
 
 def read_argument(walk: Walk, name: str, value: object, mode: Mode) -> bytes:
     """Digest an argument that a partial holds."""
-    return combine(name, _read_held(walk, f"argument {name}", value, mode, watch=True))
+    return combine(name, _read_held(walk, f"argument {name}", value, mode))
 
 
-def _read_held(walk: Walk, name: str, value: object, mode: Mode, *, watch: bool) -> bytes:
+def _read_held(walk: Walk, name: str, value: object, mode: Mode) -> bytes:
     try:
-        return walk.attempt(lambda: walk.read(value, mode, f" -> {name}"), watch=watch)
+        return walk.attempt(lambda: walk.read(value, mode, f" -> {name}"))
     except Unreadable as error:
         if walk.vouched or mode is Mode.GLOBAL:
             return combine("unread", type(value).__name__)
@@ -182,7 +179,7 @@ def _read_own_attributes(walk: Walk, namespace: dict[str, Any], codes: list[Code
     kept = []
     for name, value in sorted(walk.snapshot.items(namespace), key=lambda item: item[0]):
         used = uses.get(("", name), _WHOLE)
-        if role_of(value, used) == "written" and all(use.action != "assign" for use in used):
+        if is_write_only(value, used) and all(use.action != "assign" for use in used):
             continue
         # Python and libraries keep their own records under such names, some of them lazily.
         is_record = name.startswith(("__", "_abc_", "_sklearn_")) and not any(functions_in(value))

@@ -13,6 +13,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from servecore.cache.fingerprint.code import is_found_by_name
 from servecore.cache.fingerprint.instances import read_self
 from servecore.cache.fingerprint.origin import package_of
 from servecore.cache.fingerprint.reader import digest_root, dispatch
@@ -30,7 +31,16 @@ _CHANGES_BEFORE_WARNING = 3
 def check_depends_on(given: DependsOn) -> DependsOn:
     """A model is callable too, and is not to be mistaken for a function of `self`."""
     is_function = inspect.isroutine(given) or isinstance(given, functools.partial | attrgetter)
-    return given if is_function else _as_tuple(given)
+    if is_function:
+        return given
+    for each in (listed := _as_tuple(given)):
+        if type(each) is str and (os.sep in each or "." in each[1:]) and os.path.exists(each):
+            raise ValueError(
+                f"depends_on would read {each!r} as text, and not as the file that it names. For "
+                "what was loaded from the file, list sc.fingerprint(Path(...)). If the function "
+                "reads the file in each call, list the Path."
+            )
+    return listed
 
 
 def _as_tuple(listed: object) -> tuple[object, ...]:
@@ -52,7 +62,7 @@ class _Reading:
 class _State:
     listed: tuple[object, ...]
     readings: list[_Reading]  # one for each listed object, and then one for the code and `self`
-    initial: dict[object, bytes]
+    listed_variables: set[object]
     token: bytes
     revision: int  # changes with the token, and after a write that may since have been undone
     owner: object  # the weak reference whose callback drops this state
@@ -107,7 +117,8 @@ class Dependencies:
         if self._changes == _CHANGES_BEFORE_WARNING:
             _log.warning(
                 "the dependencies of %s keep changing while it runs, and such calls are not "
-                "cached. It may be changing them itself, as a model in training mode does.",
+                "cached. It may be changing them itself, by running a model in training mode or "
+                "by writing to a variable that it also reads.",
                 self._name,
             )
         return False
@@ -132,16 +143,19 @@ class Dependencies:
     def _read(self, instance: object, listed: tuple[object, ...], old: _State | None) -> _State:
         """Read what has changed since `old`, and keep the other readings."""
         owner = old.owner if old else self._watch_lifetime(instance)
-        initial = old.initial if old else {}
+        variables = old.listed_variables if old else set()
         saw_write = old is not None and any(each.snapshot.saw_write() for each in old.readings)
         previous = dict(enumerate(zip(old.listed, old.readings, strict=False) if old else ()))
-        code = Walk(dispatch=dispatch, snapshot=Snapshot(instance), initial=initial)
+        new_walk = functools.partial(
+            Walk, dispatch=dispatch, own_package=_own_package(self.function)
+        )
+        code = new_walk(snapshot=Snapshot(instance), listed_variables=variables)
         readings: list[_Reading] = []
         for index, each in enumerate(listed):
             thing = instance if each is _SELF else each
             was, reading = previous.get(index, (None, None))
             if not (reading and _is_same(was, each) and reading.snapshot.is_current()):
-                walk = Walk(dispatch=dispatch, snapshot=Snapshot(instance), initial=initial)
+                walk = new_walk(snapshot=Snapshot(instance))
                 digest = digest_root(f"depends_on[{index}]", walk.read, thing, Mode.LISTED)
                 reading = _Reading(digest, walk.snapshot)
             readings.append(reading)
@@ -154,7 +168,7 @@ class Dependencies:
         return _State(
             listed=listed,
             readings=readings,
-            initial=initial,
+            listed_variables=variables,
             token=token,
             revision=old.revision if old and same else next(_revisions),
             owner=owner,
@@ -163,10 +177,6 @@ class Dependencies:
     def _read_code(self, walk: Walk, instance: object) -> bytes:
         function = self.function
         walk.vouched = self._vouched
-        innermost = inspect.unwrap(function)
-        home = getattr(innermost, "__globals__", {}).get("__name__")
-        if not inspect.ismethod(function) and package_of(home) != "servecore":
-            walk.own_module = home
         parts = [
             digest_root(self._name, walk.read, function, Mode.LISTED),
             digest_root("key", walk.read, self._key, Mode.LISTED),
@@ -187,6 +197,14 @@ class Dependencies:
                 f"depends_on= cannot follow instances of {type(instance).__name__}, because they "
                 'cannot be weakly referenced. Add "__weakref__" to its __slots__.'
             ) from None
+
+
+def _own_package(function: Callable[..., Any]) -> str | None:
+    """Return the package that memoized its own function, which is the user's even if installed."""
+    if not inspect.isfunction(function) or is_found_by_name(function):
+        return None  # it was decorated somewhere else, and may be a library's
+    package = package_of(getattr(inspect.unwrap(function), "__globals__", {}).get("__name__"))
+    return None if package == "servecore" else package
 
 
 def _is_plain(value: object) -> bool:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from servecore.cache.fingerprint.bytecode import Use, role_of, uses_in
+from servecore.cache.fingerprint.bytecode import Use, is_write_only, uses_in
 from servecore.cache.fingerprint.code import functions_in, read_item, read_variable
 from servecore.cache.fingerprint.snapshot import ABSENT
 from servecore.cache.fingerprint.walk import Mode, Unreadable, Walk, combine
@@ -28,7 +28,7 @@ def read_self(walk: Walk, instance: object, method: Callable[..., Any]) -> bytes
         for name, used in sorted(uses.items()):
             if name in slots:
                 value = getattr(instance, name, ABSENT)
-                if role_of(value, used) == "read":
+                if not is_write_only(value, used):
                     value = walk.snapshot.attribute(instance, name)
                 parts += name, read_variable(walk, name, name, value, used, Mode.HELD)
             else:

@@ -39,8 +39,8 @@ _SKIPPED = {
 _VALUE_PACKAGES = {"pandas", "polars", "pyarrow", "PIL", "jax", "jaxlib", "cupy", "fractions"}
 # The objects of these modules coordinate or report, and hold nothing that an answer depends on.
 _STATELESS_MODULES = (
-    *("_thread", "threading", "asyncio.locks", "multiprocessing.synchronize", "queue", "_queue"),
-    *("asyncio.queues", "concurrent.futures.thread", "concurrent.futures.process", "logging"),
+    *("_thread", "threading", "asyncio.locks", "multiprocessing.synchronize"),
+    *("concurrent.futures.thread", "concurrent.futures.process", "logging"),
 )
 _STATELESS_CLASSES = ("builtins.NoneType", "itertools.count", "servecore.CacheBase")
 # Native objects of these packages are replaced, and never changed in place.
@@ -79,7 +79,7 @@ def digest_root(name: str, read: Callable[..., bytes], *args: object) -> bytes:
     try:
         return read(*args)
     except Unreadable as error:
-        advice = "Give the file that it was loaded from instead."
+        advice = "Take sc.fingerprint(Path(...)) of its file as you load it, and use that instead."
         if error.in_variable:
             advice = "To vouch for it, give memoize a version= as well."
         path = name + "".join(reversed(error.steps))
@@ -204,7 +204,7 @@ def _read_builtin(walk: Walk, value: Any, base: type, mode: Mode) -> bytes:
             parts += walk.read(key, _held(mode), step), walk.read(item, mode, step)
     elif base is set or base is frozenset:
         members = snapshot.probe(frozenset, value) if base is set and is_live else value
-        parts = sorted(walk.read(member, mode, "{...}") for member in members)
+        parts = walk.unordered(members, mode)
     elif base is list or base is tuple:
         elements = snapshot.elements(value) if base is list and is_live else base.__iter__(value)
         parts = [walk.read(each, mode, f"[{at}]") for at, each in enumerate(elements)]

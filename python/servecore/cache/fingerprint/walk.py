@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from servecore.cache.fingerprint.origin import is_library
+from servecore.cache.fingerprint.origin import is_library, package_of
 from servecore.cache.fingerprint.snapshot import ABSENT, Snapshot
 from servecore.values import classes
 
@@ -45,15 +45,14 @@ class Walk:
     # The objects that other walks cover: their digests by id, and their classes.
     listed: dict[int, bytes] = dataclasses.field(default_factory=dict)
     listed_classes: set[type] = dataclasses.field(default_factory=set)
-    # The digests of the variables that the code both reads and writes, as they first were.
-    initial: dict[object, bytes] = dataclasses.field(default_factory=dict)
-    own_module: str | None = None  # read as a user's, even if it is installed
+    listed_variables: set[object] = dataclasses.field(default_factory=set)  # ever bound to one
+    own_package: str | None = None  # read as a user's, even if it is installed
     vouched: bool = False  # the user answers for the unreadable objects that a closure holds
     _done: dict[tuple[int, Mode], tuple[object, bytes]] = dataclasses.field(default_factory=dict)
     _open: dict[int, int] = dataclasses.field(default_factory=dict)  # the depth of each ancestor
 
     def is_library(self, module: object) -> bool:
-        return (module is None or module != self.own_module) and is_library(module)
+        return package_of(module) != self.own_package and is_library(module)
 
     def read(self, value: object, mode: Mode, step: str = "") -> bytes:
         """Return the digest of a value. `step` says how its parent leads to it."""
@@ -90,8 +89,25 @@ class Walk:
         finally:
             if not keep:
                 rewind()
-                while len(self._done) > done:
-                    self._done.popitem()
+                self._forget_after(done)
+
+    def unordered(self, members: Collection[object], mode: Mode) -> list[bytes]:
+        """Return the digests of a set's members, which do not depend on the order of the set.
+
+        The digest of an object in a cycle depends on where the walk entered the cycle. So each
+        member is read as if it were the first. Classes are read once, in the order of their names.
+        """
+        for cls in sorted(set(map(type, members)), key=repr):
+            self.read(cls, Mode.GLOBAL)
+        done, digests = len(self._done), []
+        for member in members:
+            digests.append(self.read(member, mode, "{...}"))
+            self._forget_after(done)
+        return sorted(digests)
+
+    def _forget_after(self, count: int) -> None:
+        while len(self._done) > count:
+            self._done.popitem()
 
     def attributes(self, value: object, skip: Collection[str] = ()) -> dict[str, Any]:
         """Watch an object's attributes, and return them."""
