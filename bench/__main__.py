@@ -23,6 +23,7 @@ BENCHMARKS = {
     "hit_rate": "cache.hit_rate",
     "memory": "cache.memory",
     "row_hits": "cache.row_hits",
+    "depends_on": "cache.depends_on",
     "real_model": "cache.real_model",
     "repository": "serving.repository",
     "http": "serving.http",
