@@ -16,7 +16,14 @@ from servecore.cache.fingerprint.dependencies import DependsOn, check_depends_on
 from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite, decorate
 from servecore.cache.memoize.call_spec import Model, Version, describe
-from servecore.cache.memoize.protocols import Decorator, Memoized, Params
+from servecore.cache.memoize.protocols import (
+    ClassMethod,
+    Decorator,
+    Memoized,
+    MemoizedMethod,
+    Method,
+    Params,
+)
 from servecore.cache.memoize.rows.spec import split_spec
 from servecore.cache.memoize.rows.wrappers import RowOptions, wrap_rows
 from servecore.cache.memoize.wrappers import wrap_whole
@@ -207,6 +214,10 @@ class Cache(_core.CacheBase):
         """Return this process's counters for the remote tier, or None if there is no such tier."""
         return None if self._remote is None else self._remote.stats()
 
+    @overload
+    def memoize(self, function: Method[Params, Result], /) -> MemoizedMethod[Params, Result]: ...
+    @overload
+    def memoize(self, function: ClassMethod[Params, Result], /) -> Memoized[Params, Result]: ...
     @overload
     def memoize(self, function: Callable[Params, Result], /) -> Memoized[Params, Result]: ...
     @overload
