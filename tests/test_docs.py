@@ -82,7 +82,15 @@ def only_config_in(name):
 
 
 # These pages start servers or several processes.
-SLOW_PAGES = {"recipes.md", "remote.md", "rpc.md", "serving.md", "shared.md", "training.md"}
+SLOW_PAGES = {
+    "recipes.md",
+    "remote.md",
+    "rpc.md",
+    "serving.md",
+    "shared.md",
+    "tables.md",
+    "training.md",
+}
 
 # For each page, a function that creates what its snippets assume, such as a model repository. The
 # function may return a list of texts, each of which is then run in place of the page.

@@ -75,7 +75,7 @@ def _damaged(rng, old, others):
         return rng.choice([old - 1, old + 1, *EDGES])
     if type(old) in (list, tuple, bytes) and rng.random() < 0.5:
         return rng.choice([old[1:], old + old[:1], old[::-1]])
-    return rng.choice([other for other in others if type(other) is type(old)])
+    return rng.choice([other for other in others if type(other) is type(old)] or LEAVES)
 
 
 def mutants(values, count, seed=0):

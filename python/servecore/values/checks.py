@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from servecore.extras import imported
 from servecore.values.codec import UnsupportedValue, qualified_name
+
+
+def library(name: str) -> Any:
+    """Return a module that the program has imported. Reading a value never imports one."""
+    if not (module := imported(name)):
+        raise LookupError(f"import {name} before reading one of its values")
+    return module
 
 
 def refuse_attributes(value: object, known: Collection[str] = ()) -> None:
@@ -26,7 +34,7 @@ def subclass_refusal(value: object, base: str) -> UnsupportedValue:
     )
 
 
-def expect(condition: object, problem: str) -> None:
+def require(condition: object, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
 
@@ -42,10 +50,10 @@ def vector(child: Any, kinds: str, length: int | None = None) -> NDArray[Any]:
     """Return a child that must be a one-dimensional array, with a dtype of one of these kinds."""
     if type(child) is not np.ndarray or child.ndim != 1 or child.dtype.kind not in kinds:
         raise ValueError(f"expected a one-dimensional array of kind {kinds!r}")
-    expect(length is None or len(child) == length, "an array has the wrong length")
+    require(length is None or len(child) == length, "an array has the wrong length")
     return child
 
 
-def expect_within(indices: NDArray[Any], start: int, stop: int) -> None:
+def require_within(indices: NDArray[Any], start: int, stop: int) -> None:
     in_range = not indices.size or (start <= int(indices.min()) and int(indices.max()) < stop)
-    expect(in_range, "an index is out of range")
+    require(in_range, "an index is out of range")

@@ -131,6 +131,13 @@ def test_slice_is_stored_as_a_compact_copy(round_trip, share_an_entry, name):
         assert share_an_entry(array[1:], pa.concat_arrays([array[1:]]))
 
 
+@pytest.mark.parametrize("make", [pa.table, pa.record_batch])
+def test_column_keeps_the_name_that_to_pandas_shows(round_trip, share_an_entry, make):
+    table = make({"a": [1], "b": [1]})
+    assert not share_an_entry(table["a"], table["b"])
+    assert round_trip(table["b"]).to_pandas().name == "b"
+
+
 def test_bytes_under_nulls_are_not_in_the_key(share_an_entry):
     validity = pa.py_buffer(bytes([0b101]))
     for items in [1, 7, 3], [True] * 3, ["a", "hidden", "c"], [[1], [7, 7], [3]]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from codec_checks import colliding, mutants, put_together, take_apart
 
+import servecore as sc
 from servecore import _core
 
 pytestmark = pytest.mark.slow
@@ -71,6 +72,8 @@ def values(hf, tokenizer, ids):
         "config": hf.GenerationConfig(max_new_tokens=2),
         "longer": hf.GenerationConfig(max_new_tokens=3),
         "custom setting": hf.GenerationConfig(max_new_tokens=2, tenant="a"),
+        "two settings": hf.GenerationConfig(tenant="a", region="b"),
+        "settings in another order": hf.GenerationConfig(region="b", tenant="a"),
         "watermark": hf.GenerationConfig(watermarking_config=hf.WatermarkingConfig()),
     }
 
@@ -86,7 +89,7 @@ def state(value):
     if not type(value).__module__.startswith("transformers."):
         return value
     items = list(value.items()) if isinstance(value, dict) else []
-    return type(value), state(items), state(sorted(vars(value).items()))
+    return type(value), state(items), state(list(vars(value).items()))
 
 
 def test_values_that_differ_have_different_keys(cache, values):
@@ -116,6 +119,14 @@ def test_users_subclass_of_model_output(hf, round_trip, assert_same, ids):
     assert_same(state(round_trip(Scores(scores=ids))), state(Scores(scores=ids)))
 
 
+def test_registering_one_of_the_librarys_classes_overrides_its_codec(round_trip, assert_same, ids):
+    from transformers.modeling_outputs import SemanticSegmenterOutput
+
+    output = sc.register_node(SemanticSegmenterOutput)(logits=ids)
+    assert take_apart(output).name.endswith(b".SemanticSegmenterOutput()")
+    assert_same(state(round_trip(output)), state(output))
+
+
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "t5"])
 def test_decoding_goes_on_from_a_hits_key_value_cache(round_trip, assert_same, models, ids, name):
     def run(new, **options):
@@ -127,6 +138,7 @@ def test_decoding_goes_on_from_a_hits_key_value_cache(round_trip, assert_same, m
     output = run(ids)
     hit = round_trip(output)
     assert_same(state(hit), state(output))
+    assert hit.past_key_values.get_seq_length() == 3
     assert_same(*(run(ids[:, :1], cache=start.cache).logits for start in (hit, output)))
 
 
@@ -153,7 +165,7 @@ def test_hostile_children_are_rejected(values):
             put_together(tree._replace(children=(module, name, *tree.children[2:])))
         assert set(sys.modules) == before
     damaged = copy.deepcopy(tree)
-    encodings = damaged.children[-1]["_encodings"][1]
+    encodings = damaged.children[-2]["_encodings"]
     encodings[0] = encodings[0].replace(b'"ids":[', b'"ids":[1,')
     with pytest.raises(ValueError, match="lengths differ"):
         put_together(damaged)

@@ -10,9 +10,9 @@ import numpy as np
 
 from servecore.extras import imported
 from servecore.values.checks import (
-    expect,
-    expect_within,
     refuse_attributes,
+    require,
+    require_within,
     subclass_refusal,
     typed,
     vector,
@@ -30,7 +30,10 @@ from servecore.values.types.pandas_arrays import (
 
 _INDEXES = ("CategoricalIndex", "DatetimeIndex", "TimedeltaIndex", "PeriodIndex", "IntervalIndex")
 # The instance attributes whose contents are stored, or are caches.
-_FRAME_STATE = {"_mgr", "_attrs", "_flags", "_name", "_is_copy", "_item_cache", "_cacher"}
+_FRAME_STATE = {
+    *("_mgr", "_attrs", "_flags", "_name", "_is_copy", "_item_cache", "_cacher"),
+    *("_typ", "_metadata"),  # unpickling copies these from the class
+}
 _INDEX_STATE = {
     *("_data", "_range", "_name", "_freq", "_levels", "_codes", "_names", "sortorder"),
     *("_cache", "_id", "_references", "_no_setting_name", "str"),
@@ -92,7 +95,7 @@ def _rebuild_frame(children: Children) -> Any:
     pd, (columns, index, arrays, *settings) = pandas(), children
     rows = len(typed(index, pd.Index))
     arrays = [checked_values(array, rows) for array in typed(arrays, list)]
-    expect(len(typed(columns, pd.Index)) == len(arrays), "a frame has the wrong number of columns")
+    require(len(typed(columns, pd.Index)) == len(arrays), "a frame has the wrong number of columns")
     frame = pd.DataFrame._from_arrays(arrays, columns, index, verify_integrity=False)
     return _with_settings(frame, *settings)
 
@@ -126,9 +129,9 @@ def _split_index(index: Any) -> Children:
 
 def _rebuild_index(children: Children) -> Any:
     pd, (cls, values, name, freq) = pandas(), children
-    expect(_is_dense(checked_values(values)), "an index cannot have this dtype")
+    require(_is_dense(checked_values(values)), "an index cannot have this dtype")
     index = pd.Index(values, dtype=values.dtype, name=name, copy=False, tupleize_cols=False)
-    expect(type(index).__name__ == typed(cls, str), "an index has the wrong dtype for its class")
+    require(type(index).__name__ == typed(cls, str), "an index has the wrong dtype for its class")
     if freq is not None:
         typed(index, pd.DatetimeIndex, pd.TimedeltaIndex).freq = typed(freq, pd.offsets.BaseOffset)
     return index
@@ -154,8 +157,8 @@ def _rebuild_multi_index(children: Children) -> Any:
     labels, codes, names, sortorder = children
     levels = [rebuild_labels(level) for level in typed(labels, list)]
     for level, level_codes in zip(levels, typed(codes, list), strict=True):
-        expect_within(vector(level_codes, "i", len(codes[0])), -1, len(level))
-        expect(level.nlevels == 1 and level.is_unique, "a level has duplicates")
+        require_within(vector(level_codes, "i", len(codes[0])), -1, len(level))
+        require(level.nlevels == 1 and level.is_unique, "a level has duplicates")
     # pandas' own check would also rewrite the codes of a level that has NaN among its labels.
     return pandas().MultiIndex(
         levels, codes, typed(sortorder, int, type(None)), typed(names, list), verify_integrity=False

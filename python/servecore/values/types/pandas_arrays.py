@@ -2,12 +2,11 @@
 
 import contextlib
 import datetime
-import sys
 from typing import Any
 
 import numpy as np
 
-from servecore.values.checks import expect, expect_within, typed, vector
+from servecore.values.checks import library, require, require_within, typed, vector
 from servecore.values.codec import Children, Codec, UnsupportedValue
 
 _MASKED_ARRAYS = {"b": "BooleanArray", "i": "IntegerArray", "u": "IntegerArray"}
@@ -18,7 +17,7 @@ _MASKED_DTYPES = (
 
 
 def pandas() -> Any:
-    return sys.modules["pandas"]
+    return library("pandas")
 
 
 def values_of(holder: Any) -> Any:
@@ -32,8 +31,8 @@ def checked_values(child: Any, length: int | None = None) -> Any:
     pd = pandas()
     if not isinstance(child, pd.api.extensions.ExtensionArray):
         return vector(child, "biufcOSU", length)
-    expect(type(child) is not pd.arrays.NumpyExtensionArray, "expected a NumPy array")
-    expect(length is None or len(child) == length, "an array has the wrong length")
+    require(type(child) is not pd.arrays.NumpyExtensionArray, "expected a NumPy array")
+    require(length is None or len(child) == length, "an array has the wrong length")
     return child
 
 
@@ -48,7 +47,7 @@ def split_labels(index: Any) -> Children:
 def rebuild_labels(child: Any) -> Any:
     pd, (index, padding) = pandas(), typed(child, tuple)
     needed = len(index) if isinstance(typed(index, pd.Index), pd.RangeIndex) else 0
-    expect(len(typed(padding, bytes)) == needed, "a range of labels is too long")
+    require(len(typed(padding, bytes)) == needed, "a range of labels is too long")
     return index
 
 
@@ -80,7 +79,7 @@ def _rebuild_interval_dtype(children: Children) -> Any:
 
 def _rebuild_masked_dtype(children: Children) -> Any:
     (name,) = children
-    expect(typed(name, str) in _MASKED_DTYPES, "unknown nullable dtype")
+    require(typed(name, str) in _MASKED_DTYPES, "unknown nullable dtype")
     return getattr(pandas(), name)()
 
 
@@ -92,13 +91,13 @@ def _split_masked(array: Any) -> Children:
 def _rebuild_masked(children: Children) -> Any:
     values, mask = children
     cls = _MASKED_ARRAYS.get(vector(values, "biuf").dtype.kind, "FloatingArray")
-    expect(values.dtype.isnative and values.itemsize <= 8, "no nullable dtype has these values")
+    require(values.dtype.isnative and values.itemsize <= 8, "no nullable dtype has these values")
     return getattr(pandas().arrays, cls)(values, vector(mask, "b", len(values)))
 
 
 def _rebuild_categorical(children: Children) -> Any:
     pd, (codes, dtype) = pandas(), children
-    expect_within(vector(codes, "i"), -1, len(typed(dtype, pd.CategoricalDtype).categories))
+    require_within(vector(codes, "i"), -1, len(typed(dtype, pd.CategoricalDtype).categories))
     return pd.Categorical.from_codes(codes, dtype=dtype)
 
 
@@ -116,7 +115,7 @@ def in_zone(utc: Any, zone: Any) -> Any:
 def _rebuild_times(children: Children) -> Any:
     values, zone = children
     array = pandas().array(vector(values, "mM"), copy=False)
-    expect(array.dtype == values.dtype, "pandas has no such unit of time")
+    require(array.dtype == values.dtype, "pandas has no such unit of time")
     return in_zone(array, zone)
 
 
@@ -141,39 +140,39 @@ def _split_sparse(array: Any) -> Children:
 
 def _rebuild_sparse(children: Children) -> Any:
     pd, (values, positions, length, kind, dtype) = pandas(), children
-    expect(vector(values, "biufcmMO").dtype == typed(dtype, pd.SparseDtype).subtype, "wrong dtype")
-    expect(0 <= typed(length, int) < 2**31, "a sparse array is too long")
-    expect_within(vector(positions, "i", len(values)), 0, length)
-    index = sys.modules["pandas._libs.sparse"].IntIndex(length, positions)  # checks their order
+    require(vector(values, "biufcmMO").dtype == typed(dtype, pd.SparseDtype).subtype, "wrong dtype")
+    require(0 <= typed(length, int) < 2**31, "a sparse array is too long")
+    require_within(vector(positions, "i", len(values)), 0, length)
+    index = library("pandas._libs.sparse").IntIndex(length, positions)  # checks their order
     index = index.to_block_index() if typed(kind, str) == "block" else index
-    return pd.arrays.SparseArray(values, sparse_index=index, dtype=dtype)
+    return pd.arrays.SparseArray._simple_new(values, index, dtype)  # no public way takes an index
 
 
 def _rebuild_strings(children: Children) -> Any:
     pd, (strings, dtype) = pandas(), children
-    expect(typed(dtype, pd.StringDtype).storage == "python", "wrong storage")
-    expect(all(isinstance(text, str | None) for text in typed(strings, list)), "expected strings")
+    require(typed(dtype, pd.StringDtype).storage == "python", "wrong storage")
+    require(all(isinstance(text, str | None) for text in typed(strings, list)), "expected strings")
     return pd.array(np.array(strings, dtype=object), dtype=dtype)
 
 
 def _split_arrow(array: Any) -> Children:
-    """pandas hides its chunks, so they are joined. Joining dictionaries would reorder them."""
-    pa, chunked = sys.modules["pyarrow"], array.__arrow_array__()
-    if chunked.num_chunks != 1 and "dictionary<" not in str(chunked.type):
+    """pandas hides the chunks and their name. Joining dictionaries would reorder them."""
+    pa, chunked = library("pyarrow"), array.__arrow_array__()
+    chunks = chunked.chunks
+    if len(chunks) != 1 and "dictionary<" not in str(chunked.type):
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # over 2 GiB, say
-            chunked = pa.chunked_array(
-                [pa.concat_arrays(chunked.chunks or [pa.nulls(0, chunked.type)])]
-            )
-    return chunked, array.dtype if isinstance(array.dtype, pandas().StringDtype) else None
+            chunks = [pa.concat_arrays(chunks or [pa.nulls(0, chunked.type)])]
+    dtype = array.dtype if isinstance(array.dtype, pandas().StringDtype) else None
+    return pa.chunked_array(chunks, chunked.type), dtype
 
 
 def _rebuild_arrow(children: Children) -> Any:
-    pd, pa, (chunked, dtype) = pandas(), sys.modules["pyarrow"], children
+    pd, pa, (chunked, dtype) = pandas(), library("pyarrow"), children
     typed(chunked, pa.ChunkedArray)
     if dtype is None:
         return pd.arrays.ArrowExtensionArray(chunked)
-    expect(typed(dtype, pd.StringDtype).storage == "pyarrow", "wrong storage")
-    expect(chunked.type in (pa.string(), pa.large_string()), "expected strings")
+    require(typed(dtype, pd.StringDtype).storage == "pyarrow", "wrong storage")
+    require(chunked.type in (pa.string(), pa.large_string()), "expected strings")
     return dtype.__from_arrow__(chunked)
 
 

@@ -6,7 +6,6 @@ more for every row at every level, which bounds what rebuilding it can allocate.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +14,10 @@ from numpy.typing import NDArray
 
 from servecore.extras import imported
 from servecore.values.checks import (
-    expect,
-    expect_within,
+    library,
     refuse_attributes,
+    require,
+    require_within,
     subclass_refusal,
     typed,
     vector,
@@ -61,7 +61,7 @@ def name_for(value: object) -> bytes | None:
 
 
 def _pl() -> Any:
-    return sys.modules["polars"]
+    return library("polars")
 
 
 def _is_dtype(value: object) -> bool:
@@ -70,7 +70,7 @@ def _is_dtype(value: object) -> bool:
 
 
 def _dtype(child: Any) -> Any:
-    expect(_is_dtype(child), "expected a polars dtype")
+    require(_is_dtype(child), "expected a polars dtype")
     return child
 
 
@@ -128,7 +128,7 @@ def _layout(series: Any) -> Children:
     if kind == "Array":
         items = _exploded(series.drop_nulls() if dtype.size else series.clear())
         if has_nulls:
-            present = np.repeat(valid, dtype.size)
+            present = np.repeat(np.asarray(valid), dtype.size)
             items = _gather(items, np.cumsum(present) - 1, present)
         return valid, _layout(items)
     return valid, None  # Null, or a dtype that `_split_dtype` refuses
@@ -150,7 +150,7 @@ def _series(dtype: Any, layout: Any) -> Any:
     if kind in ("String", "Binary", "Categorical"):
         items = typed(values[0] if kind == "Categorical" else values, list)
         cls, plain = (bytes, pl.Binary) if kind == "Binary" else (str, pl.String)
-        expect(set(map(type, items)) <= {cls, type(None)}, f"expected {cls.__name__} values")
+        require(set(map(type, items)) <= {cls, type(None)}, f"expected {cls.__name__} values")
         return pl.Series(items, dtype=plain).cast(dtype)
     if kind in _TIMES:
         return _series(pl.Int32() if kind == "Date" else pl.Int64(), layout).cast(dtype)
@@ -164,13 +164,13 @@ def _series(dtype: Any, layout: Any) -> Any:
         members = dtype.categories.alias("").cast(dtype)
         return members.gather(_series(members.to_physical().dtype, layout))
     if kind in _NUMBERS:
-        expect(vector(values, "biuf").dtype.isnative and values.itemsize <= 8, "wrong dtype")
+        require(vector(values, "biuf").dtype.isnative and values.itemsize <= 8, "wrong dtype")
         series = pl.Series(values.view(np.uint8) != 0 if values.dtype == bool else values)
     else:
         series = _without_nulls(dtype, values, len(vector(valid, "b")))
     if valid is not None and not vector(valid, "b", len(series)).all():
         series = _gather(series, np.arange(len(series)), valid)
-    expect(series.dtype == dtype, "a series has the wrong dtype")
+    require(series.dtype == dtype, "a series has the wrong dtype")
     return series
 
 
@@ -189,17 +189,17 @@ def _without_nulls(dtype: Any, values: Any, count: int) -> Any:
         return _lists(_series(dtype.inner, layout), vector(lengths, "i", count))
     if kind == "Array":
         items = _series(dtype.inner, values)
-        expect(len(items) == count * dtype.size, "an array has the wrong size")
+        require(len(items) == count * dtype.size, "an array has the wrong size")
         if len(items) and not dtype.inner.is_nested():
             return items.reshape((count, dtype.size))
         return _lists(items, np.full(count, dtype.size)).list.to_array(dtype.size)
-    expect(kind == "Null", "expected an instance of a polars dtype")
+    require(kind == "Null", "expected an instance of a polars dtype")
     return pl.repeat(None, count, dtype=pl.Null, eager=True).alias("")
 
 
 def _lists(items: Any, lengths: NDArray[Any]) -> Any:
-    expect_within(lengths, 0, len(items) + 1)
-    expect(lengths.sum() == len(items), "lists have the wrong lengths")
+    require_within(lengths, 0, len(items) + 1)
+    require(lengths.sum() == len(items), "lists have the wrong lengths")
     frame = _pl().DataFrame({"row": np.repeat(np.arange(len(lengths)), lengths), "item": items})
     filled = frame.group_by("row", maintain_order=True).agg("item")["item"].alias("")
     choices = items.clear().implode().append(filled)
@@ -218,7 +218,7 @@ def _rebuild_series(children: Children) -> Any:
     series = _series(typed(dtype, _pl().DataType), layout)
     if typed(order, int):  # polars trusts this flag
         checks = (series.is_sorted(descending=order < 0, nulls_last=last) for last in (False, True))
-        expect(any(checks), "a series is flagged as sorted, but is not")
+        require(any(checks), "a series is flagged as sorted, but is not")
         series = series.set_sorted(descending=order < 0)
     return series.alias(typed(name, str))
 
@@ -231,8 +231,8 @@ def _split_frame(frame: Any) -> Children:
 def _rebuild_frame(children: Children) -> Any:
     pl, (height, columns) = _pl(), children
     named = {typed(column, pl.Series).name: column for column in typed(columns, list)}
-    expect(len(named) == len(columns), "two columns have the same name")
-    expect(all(len(column) == height for column in columns), "a column has the wrong length")
+    require(len(named) == len(columns), "two columns have the same name")
+    require(all(len(column) == height for column in columns), "a column has the wrong length")
     return pl.DataFrame(named) if columns or not height else pl.DataFrame(height=typed(height, int))
 
 

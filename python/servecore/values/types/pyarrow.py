@@ -6,7 +6,6 @@ is not used, because its reader decompresses, and runs the deserializers of exte
 """
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.extras import imported
-from servecore.values.checks import expect, typed, vector
+from servecore.values.checks import library, require, typed, vector
 from servecore.values.codec import Children, Codec, UnsupportedValue, qualified_name
 
 _TENSOR_AXES = ("shape", "dim_names", "permutation")
@@ -56,7 +55,7 @@ def name_for(value: object) -> bytes | None:
 
 
 def _pa() -> Any:
-    return sys.modules["pyarrow"]
+    return library("pyarrow")
 
 
 def _split_type(kind: Any) -> Children:
@@ -89,25 +88,25 @@ def _check_type_arguments(name: str, arguments: dict[str, Any]) -> None:
         if key.endswith(("_type", "_field")):
             typed(argument, pa.DataType if key.endswith("_type") else pa.Field)
         elif key in ("byte_width", "list_size"):
-            expect(0 <= typed(argument, int) < 2**27, f"{key} is out of range")
+            require(0 <= typed(argument, int) < 2**27, f"{key} is out of range")
         elif key in ("unit", "tz", "type_name", "vendor_name"):
             typed(argument, str, type(None))
     fields = [typed(field, pa.Field) for field in typed(arguments.get("fields", []), list)]
     if "type_codes" in arguments:
         codes = [typed(code, int) for code in typed(arguments["type_codes"], list)]
         distinct = set(codes) & set(range(128))
-        expect(len(codes) == len(distinct) == len(fields), "a union has invalid type codes")
+        require(len(codes) == len(distinct) == len(fields), "a union has invalid type codes")
     if name == "JsonType":
-        expect(str(arguments["storage_type"]) in {"string", "large_string", "string_view"}, name)
+        require(str(arguments["storage_type"]) in {"string", "large_string", "string_view"}, name)
     if name == "FixedShapeTensorType":
         _, shape, names, order = arguments.values()
-        expect(len(typed(shape, list)) <= 64, "a tensor type has too many axes")
+        require(len(typed(shape, list)) <= 64, "a tensor type has too many axes")
         extents = [typed(extent, int) for extent in shape]
-        expect(min(extents, default=0) >= 0, "a tensor type has a negative extent")
-        expect(math.prod(max(n, 1) for n in extents) < 2**31, "a tensor type is too large")
-        expect(names is None or len(typed(names, list)) == len(shape), "invalid dim_names")
+        require(min(extents, default=0) >= 0, "a tensor type has a negative extent")
+        require(math.prod(max(n, 1) for n in extents) < 2**31, "a tensor type is too large")
+        require(names is None or len(typed(names, list)) == len(shape), "invalid dim_names")
         axes = list(range(len(shape)))
-        expect(order is None or sorted(typed(order, list)) == axes, "invalid permutation")
+        require(order is None or sorted(typed(order, list)) == axes, "invalid permutation")
 
 
 def _rebuild_field(children: Children) -> Any:
@@ -226,19 +225,19 @@ def _array(kind: Any, layout: Any) -> Any:
     if type(kind) is pa.DataType and str(kind) in _VIEWS:
         return _array(pa.type_for_alias(_VIEWS[str(kind)]), layout).cast(kind)
     count, parts, layouts = layout
-    expect(typed(count, int) >= 0, "an array has a negative length")
-    expect(len(typed(parts, list)) == kind.num_buffers, "an array has the wrong number of buffers")
-    expect(len(typed(layouts, list)) == kind.num_fields, "an array has the wrong children")
+    require(typed(count, int) >= 0, "an array has a negative length")
+    require(len(typed(parts, list)) == kind.num_buffers, "an array has the wrong number of buffers")
+    require(len(typed(layouts, list)) == kind.num_fields, "an array has the wrong children")
     children = [_array(kind.field(i).type, child) for i, child in enumerate(layouts)]
     # Arrow aborts the process, before any validation, on what the next checks reject.
     validity, nulls = None, 0
     if parts[0] is not None:
         has_bitmap = not isinstance(kind, pa.UnionType | pa.RunEndEncodedType)
-        expect(has_bitmap and not pa.types.is_null(kind), "this type has no validity bitmap")
+        require(has_bitmap and not pa.types.is_null(kind), "this type has no validity bitmap")
         validity = _buffer(vector(parts[0], "u", (count + 7) // 8))
         nulls = count - int(np.count_nonzero(_bits(validity, 0, count)))
     if isinstance(kind, pa.MapType):
-        expect(not children[0].null_count + children[0].field(0).null_count, "a map key is null")
+        require(not children[0].null_count + children[0].field(0).null_count, "a map key is null")
     buffers = [validity if nulls else None, *map(_buffer, parts[1:])]
     array = pa.Array.from_buffers(kind, count, buffers, nulls or -1, children=children)
     array.validate(full=True)
@@ -255,8 +254,25 @@ def _layouts(chunked: Any) -> list[Children]:
 
 def _chunked(kind: Any, layouts: Any) -> Any:
     chunks = [_array(kind, layout) for layout in typed(layouts, list)]
-    expect(sum(map(len, chunks)) < 2**63, "a chunked array is too long")
+    require(sum(map(len, chunks)) < 2**63, "a chunked array is too long")
     return _pa().chunked_array(chunks, typed(kind, _pa().DataType))
+
+
+def _column_codec(table: str, split: Callable[[Any], Any], column: Callable[..., Any]) -> Codec:
+    """A column remembers its name in the table that it came from, which `to_pandas` shows."""
+
+    def rebuild(children: Children) -> Any:
+        kind, layout, name = children
+        values = column(kind, layout)
+        if name is None:
+            return values
+        return getattr(_pa(), table).from_arrays([values], names=[typed(name, str)]).column(0)
+
+    return Codec(
+        lambda values: (values.type, split(values), getattr(values, "_name", None)),
+        rebuild,
+        ("type", "values", "name"),
+    )
 
 
 def _table_codec(name: str, split: Callable[[Any], Any], column: Callable[..., Any]) -> Codec:
@@ -264,7 +280,7 @@ def _table_codec(name: str, split: Callable[[Any], Any], column: Callable[..., A
         pa, (schema, rows, layouts) = _pa(), children
         cls, pairs = getattr(pa, name), zip(typed(schema, pa.Schema), layouts, strict=True)
         columns = [column(field.type, layout) for field, layout in pairs]
-        expect(all(len(values) == rows for values in columns), "a column has the wrong length")
+        require(all(len(values) == rows for values in columns), "a column has the wrong length")
         if not columns:  # only removing the last column makes a table with rows alone
             nulls = _array(pa.null(), (rows, [None], []))
             return cls.from_arrays([nulls], names=[""], metadata=schema.metadata).select([])
@@ -281,8 +297,8 @@ CODECS = {
     b"pyarrow.DataType": Codec(_split_type, _rebuild_type),
     b"pyarrow.Field": Codec(lambda f: (f.name, f.type, f.nullable, f.metadata), _rebuild_field),
     b"pyarrow.Schema": Codec(lambda schema: (list(schema), schema.metadata), _rebuild_schema),
-    b"pyarrow.Array": Codec(lambda a: (a.type, _layout(a)), lambda parts: _array(*parts)),
-    b"pyarrow.ChunkedArray": Codec(lambda a: (a.type, _layouts(a)), lambda parts: _chunked(*parts)),
+    b"pyarrow.Array": _column_codec("RecordBatch", _layout, _array),
+    b"pyarrow.ChunkedArray": _column_codec("Table", _layouts, _chunked),
     b"pyarrow.Table": _table_codec("Table", _layouts, _chunked),
     b"pyarrow.RecordBatch": _table_codec("RecordBatch", _layout, _array),
 }

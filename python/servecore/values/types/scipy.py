@@ -6,7 +6,6 @@ indices, and its constructors check only some, so `rebuild` checks them all.
 
 import copy
 import numbers
-import sys
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,10 @@ from numpy.typing import NDArray
 
 from servecore.extras import imported
 from servecore.values.checks import (
-    expect,
-    expect_within,
+    library,
     refuse_attributes,
+    require,
+    require_within,
     subclass_refusal,
     typed,
     vector,
@@ -65,20 +65,20 @@ def _split(matrix: Any) -> Children:
 
 def _rebuild(children: Children) -> Any:
     name, shape, maxprint, parts = children
-    expect(typed(name, str) in _CLASSES, "unknown sparse class")
-    expect(all(0 <= typed(n, int) < 2**63 for n in typed(shape, tuple)), "invalid shape")
+    require(typed(name, str) in _CLASSES, "unknown sparse class")
+    require(all(0 <= typed(n, int) < 2**63 for n in typed(shape, tuple)), "invalid shape")
     data = typed(typed(parts, list)[0], np.ndarray)
-    expect(data.dtype.kind in "biufc", "sparse data must be numbers")
-    build = {"coo": _coo, "dia": _dia, "lil": _lil, "dok": _dok}.get(name[:3], _compressed)
-    matrix = build(getattr(sys.modules["scipy.sparse"], name), shape, *parts)
+    require(data.dtype.kind in "biufc", "sparse data must be numbers")
+    build: Any = {"coo": _coo, "dia": _dia, "lil": _lil, "dok": _dok}.get(name[:3], _compressed)
+    matrix = build(getattr(library("scipy.sparse"), name), shape, *parts)
     matrix.maxprint = typed(maxprint, int)
     return matrix
 
 
 def _indices(child: Any, length: int, start: int, stop: int) -> NDArray[Any]:
     indices = vector(child, "i", length)
-    expect(indices.dtype in (np.int32, np.int64), "sparse indices must be int32 or int64")
-    expect_within(indices, start, stop)
+    require(indices.dtype in (np.int32, np.int64), "sparse indices must be int32 or int64")
+    require_within(indices, start, stop)
     return indices
 
 
@@ -87,7 +87,7 @@ def _compressed(cls: Any, shape: Any, data: Any, indices: Any, indptr: Any, *fla
     major, minor = (1, *shape) if len(shape) == 1 else shape
     if cls.__name__.startswith("bsr"):
         _, height, width = data.shape
-        expect(height and width and not major % height + minor % width, "invalid block size")
+        require(height and width and not major % height + minor % width, "invalid block size")
         major, minor = major // height, minor // width
     else:
         vector(data, "biufc")
@@ -95,14 +95,14 @@ def _compressed(cls: Any, shape: Any, data: Any, indices: Any, indptr: Any, *fla
     _indices(indices, len(data), 0, minor)
     _indices(indptr, major + 1, 0, len(data) + 1)
     spans_data = indptr[0] == 0 and indptr[-1] == len(data)
-    expect(spans_data and (indptr[:-1] <= indptr[1:]).all(), "invalid indptr")
+    require(spans_data and (indptr[:-1] <= indptr[1:]).all(), "invalid indptr")
     matrix = cls((data, indices, indptr), shape=shape)
     # The flags may be stale: scikit-learn's vectorizers reorder the indices of a sorted matrix.
     # That is kept, but solvers must be able to rely on there being no duplicates.
     if is_canonical and not matrix.has_canonical_format:
         merged = matrix.copy()
         merged.sum_duplicates()
-        expect(len(merged.indices) == len(indices), "a canonical matrix has duplicates")
+        require(len(merged.indices) == len(indices), "a canonical matrix has duplicates")
     matrix.indices, matrix.indptr = indices, indptr  # the constructor chooses its own index dtype
     matrix.has_canonical_format, matrix.has_sorted_indices = is_canonical, is_sorted
     return matrix
@@ -117,7 +117,7 @@ def _coo(cls: Any, shape: Any, data: Any, coords: Any, is_canonical: Any) -> Any
 
 
 def _dia(cls: Any, shape: Any, data: Any, offsets: Any) -> Any:
-    expect(data.ndim == 2, "diagonals must have two dimensions")
+    require(data.ndim == 2, "diagonals must have two dimensions")
     # SciPy adds an offset to an extent, in the offsets' dtype.
     limit = np.iinfo(vector(offsets, "i").dtype).max - max(*shape, data.shape[1])
     matrix = cls((data, _indices(offsets, len(data), -limit, limit)), shape=shape)
@@ -125,26 +125,26 @@ def _dia(cls: Any, shape: Any, data: Any, offsets: Any) -> Any:
     return matrix
 
 
-def _expect_entry(position: Any, shape: Any, value: Any) -> None:
+def _require_entry(position: Any, shape: Any, value: Any) -> None:
     for index, extent in zip(position, shape, strict=True):
-        expect(0 <= typed(index, int, np.integer) < extent, "an index is out of range")
+        require(0 <= typed(index, int, np.integer) < extent, "an index is out of range")
     is_scalar = type(value) is np.ndarray and not value.ndim and value.dtype.kind in "biufc"
-    expect(is_scalar or isinstance(value, numbers.Number | np.bool_), "an entry is not a number")
+    require(is_scalar or isinstance(value, numbers.Number | np.bool_), "an entry is not a number")
 
 
 def _lil(cls: Any, shape: Any, empty: Any, rows: Any, data: Any) -> Any:
-    expect(len(typed(rows, list)) == len(typed(data, list)) == shape[0], "wrong number of rows")
+    require(len(typed(rows, list)) == len(typed(data, list)) == shape[0], "wrong number of rows")
     matrix = cls(shape, dtype=empty.dtype)
     for row, (columns, values) in enumerate(zip(rows, data, strict=True)):
         for column, value in zip(typed(columns, list), typed(values, list), strict=True):
-            _expect_entry((row, column), shape, value)
+            _require_entry((row, column), shape, value)
         matrix.rows[row], matrix.data[row] = columns, values
     return matrix
 
 
 def _dok(cls: Any, shape: Any, empty: Any, entries: Any) -> Any:
     for key, value in typed(entries, dict).items():
-        _expect_entry((key,) if len(shape) == 1 else typed(key, tuple), shape, value)
+        _require_entry((key,) if len(shape) == 1 else typed(key, tuple), shape, value)
     matrix = cls(shape, dtype=empty.dtype)
     matrix._dict.update(entries)
     return matrix

@@ -8,13 +8,12 @@ import collections
 import contextlib
 import json
 import re
-import sys
 import weakref
 from typing import Any
 
 from servecore.extras import imported
-from servecore.values.checks import expect, typed
-from servecore.values.codec import Children, Codec, UnsupportedValue, qualified_name
+from servecore.values.checks import library, require, typed
+from servecore.values.codec import Children, Codec, UnsupportedValue, dereference, qualified_name
 
 _BASES = {
     *("BatchEncoding", "BatchFeature", "ModelOutput", "GenerationConfig"),
@@ -44,10 +43,14 @@ def name_for(value: object) -> bytes | None:
 
 
 def codec_for_class(cls: type) -> Codec | None:
+    if _is_own(cls):  # registering one overrides `name_for`, and stores it as its attributes
+        return None
     if not _own_bases(cls) & _BASES or any(vars(base).get("__slots__") for base in cls.__mro__):
         return None
     class_ref = weakref.ref(cls)
-    return Codec(_split, lambda children: _rebuild(class_ref(), *children), may_borrow=True)
+    return Codec(
+        _split, lambda children: _rebuild(dereference(class_ref), *children), may_borrow=True
+    )
 
 
 def _is_own(cls: type) -> bool:
@@ -81,18 +84,16 @@ def _cache_refusal(what: str) -> UnsupportedValue:
 
 
 def _split(value: Any) -> Children:
-    """Return a ModelOutput's items, the plain attributes, and those that are stored another way."""
+    """Return a ModelOutput's items, the attributes, and the kind of each that was converted."""
     is_mapping = isinstance(value, collections.OrderedDict)
     items = dict(collections.OrderedDict.items(value)) if is_mapping else {}
-    plain, special = {}, {}
-    for name, attribute in sorted(vars(value).items()):
+    attributes, kinds = dict(vars(value)), {}
+    for name, attribute in vars(value).items():
         if name in items and items[name] is attribute:
-            special[name] = "item", None
+            kinds[name], attributes[name] = "item", None
         elif described := _describe(value, name, attribute):
-            special[name] = described
-        else:
-            plain[name] = attribute
-    return items, plain, special
+            kinds[name], attributes[name] = described
+    return items, attributes, kinds
 
 
 def _describe(value: Any, name: str, attribute: Any) -> tuple[str, Any] | None:
@@ -106,7 +107,7 @@ def _describe(value: Any, name: str, attribute: Any) -> tuple[str, Any] | None:
         return "hash", False
     if type(value).__name__ not in _CACHES:
         return None
-    torch = sys.modules["torch"]
+    torch = library("torch")
     if name == "layers":
         if others := {type(layer).__name__ for layer in attribute} - _CACHES:
             raise _cache_refusal(f"a cache with a {min(others)}")
@@ -121,18 +122,22 @@ def _describe(value: Any, name: str, attribute: Any) -> tuple[str, Any] | None:
     return None
 
 
-def _rebuild(cls: Any, items: Any, plain: Any, special: Any) -> Any:
+def _rebuild(cls: Any, items: Any, attributes: Any, kinds: Any) -> Any:
     is_mapping = issubclass(cls, collections.OrderedDict)
     value = (collections.OrderedDict if is_mapping else object).__new__(cls)
     for name, item in typed(items, dict).items():
         collections.OrderedDict.__setitem__(value, name, item)
-    for name in (*typed(plain, dict), *typed(special, dict)):
-        expect(not callable(getattr(cls, typed(name, str), None)), "an attribute hides a method")
-    expect(plain.get("_encodings") is None, "invalid encodings")
-    vars(value).update(plain)
-    for name, (kind, stored) in special.items():
-        expect((name == "_encodings") == (kind == "encodings"), "invalid encodings")
+    for name in typed(attributes, dict):
+        require(not callable(getattr(cls, typed(name, str), None)), "an attribute hides a method")
+    if issubclass(cls, collections.UserDict):
+        typed(attributes.get("data"), dict)
+    vars(value).update(attributes)
+    # The hash comes last, because it covers the other attributes.
+    for name, kind in sorted(typed(kinds, dict).items(), key=lambda pair: pair[1] == "hash"):
+        stored = attributes[name]
         vars(value)[name] = items[name] if kind == "item" else _restore(value, kind, stored)
+    has_encodings = vars(value).get("_encodings") is not None
+    require(not has_encodings or kinds.get("_encodings") == "encodings", "invalid encodings")
     return value
 
 
@@ -145,9 +150,9 @@ def _restore(value: Any, kind: Any, stored: Any) -> Any:
         case "class":
             return _own_class(*stored)
         case "device":
-            return sys.modules["torch"].device(typed(stored, str))
+            return library("torch").device(typed(stored, str))
         case "dtype":
-            return typed(vars(sys.modules["torch"])[stored], sys.modules["torch"].dtype)
+            return typed(vars(library("torch"))[stored], library("torch").dtype)
     raise ValueError("unknown kind of attribute")
 
 
@@ -164,7 +169,7 @@ def _split_encoding(encoding: Any) -> bytes:
 
 def _rebuild_encoding(state: Any) -> Any:
     _check_encoding(json.loads(typed(state, bytes)))
-    encoding = sys.modules["tokenizers"].Encoding()
+    encoding = library("tokenizers").Encoding()
     encoding.__setstate__(state)  # parses the JSON again, and checks the types of its values
     return encoding
 
@@ -172,9 +177,9 @@ def _rebuild_encoding(state: Any) -> Any:
 def _check_encoding(state: Any) -> None:
     """An Encoding's methods panic if its parts disagree."""
     count = len(state["ids"])
-    expect(all(len(state[name]) == count for name in _PER_TOKEN), "an encoding's lengths differ")
+    require(all(len(state[name]) == count for name in _PER_TOKEN), "an encoding's lengths differ")
     ranges = state["sequence_ranges"].values()
-    expect(all(0 <= span["start"] <= span["end"] <= count for span in ranges), "invalid range")
+    require(all(0 <= span["start"] <= span["end"] <= count for span in ranges), "invalid range")
     for overflow in state["overflowing"]:
         _check_encoding(overflow)
 
