@@ -3,9 +3,13 @@
 import asyncio
 import contextvars
 import inspect
+import threading
 import traceback
 
 import pytest
+from waiting import DEADLINE
+
+import servecore as sc
 
 
 @pytest.fixture(params=["memoize", "memoize_rows"])
@@ -71,3 +75,25 @@ def test_each_level_of_recursion_costs_only_a_few_frames(decorate):
         return [0] if xs == [0] else [count_down([xs[0] - 1])[0] + 1]
 
     assert count_down([150]) == [150]
+
+
+def test_stop_iteration_from_a_flatten_reaches_leader_and_follower_unchanged(decorate, threads):
+    class Empty:
+        pass
+
+    sc.register_node(Empty, lambda value: next(iter(())), lambda tree: Empty())
+    release = threading.Event()
+    make = decorate(lambda xs: release.wait(DEADLINE) and [Empty()])
+    calls = [threads.start(make, [1]) for _ in range(2)]
+    threads.settle()
+    release.set()
+    assert [type(call.exception()) for call in calls] == [StopIteration] * 2
+
+
+def test_runtime_error_from_a_flattens_own_generator_stays_one(decorate):
+    class Empty:
+        pass
+
+    sc.register_node(Empty, lambda value: list(next(iter(())) for _ in "a"), lambda tree: Empty())  # noqa: C400
+    with pytest.raises(RuntimeError, match="generator raised StopIteration"):
+        decorate(lambda xs: [Empty()])([1])

@@ -9,6 +9,7 @@ from servecore.cache.singleflight.claims import compute_claimed
 from servecore.cache.singleflight.flight import Flight
 from servecore.cache.singleflight.rules import single_flight
 from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
+from servecore.cache.tiers.tier import Tier
 
 
 def compute_once(
@@ -28,7 +29,7 @@ def compute_once(
     after `compute()`, the response goes to this caller alone, and is not stored.
     """
     miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
-    run_blocking(single_flight(miss, in_task=False))
+    run_blocking(single_flight(miss, False))
     return miss.response
 
 
@@ -42,8 +43,14 @@ async def async_compute_once(
 ) -> Any:
     """Like `compute_once`, without blocking the event loop. `compute` may be async."""
     miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
-    await run_async(single_flight(miss, in_task=True))
+    await run_async(single_flight(miss, True))
     return miss.response
+
+
+def fetch_remote(remote: Tier, key: Key, site: CallSite | None) -> Steps[Any]:
+    """Return the remote tier's response, or the key itself if it has none."""
+    found = yield Step(remote.fetch, remote.async_fetch, [key])
+    return remote.decode_and_keep(key, found, site)
 
 
 def store_unless_closed(cache: CacheBase, key: Key, response: object, ttl: float | None) -> object:
@@ -86,6 +93,8 @@ class _KeyMiss:
         self.missing: Collection[Key] = (key,)
 
     def lead(self, flight: Flight) -> Steps[None]:
+        if self._cache._shared is None:  # a shortcut, since every miss pays for this call
+            return self._obtain(flight, flight.keys)
         return compute_claimed(self._cache, flight, self._obtain)
 
     def follow(self, flight: Flight, keys: list[Key]) -> None:
@@ -101,12 +110,11 @@ class _KeyMiss:
         # itself when they find nothing.
         response = cache._peek(key)
         if response is key and (remote := cache._remote):
-            found = yield Step(remote.fetch, remote.async_fetch, [key])
-            response = remote.decode_and_keep(key, found, self._site)
+            response = yield from fetch_remote(remote, key, self._site)
         if response is key:
             is_current = self._is_current
             was_current = is_current is None or is_current()
-            response = yield Step(self._compute, self._compute)
+            response = yield self._compute
             if is_current is not None and not (was_current and is_current()):
                 self.response, self.missing = response, ()
                 return  # the flight has no answer, so its followers start again

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from servecore._core import Key
-from servecore.cache.singleflight.steps import StepFailed
+from servecore.cache.singleflight.steps import original_error
 from servecore.extras import imported
 
 # How often a follower checks that its leader's event loop is still running.
@@ -59,21 +59,21 @@ class Flight:
         self.keys: dict[Key, None] = {}
         self.answers: dict[Key, Any] = {}
         self.error: Exception | None = None
-        self._has_followers = self._finished = False
+        self._has_followers = self._closed = self._finished = False
         self._thread = threading.get_ident()
-        self._loop = _running_loop() if in_task else None
+        self._loop = running_loop() if in_task else None
         self._waiting_for: dict[object, Flight] = {}
         self._wakers: dict[Callable[[], object], None] = {}
 
     def __enter__(self) -> "Flight":
-        self._token = _enclosing.set((*_enclosing.get(), self))
+        self._token = _enclosing.set(_enclosing.get() + (self,))  # noqa: RUF005  (it is quicker)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, StepFailed):
-            error = error.error
-        if isinstance(error, Exception) and self.close():
-            self.error, self._traceback = error, error.__traceback__
+        if error is not None:
+            error = original_error(error)
+            if isinstance(error, Exception) and self.close():
+                self.error, self._traceback = error, error.__traceback__
         self.finish()
         try:  # noqa: SIM105  (contextlib.suppress would slow a miss by 10%)
             _enclosing.reset(self._token)
@@ -92,31 +92,32 @@ class Flight:
                     "its own answer for ever"
                 )
         others: dict[Flight, list[Key]] = {}
-        with _lock:
-            for key in keys:
-                if not private and (flight := _flights.get(key, self)) is not self:
-                    flight._has_followers = True
-                    others.setdefault(flight, []).append(key)
-                    continue
-                self.keys[key] = None
-                if not private:
-                    _flights[key] = self
+        # `setdefault` is atomic, so this needs no lock. If the other flight closes before it learns
+        # of this follower, it leaves no answer, and the follower starts again.
+        for key in keys:
+            self.keys[key] = None  # first, so that an interrupt cannot leak the key
+            if not private and (flight := _flights.setdefault(key, self)) is not self:
+                del self.keys[key]
+                flight._has_followers = True
+                others.setdefault(flight, []).append(key)
         return others
 
     def close(self) -> bool:
         """Stop accepting followers, and return whether there are any."""
-        with _lock:
-            for key in self.keys:
-                if _flights.get(key) is self:
-                    del _flights[key]
-            return self._has_followers
+        if not self._closed:
+            with _lock:
+                for key in self.keys:
+                    if _flights.get(key) is self:
+                        del _flights[key]
+                self._closed = True
+        return self._has_followers
 
     def finish(self) -> None:
         """Close the flight and wake its followers. It is safe to call this again."""
-        if not self._finished:
-            with _lock:
-                self.close()
-                self._finished = True
+        if not self._closed:
+            self.close()
+        # A follower adds its waker before it reads `_finished`, so this needs no lock.
+        self._finished = True
         if self._wakers:
             for wake in list(self._wakers):
                 with contextlib.suppress(RuntimeError):  # already woken, or its loop is closed
@@ -197,7 +198,7 @@ class Flight:
         return False
 
 
-def _running_loop() -> Any:
+def running_loop() -> Any:
     """Return the running asyncio loop, or None under another async framework."""
     asyncio = imported("asyncio")
     return asyncio._get_running_loop() if asyncio else None

@@ -31,30 +31,27 @@ class Miss(Protocol):
         """Take the answers for `keys` from another caller's flight, as far as it has them."""
 
 
-def single_flight(miss: Miss, *, in_task: bool) -> Steps[None]:
-    """Obtain an answer for every missing key. `in_task` says whether the driver is `run_async`."""
-    wanted = set(miss.missing)
-    while miss.missing:
-        others = yield from _lead(miss, miss.missing, in_task, private=False)
-        for other, keys in others.items():
+def single_flight(miss: Miss, in_task: bool, private_keys: Collection[Key] = ()) -> Steps[None]:
+    """Obtain an answer for every missing key. `in_task` says whether the driver is `run_async`.
+
+    With `private_keys`, compute those alone, whoever else is computing them.
+    """
+    while keys := private_keys or miss.missing:
+        flight = Flight(in_task)
+        try:
+            with flight:
+                others = flight.take_keys(keys, keys is private_keys)
+                if flight.keys:
+                    yield from miss.lead(flight)
+        except BaseException:
+            flight.finish()  # again, in case a signal handler's exception cut `__exit__` short
+            raise
+        if private_keys or not (others or miss.missing):
+            return
+        for other, their_keys in others.items():
             if not (yield Step(other.wait, other.async_wait)):
-                yield from _lead(miss, keys, in_task, private=True)
-            elif other.error is not None and wanted.issuperset(other.keys):
-                yield Step(other.raise_error, other.raise_error)  # it may be a StopIteration
+                yield from single_flight(miss, in_task, their_keys)
+            elif other.error is not None and len(their_keys) == len(other.keys):
+                yield other.raise_error  # as a step, since it may be a StopIteration
             else:
-                miss.follow(other, keys)
-
-
-def _lead(
-    miss: Miss, keys: Collection[Key], in_task: bool, *, private: bool
-) -> Steps[dict[Flight, list[Key]]]:
-    """Compute the keys that no other flight has, and return the flights that have the rest."""
-    flight = Flight(in_task)
-    try:
-        with flight:
-            others = flight.take_keys(keys, private)
-            if flight.keys:
-                yield from miss.lead(flight)
-            return others
-    finally:
-        flight.finish()  # again, in case an exception from a signal handler cut `__exit__` short
+                miss.follow(other, their_keys)

@@ -9,11 +9,15 @@ traceback therefore has no generator frames, and a StopIteration that it raises 
 A step that raises ends the call. The driver throws `StepFailed` into the generator, so that it can
 record the error and clean up, and then raises the original error. On cancellation or
 KeyboardInterrupt the driver closes the generator instead.
+
+Other user code, such as a `flatten`, does run inside the generator. Python turns its StopIteration
+into a RuntimeError, and `original_error` undoes that.
 """
 
 import contextlib
 import inspect
 from collections.abc import Callable, Generator
+from types import CoroutineType
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -33,7 +37,8 @@ class Step:
         self.blocking, self.awaitable, self.args = blocking, awaitable, args
 
 
-Steps = Generator[Step, Any, Result]
+# A function without arguments is a step too, if its two forms are the same.
+Steps = Generator[Step | Callable[[], Any], Any, Result]
 
 
 class StepFailed(Exception):
@@ -41,6 +46,18 @@ class StepFailed(Exception):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+def original_error(error: BaseException) -> BaseException:
+    """Given an error that passed through our generators, return the one that was first raised."""
+    if isinstance(error, StepFailed):
+        return error.error
+    stop = error.__cause__
+    if type(error) is RuntimeError and isinstance(stop, StopIteration) and stop.__traceback__:
+        converted_in = stop.__traceback__.tb_frame.f_globals
+        if converted_in.get("__name__", "").startswith("servecore."):
+            return stop
+    return error
 
 
 def run_blocking(steps: Steps[Result]) -> Result:
@@ -52,7 +69,11 @@ def run_blocking(steps: Steps[Result]) -> Result:
                 step = steps.send(result)
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
-            result = step.blocking(*step.args)
+            except RuntimeError as error:
+                if (original := original_error(error)) is error:
+                    raise
+                raise original from original.__cause__
+            result = step.blocking(*step.args) if isinstance(step, Step) else step()
     except Exception as error:
         _report_failure(steps, error)
         raise
@@ -69,8 +90,8 @@ async def run_async(steps: Steps[Result]) -> Result:
                 step = steps.send(result)
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
-            result = step.awaitable(*step.args)
-            if inspect.isawaitable(result):
+            result = step.awaitable(*step.args) if isinstance(step, Step) else step()
+            if type(result) is CoroutineType or inspect.isawaitable(result):
                 result = await result
     except Exception as error:
         _report_failure(steps, error)
