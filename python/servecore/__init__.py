@@ -10,6 +10,7 @@ from servecore.errors import (
     InvalidRequest,
     ModelNotFound,
     ModelUnavailable,
+    StreamLost,
 )
 from servecore.models import Agent, ConfigWarning, Lifecycle, ModelState, Repository, publish
 from servecore.values import register_node
@@ -36,6 +37,7 @@ __all__ = [
     "RemoteStats",
     "Repository",
     "Stats",
+    "StreamLost",
     "fingerprint",
     "publish",
     "register_node",

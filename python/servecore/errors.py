@@ -25,5 +25,9 @@ class InferenceError(Error, RuntimeError):
     """The model raised an error, or returned outputs that its configuration does not allow."""
 
 
+class StreamLost(Error, RuntimeError):
+    """A caller lost a memoized generator's run, and a new run began with other items."""
+
+
 class CudaError(Error, RuntimeError):
     """CUDA is not usable here, or a CUDA call failed. The message names the call."""

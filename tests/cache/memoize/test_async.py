@@ -68,9 +68,9 @@ def test_coroutine_that_never_runs_leaves_no_flight_behind(decorate):
 
 
 @pytest.mark.parametrize("function", [stream, astream])
-def test_generator_is_refused_at_decoration(decorate, function):
+def test_memoize_rows_refuses_a_generator_at_decoration(cache, function):
     with pytest.raises(TypeError, match="generator"):
-        decorate(function)
+        cache.memoize_rows("texts")(function)
 
 
 @pytest.mark.parametrize("function", [shout, shout_and_wait])

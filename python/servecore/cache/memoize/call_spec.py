@@ -159,6 +159,16 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
+def is_async_generator(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.isasyncgenfunction, (function, type(function).__call__)))
+
+
+def is_generator(function: Callable[..., Any]) -> bool:
+    """Whether it is a generator function, async or not."""
+    candidates = (function, type(function).__call__)
+    return is_async_generator(function) or any(map(inspect.isgeneratorfunction, candidates))
+
+
 def _check_function(function: object) -> None:
     if isinstance(function, staticmethod | classmethod | property):
         raise TypeError(f"put @{type(function).__name__} above the memoize decorator, not below it")
@@ -167,20 +177,15 @@ def _check_function(function: object) -> None:
             f"memoize decorates a function, not {type(function).__name__}. "
             'Options go by keyword, as in memoize(model="name").'
         )
-    for candidate in (function, type(function).__call__):
-        if inspect.isgeneratorfunction(candidate) or inspect.isasyncgenfunction(candidate):
-            raise TypeError(
-                f"cannot memoize {function_name(function)}: it is a generator, whose items cannot "
-                "be stored before they are made. Return a list instead."
-            )
 
 
 def _variant(
     function: Callable[..., Any], version: Version | None, depends_on: DependsOn | None
 ) -> tuple[object, ...]:
+    kind = ("stream",) if is_generator(function) else ()  # its entries have another layout
     if depends_on is not None:
-        return ("depends_on",)  # the code is in each key, and a lambda's position must not be
-    return () if version is None else variant_of(function)
+        return (*kind, "depends_on")  # the code is in each key, and a lambda's position must not be
+    return () if version is None else (*kind, *variant_of(function))
 
 
 def _token_function(first: str, is_shareable: bool) -> Callable[[object], bytes] | None:

@@ -7,15 +7,19 @@ from typing import Any
 from servecore._core import Key
 from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite
-from servecore.cache.memoize.call_spec import is_async
+from servecore.cache.memoize.call_spec import is_async, is_generator
 from servecore.cache.memoize.changes import IsCurrent, watch_call
+from servecore.cache.memoize.streams.wrappers import wrap_stream
 from servecore.cache.singleflight.compute import async_compute_once, compute_once
 
 
 def wrap_whole(
     site: CallSite, function: Callable[..., Any], *, ttl: float | None, audit: Audit
 ) -> Any:
+    if is_generator(function):
+        return wrap_stream(site, function, ttl=ttl, audit=audit)
     look_up, auditing = site.look_up, audit.share > 0
+    cache, has_dependencies = site.cache, site.dependencies is not None
 
     # `look_up` returns the response on a hit, and the key on a miss. The wrappers use `partial`
     # and not a lambda, because creating closure cells for the arguments would slow every hit.
@@ -23,8 +27,8 @@ def wrap_whole(
         found = look_up(args, kwargs)
         if type(found) is not Key:
             return found
-        call, is_current = partial(function, *args, **kwargs), watch_call(site, args, kwargs, None)
-        return compute_once(site.cache, found, call, ttl, site, is_current)
+        is_current = watch_call(site, args, kwargs, None) if has_dependencies else None
+        return compute_once(cache, found, partial(function, *args, **kwargs), ttl, site, is_current)
 
     def audited(*args: Any, **kwargs: Any) -> Any:
         found = look_up(args, kwargs)
@@ -32,7 +36,7 @@ def wrap_whole(
             return found
         call, is_current = partial(function, *args, **kwargs), watch_call(site, args, kwargs, None)
         if type(found) is Key:
-            return compute_once(site.cache, found, call, ttl, site, is_current)
+            return compute_once(cache, found, call, ttl, site, is_current)
         return _compare(site, audit, found, call(), is_current)
 
     async def async_memoized(*args: Any, **kwargs: Any) -> Any:
@@ -42,7 +46,7 @@ def wrap_whole(
         call = partial(function, *args, **kwargs)
         is_current = watch_call(site, args, kwargs, partial(site.digest, args, kwargs))
         if type(found) is Key:
-            return await async_compute_once(site.cache, found, call, ttl, site, is_current)
+            return await async_compute_once(cache, found, call, ttl, site, is_current)
         return _compare(site, audit, found, await call(), is_current)
 
     return async_memoized if is_async(function) else audited if auditing else memoized

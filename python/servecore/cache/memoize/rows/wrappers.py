@@ -8,7 +8,7 @@ from typing import Any
 from servecore import _core
 from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite
-from servecore.cache.memoize.call_spec import is_async
+from servecore.cache.memoize.call_spec import is_async, is_generator
 from servecore.cache.memoize.changes import watch_call
 from servecore.cache.memoize.rows.arguments import Args, Kwargs, RowArguments
 from servecore.cache.memoize.rows.audit import compare_rows
@@ -25,6 +25,8 @@ class RowOptions:
 
 
 def wrap_rows(site: CallSite, function: Callable[..., Any], *, options: RowOptions) -> Any:
+    if is_generator(function):
+        raise TypeError(f"cannot split {site.spec.name} into rows: it is a generator. Use memoize.")
     arguments = RowArguments(site, options.key)
     audit = options.audit
     auditing = audit.share > 0
