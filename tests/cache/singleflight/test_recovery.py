@@ -1,6 +1,7 @@
 """A computation whose leader is interrupted, stalled or left behind holds nobody up."""
 
 import asyncio
+import gc
 import os
 import random
 import signal
@@ -26,6 +27,7 @@ def test_exception_from_a_signal_handler_leaves_no_computation_pending(cache, ro
     identity = (cache.memoize_rows("x") if rows else cache.memoize)(lambda x: x)
     delays, interrupted = random.Random(0), []
     previous = signal.signal(signal.SIGALRM, ring)
+    gc.disable()  # an alarm inside a library's gc callback would be reported as unraisable
     try:
         for x in ([n] for n in range(3000)):
             try:
@@ -35,6 +37,7 @@ def test_exception_from_a_signal_handler_leaves_no_computation_pending(cache, ro
             except Alarm:
                 interrupted.append(x)
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, previous)
 
     answers = []
