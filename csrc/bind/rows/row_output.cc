@@ -153,6 +153,8 @@ void RowOutput::raise_mismatch(Bytes skeleton, std::size_t data_size) const {
 std::string RowOutput::describe() const {
   std::string described;
   for (const Target& target : targets_) {
+    // A table has a column with no data, which only carries its shape.
+    if (targets_.size() > 1 && !target.is_list && target.row_size == 0) continue;
     if (!described.empty()) described += ", ";
     if (target.is_list) {
       described += "a list item";

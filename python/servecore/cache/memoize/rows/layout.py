@@ -82,9 +82,9 @@ class _Splitter:
             raise TypeError(f"cannot cache {path}: {refusal}") from None
         if isinstance(parts := nodes.split_container(value), str):
             raise TypeError(
-                f"cannot split {path} into rows: {type(value).__name__} has no first axis. Return "
-                "an array, a tensor, a frame, a CSR matrix or a list with an item for each row, or "
-                "a tuple or dict of those."
+                f"cannot split {path} into rows: it is {type(value).__name__}. Return an array, a "
+                "tensor, a frame, a series, a CSR matrix or a list with an item for each row, or a "
+                "tuple or dict of those."
             )
         name, children, fields = parts
         steps = [f".{field}" for field in fields] or [""] * len(children)

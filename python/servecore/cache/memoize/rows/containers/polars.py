@@ -32,7 +32,8 @@ def split(name: str, value: Any) -> tuple[Any, Columns]:
     columns = [shape_column(name, value.shape)]
     schema = []
     for series in [value] if is_series else value.get_columns():
-        columns.append((name if is_series else f'{name}["{series.name}"]', _to_list(series)))
+        path = name if is_series else f'{name}["{series.name}"]'
+        columns.append((path, _to_list(series.alias(""))))
         schema.append((series.name, series.dtype))
     return (is_series, schema), columns
 
@@ -40,7 +41,7 @@ def split(name: str, value: Any) -> tuple[Any, Columns]:
 def rebuild(kind: Any, columns: list[Any]) -> Any:
     is_series, schema = kind
     stored = zip(schema, columns[1:], strict=True)
-    series = [_from_list(name, dtype, items) for (name, dtype), items in stored]
+    series = [_from_list(dtype, items).alias(name) for (name, dtype), items in stored]
     if is_series:
         return series[0]
     frame = sys.modules["polars"].DataFrame
@@ -49,6 +50,7 @@ def rebuild(kind: Any, columns: list[Any]) -> Any:
 
 def _view(frame: Any) -> tuple[_core.TableView, list[Any], list[Any]]:
     """Return a view, the columns that it does not show as they are, and the columns of objects."""
+    # A series loses its name before it is converted, since polars reads some names as patterns.
     pl = sys.modules["polars"]
     sources, converted, objects = [], [], []
     for position, dtype in enumerate(frame.dtypes):
@@ -57,10 +59,10 @@ def _view(frame: Any) -> tuple[_core.TableView, list[Any], list[Any]]:
             objects.append(frame.to_series(position))
         elif cls is pl.Categorical:
             # Its Arrow form has a dictionary of just this batch's strings, and other codes.
-            series = frame.to_series(position)
+            series = frame.to_series(position).alias("")
             sources += [series.cast(pl.String), series.to_physical()]
         elif cls in (pl.List, pl.Array, pl.Struct) and "Categorical" in repr(dtype):
-            series = frame.to_series(position)
+            series = frame.to_series(position).alias("")
             sources += [series, series.to_physical()]
         else:
             continue
@@ -81,7 +83,7 @@ def _without(frame: Any, names: list[str]) -> Any:
 def _to_list(series: Any) -> list[Any]:
     # Dates and times are stored as integers, since Python's own would lose nanoseconds.
     items: list[Any] = (series.to_physical() if series.dtype.is_temporal() else series).to_list()
-    rebuilt = _from_list(series.name, series.dtype, items)
+    rebuilt = _from_list(series.dtype, items)
     if _view(rebuilt.to_frame())[0].contents() != _view(series.to_frame())[0].contents():
         raise UnsupportedValue(
             f"a column of {series.dtype} could not be rebuilt exactly from rows."
@@ -89,8 +91,8 @@ def _to_list(series: Any) -> list[Any]:
     return items
 
 
-def _from_list(name: str, dtype: Any, items: list[Any]) -> Any:
+def _from_list(dtype: Any, items: list[Any]) -> Any:
     pl = sys.modules["polars"]
     if dtype.is_temporal():
-        return pl.Series(name, items, pl.Int64).cast(dtype)
-    return pl.Series(name, items, dtype)
+        return pl.Series("", items, pl.Int64).cast(dtype)
+    return pl.Series("", items, dtype)
