@@ -24,6 +24,7 @@ BENCHMARKS = {
     "memory": "cache.memory",
     "row_hits": "cache.row_hits",
     "depends_on": "cache.depends_on",
+    "frame_hits": "cache.frame_hits",
     "real_model": "cache.real_model",
     "repository": "serving.repository",
     "http": "serving.http",
