@@ -1,6 +1,8 @@
 """`depends_on=` with plain Python objects and files."""
 
+import argparse
 import asyncio
+import collections
 import copy
 import gc
 import importlib
@@ -317,3 +319,58 @@ def test_mistakes_are_refused_at_decoration(cache):
         cache.memoize(depends_on=lambda self: [])(lambda x: x)
     with pytest.raises(ValueError, match="as text, and not as the file that it names"):
         cache.memoize(depends_on=[__file__])
+
+
+def read_only_view():
+    memory = bytearray(2)
+    array = np.frombuffer(memory, np.uint8)
+    array.flags.writeable = False
+    return array, np.sum, lambda _: memory.__setitem__(0, 1)
+
+
+# Each makes an object, a function that reads it, and a function that changes it in place.
+IN_PLACE = {
+    "object": lambda: (Scaler(1), lambda x: x.scale, lambda x: setattr(x, "scale", 2)),
+    "arguments": lambda: (argparse.Namespace(k=1), lambda x: x.k, lambda x: setattr(x, "k", 2)),
+    "nested": lambda: ({"a": [Scaler([1])]}, lambda x: x["a"][0].scale[0], set_nested),
+    "order": lambda: (collections.OrderedDict(a=1, b=2), list, lambda x: x.move_to_end("a")),
+    "large array": lambda: (np.zeros(100_000), np.sum, lambda x: x.fill(1)),
+    "shape": lambda: (np.zeros(4), np.shape, lambda x: x.resize((2, 2), refcheck=False)),
+    "strings": lambda: (np.array(["a"], "T"), list, lambda x: x.fill("b")),
+    "read-only view": read_only_view,
+}
+
+
+def set_nested(tree):
+    tree["a"][0].scale[0] = 2
+
+
+@pytest.mark.parametrize("place", ["listed", "closure", "global"])
+@pytest.mark.parametrize("make", IN_PLACE.values(), ids=IN_PLACE)
+def test_a_change_in_place_is_seen(cache, make, place):
+    thing, read, change = make()
+    function = {
+        "listed": define("f = lambda: globals()['get']()", get=lambda: read(thing)),
+        "closure": {"f": lambda: read(thing)},
+        "global": define("f = lambda: read(thing)", read=read, thing=thing),
+    }[place]["f"]
+    memoized = cache.memoize(depends_on=[thing] if place == "listed" else [])(function)
+    old = memoized()
+    assert (memoized(), memoized.cache_info().hits) == (old, 1)
+    change(thing)
+    assert memoized() == read(thing) != old
+
+
+def test_what_is_beside_an_unreadable_global_still_counts(cache):
+    source = (
+        "def connect(database):\n"
+        "    return lambda x: database.execute('select 2 * ?', [x]).fetchone()[0]\n"
+        "query, TOOLS = connect(database), {'ids': (x for x in 'ab'), 'offset': 0}\n"
+        "@cache.memoize(depends_on=[])\n"
+        "def predict(x): return query(x) + TOOLS['offset']"
+    )
+    database = sqlite3.connect(":memory:")
+    for old, new, expected in [("", "", 2), ("2 *", "3 *", 3), (": 0", ": 5", 7)]:
+        script = define(source.replace(old, new), cache=cache, database=database)
+        assert script["predict"](1) == expected
+    database.close()

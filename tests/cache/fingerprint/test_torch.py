@@ -40,6 +40,10 @@ def unrecorded(change):
     return torch.no_grad()(change)
 
 
+def transposed(weight):
+    return weight.data.as_strided(weight.shape, (1, len(weight)))
+
+
 CHANGES = {
     "load_state_dict": lambda model: model.load_state_dict(network(1).state_dict()),
     "assign": lambda model: model.load_state_dict(network(1).state_dict(), assign=True),
@@ -58,6 +62,7 @@ CHANGES = {
     "from a vector": lambda model: nn.utils.vector_to_parameters(
         torch.ones(29), model.parameters()
     ),
+    "transposed data": lambda model: setattr(model[3].weight, "data", transposed(model[3].weight)),
     "buffer": lambda model: model[1].running_mean.add_(1),
     "statistics": lambda model: (model.train()(X), model.eval()),
     "train": lambda model: model.train(),
@@ -148,3 +153,11 @@ def test_tensors_differ_by_dtype_shape_layout_and_data():
 def test_a_module_without_data_is_refused():
     with pytest.raises(TypeError, match=r"things\[0\]\.0\.weight: it is on the meta device"):
         sc.fingerprint(network().to("meta"))
+
+
+def test_a_global_module_counts_even_if_it_is_not_listed():
+    script = {"__name__": "__main__", "model": network()}
+    predict = sc.Cache("4MiB").memoize(depends_on=[])(eval("lambda x: model(x).tolist()", script))
+    old = predict(X)
+    CHANGES["load_state_dict"](script["model"])
+    assert predict(X) == predict.__wrapped__(X) != old

@@ -1,6 +1,7 @@
 """The digests of arrays, and of the other values that can be written to without leaving a trace."""
 
 import hashlib
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 from servecore import _core
 from servecore.cache.fingerprint.walk import Mode, Unreadable, Walk, combine
 
-# Unless the user listed it, a larger value is not hashed again by each check.
+# A larger value inside an estimator is not hashed again by each check.
 _MAX_CHECKED_BYTES = 64 * 1024
+_layout = attrgetter("shape", "dtype", "flags.writeable")
 _SECRET = hashlib.shake_256(b"servecore").digest(_core.SECRET_BYTES)
 
 
@@ -20,22 +22,30 @@ def quick_hash(data: Any) -> int:
 
 
 def is_checked(size: int, mode: Mode) -> bool:
-    return mode is Mode.LISTED or (mode is not Mode.COPY and size <= _MAX_CHECKED_BYTES)
+    return size <= _MAX_CHECKED_BYTES if mode is Mode.FITTED else mode is not Mode.COPY
 
 
 def read_array(walk: Walk, array: NDArray[Any], mode: Mode) -> bytes:
-    if is_checked(array.nbytes, mode) and _can_change(array) and array.dtype.kind != "T":
-        is_small = array.nbytes <= 4096 or array.dtype.hasobject
-        walk.snapshot.probe(np.ndarray.tobytes if is_small else _hash_array, array)
+    if is_checked(array.nbytes, mode) and _can_change(array):
+        if array.dtype.kind == "T":
+            walk.snapshot.probe(np.ndarray.tolist, array)
+        else:
+            is_small = array.nbytes <= 4096 or array.dtype.hasobject
+            walk.snapshot.probe(np.ndarray.tobytes if is_small else _hash_array, array)
+    if mode not in (Mode.FITTED, Mode.COPY):
+        walk.snapshot.probe(_layout, array)
     return _read_elements(walk, array, mode)
 
 
-def _can_change(array: object) -> bool:
+def _can_change(array: Any) -> bool:
     while isinstance(array, np.ndarray):
         if array.flags.writeable:
             return True
         array = array.base
-    return False
+    try:
+        return array is not None and not memoryview(array).readonly
+    except TypeError:  # the memory belongs to something else, such as a tensor
+        return True
 
 
 def _bytes_of(array: NDArray[Any]) -> Any:

@@ -55,11 +55,16 @@ def read_function(walk: Walk, function: FunctionType, mode: Mode) -> bytes:
     parts = [read_code(walk, code), walk.read(function.__doc__, mode)]
     if mode is not Mode.LISTED:
         parts.append(function.__name__.encode())
-    for name in ("__defaults__", "__kwdefaults__"):
-        parts.append(_read_defaults(walk, function, name, uses, held))
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        value, used = walk.snapshot.cell(cell), uses.get(("local", name), _WHOLE)
-        parts.append(read_variable(walk, id(cell), name, value, used, held))
+    # As with the globals, what a global function holds need not be readable. Its code still counts.
+    vouched, walk.vouched = walk.vouched, walk.vouched or mode is Mode.GLOBAL
+    try:
+        for name in ("__defaults__", "__kwdefaults__"):
+            parts.append(_read_defaults(walk, function, name, uses, held))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            value, used = walk.snapshot.cell(cell), uses.get(("local", name), _WHOLE)
+            parts.append(read_variable(walk, id(cell), name, value, used, held))
+    finally:
+        walk.vouched = vouched
     if is_library:
         return combine("function", library_name(home, code.co_qualname), *parts)
     namespace = function.__globals__

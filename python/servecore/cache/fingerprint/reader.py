@@ -28,8 +28,10 @@ from servecore.values import classes
 from servecore.values.codec import qualified_name
 
 _READERS = torch.READERS | tokenizers.READERS | boosters.READERS | sklearn.READERS
+_MODELS = ("sklearn.BaseEstimator", "transformers.Pipeline", "transformers.PushToHubMixin")
 # Attributes that hold an address, a path or a record of past calls, and never affect an answer.
 _SKIPPED = {
+    "scipy": ("_has_canonical_format", "_has_sorted_indices"),
     "sklearn": ("_stop_words_id",),
     "transformers": ("name_or_path", "_name_or_path", "_commit_hash", "call_count"),
     "sentence_transformers": ("model_card_data", "_model_card_text", "_model_card_vars"),
@@ -92,8 +94,10 @@ def dispatch(walk: Walk, value: Any, mode: Mode) -> bytes:
     cls = type(value)
     if cls in (tuple, list, dict, set, frozenset):
         return _read_builtin(walk, value, cls, mode)
-    if cls is np.ndarray or issubclass(cls, np.generic):
-        return combine(cls.__name__, read_array(walk, np.asarray(value), _scalar_mode(cls, mode)))
+    if cls is np.ndarray or cls is np.memmap:
+        return combine(cls.__name__, read_array(walk, value, mode))
+    if issubclass(cls, np.generic):
+        return combine(cls.__name__, read_array(walk, np.asarray(value), Mode.COPY))
     if issubclass(cls, Path) and mode is Mode.LISTED:
         return digest_path(os.fspath(value), walk.snapshot)
     if issubclass(cls, os.PathLike) and package_of(cls.__module__) == "pathlib":
@@ -102,18 +106,28 @@ def dispatch(walk: Walk, value: Any, mode: Mode) -> bytes:
         return digest
     names = [f"{package_of(base.__module__)}.{base.__name__}" for base in cls.__mro__]
     class_digest = walk.read(cls, Mode.GLOBAL)
-    if _is_stateless(cls, names) or (mode is Mode.GLOBAL and not _is_value(value)):
+    if _is_stateless(cls, names):
         return class_digest
+    read = functools.partial(_read_object, walk, value, mode, names)
+    if mode is not Mode.GLOBAL:
+        return combine(class_digest, read())
+    is_model = any(name in _READERS or name in _MODELS for name in names)
+    if is_model or not walk.is_library(cls.__module__) or _is_value(value):
+        with contextlib.suppress(Unreadable):
+            return combine(class_digest, walk.attempt(read))
+    return class_digest
+
+
+def _read_object(walk: Walk, value: Any, mode: Mode, names: list[str]) -> bytes:
+    """`names` are those of the classes in the object's MRO."""
     if reader := next((_READERS[name] for name in names if name in _READERS), None):
-        return combine(class_digest, reader(walk, value))
+        return reader(walk, value)
+    if "sklearn.BaseEstimator" in names and walk.is_library(type(value).__module__):
+        mode = mode if mode is Mode.COPY else Mode.FITTED
     packages = {package_of(name) for name in names}
     if packages & _VALUE_PACKAGES and _is_value(value):
-        return combine(class_digest, read_encoded(walk, value, mode))
-    return combine(class_digest, _read_instance(walk, value, mode, packages))
-
-
-def _scalar_mode(cls: type, mode: Mode) -> Mode:
-    return mode if cls is np.ndarray else Mode.COPY
+        return read_encoded(walk, value, mode)
+    return _read_instance(walk, value, mode, packages)
 
 
 def _is_stateless(cls: type, names: list[str]) -> bool:
@@ -127,7 +141,7 @@ def _is_value(value: object) -> bool:
     cls = type(value)
     if issubclass(cls, dict | list | tuple | enum.Enum) or dataclasses.is_dataclass(cls):
         return True
-    if cls.__module__ in ("re", "string", "collections", "builtins"):
+    if cls.__module__ in ("re", "string", "collections", "builtins", "types", "argparse"):
         return True
     try:
         _core.check_encodable(value)
@@ -196,6 +210,8 @@ def _read_builtin(walk: Walk, value: Any, base: type, mode: Mode) -> bytes:
     if issubclass(base, dict):
         items = snapshot.items(value) if is_live else list(dict.items(value))
         if base is OrderedDict:  # its order is kept apart from the dict's
+            if is_live:
+                snapshot.probe(list, value)
             items = list(OrderedDict.items(value))
         elif base is defaultdict:
             parts.append(walk.read(value.default_factory, mode, ".default_factory"))

@@ -26,7 +26,8 @@ class Mode(enum.Enum):
 
     LISTED = enum.auto()  # by the user, perhaps in containers. A path stands for its contents.
     HELD = enum.auto()  # by another object, or by a closure
-    GLOBAL = enum.auto()  # only code and values count. Any other object stands for its class.
+    FITTED = enum.auto()  # by an estimator, which sets an attribute whenever it writes to an array
+    GLOBAL = enum.auto()  # by name. A library's object, but for models and values, is not read.
     COPY = enum.auto()  # a copy of native state, which nothing can change
 
 

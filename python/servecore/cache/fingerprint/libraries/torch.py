@@ -66,7 +66,9 @@ def _watch_storage(snapshot: Snapshot, tensor: Any) -> None:
     """`Module.to` swaps a tensor's storage. A later storage may get the address of a freed one."""
     freed = functools.partial(_note_freed, weakref.ref(snapshot))
     snapshot.kept.append(weakref.ref(tensor.untyped_storage(), freed))
-    snapshot.probe(sys.modules["torch"].Tensor.data_ptr, tensor)
+    methods = sys.modules["torch"].Tensor
+    for method in (methods.data_ptr, methods.numel, methods.stride):  # `.data` may become a view
+        snapshot.probe(method, tensor)
 
 
 def _bytes_of(tensor: Any) -> Any:
