@@ -257,7 +257,7 @@ class Cache(_core.CacheBase):
         Without `version`, each function and each instance has its own entries. With `version`, you
         promise that the function's name, `model` and `version` identify the weights, and `self` is
         left out of the key. On a method, `model` and `version` may be functions of `self`. In
-        neither case does the cache notice a change to `self`.
+        neither case does the cache notice a change to `self`, unless there is a `depends_on`.
 
         `depends_on` lists what else the answer depends on, such as a model or a `Path`. Their
         contents and the function's code become part of the key, and each call checks them for

@@ -160,16 +160,16 @@ def test_it_replaces_the_version_on_a_shared_cache(name):
         assert run(SHARED, 3) == (15, 0)
 
 
-def scale_in_a_process(scale, options):
-    with sc.Cache("4MiB", **options) as cache:
+def scale_in_a_process(scale, name):
+    with sc.Cache("4MiB", shared=name) as cache:
         predict = define(SHARED, cache=cache, model=Scaler(scale))["predict"]
         return predict(5), predict.cache_info().hits
 
 
 def test_processes_share_answers(name, children):
     with sc.Cache("4MiB", shared=name):
-        assert scale_in_a_process(2, {"shared": name}) == (10, 0)
-        assert children.map(scale_in_a_process, [2, 3], {"shared": name}) == [(10, 1), (15, 0)]
+        assert scale_in_a_process(2, name) == (10, 0)
+        assert children.map(scale_in_a_process, [2, 3], name) == [(10, 1), (15, 0)]
 
 
 def test_an_installed_application_is_read_and_not_taken_for_a_library(cache, tmp_path, monkeypatch):
@@ -312,6 +312,19 @@ def test_an_unreadable_closure_needs_a_version(cache):
     database.close()
 
 
+def test_an_unreadable_attribute_is_an_error_and_is_not_passed_over(cache):
+    class Service:
+        def __init__(self):
+            self.model, self.session = Scaler(1), (x for x in "ab")
+
+        @cache.memoize(depends_on=lambda self: [self.model])
+        def predict(self):
+            return next(self.session)
+
+    with pytest.raises(TypeError, match=r"cannot fingerprint self\.session: .* version="):
+        Service().predict()
+
+
 def test_mistakes_are_refused_at_decoration(cache):
     with pytest.raises(TypeError, match=r"takes a list, as in depends_on=\[model\]"):
         cache.memoize(depends_on=Scaler(1))
@@ -334,6 +347,7 @@ IN_PLACE = {
     "arguments": lambda: (argparse.Namespace(k=1), lambda x: x.k, lambda x: setattr(x, "k", 2)),
     "nested": lambda: ({"a": [Scaler([1])]}, lambda x: x["a"][0].scale[0], set_nested),
     "order": lambda: (collections.OrderedDict(a=1, b=2), list, lambda x: x.move_to_end("a")),
+    "set": lambda: ({1}, repr, lambda x: (x.clear(), x.add(1.0))),
     "large array": lambda: (np.zeros(100_000), np.sum, lambda x: x.fill(1)),
     "shape": lambda: (np.zeros(4), np.shape, lambda x: x.resize((2, 2), refcheck=False)),
     "strings": lambda: (np.array(["a"], "T"), list, lambda x: x.fill("b")),

@@ -182,8 +182,6 @@ class Dependencies:
             digest_root("key", walk.read, self._key, Mode.LISTED),
         ]
         if instance is not None:
-            # A function of `self` lists what stands for the attributes that cannot be read.
-            walk.vouched = self._vouched or self._list_for is not None
             parts.append(digest_root("self", read_self, walk, instance, function))
         return combine(*parts)
 

@@ -219,7 +219,7 @@ def _read_builtin(walk: Walk, value: Any, base: type, mode: Mode) -> bytes:
             step = f'["{key}"]' if type(key) is str else "[...]"
             parts += walk.read(key, _held(mode), step), walk.read(item, mode, step)
     elif base is set or base is frozenset:
-        members = snapshot.probe(frozenset, value) if base is set and is_live else value
+        members = snapshot.members(value) if base is set and is_live else value
         parts = walk.unordered(members, mode)
     elif base is list or base is tuple:
         elements = snapshot.elements(value) if base is list and is_live else base.__iter__(value)

@@ -52,6 +52,13 @@ class Snapshot:
         self._containers.append((values, *elements))
         return elements
 
+    def members(self, values: set[Any]) -> list[Any]:
+        """Watch a set, and return its members. Equality would not tell 1 from 1.0."""
+        members = list(set.__iter__(values))
+        self.kept.append(members)
+        self._probes.append((list(map(id, members)), _addresses, values))
+        return members
+
     def item(self, mapping: dict[str, Any], name: str) -> Any:
         """Watch one item of a dict, and return it or ABSENT."""
         return self.reference(dict.get, mapping, name, ABSENT)
@@ -104,6 +111,10 @@ class Snapshot:
 
 def _attribute_of_referent(reference: "weakref.ref[Any]", name: str) -> object:
     return getattr(reference(), name, ABSENT)
+
+
+def _addresses(values: set[Any]) -> list[int]:
+    return list(map(id, set.__iter__(values)))
 
 
 def _cell_contents(cell: types.CellType) -> object:

@@ -43,7 +43,7 @@ def _read_pretrained(walk: Walk, tokenizer: Any) -> bytes:
     backend = b""
     if hasattr(attributes.get("_tokenizer"), "to_str"):
         backend = _read_backend(walk, attributes.pop("_tokenizer"), settings=())
-        for name in ("_vocab", "_merges"):  # the backend was built from these
+        for name in ("_vocab", "_vocab_scores", "_merges"):  # the backend was built from these
             attributes.pop(name, None)
     kept = [(name, value) for name, value in attributes.items() if not name.endswith("_file")]
     return combine(backend, walk.named(kept, Mode.HELD))
