@@ -25,9 +25,6 @@ _BASE_ATTRIBUTES = {"_im", "_mode", "_size", "_readonly", "_exif", "palette", "i
 # The open file, and the decoders that read it.
 _HANDLES = {"fp", "_fp", "map", "png", "ico", "icns", "_decoder"}
 _TIFF_TAGS = {"tag", "tag_v2", "ifd"}
-# These have no options for decoding, so loading a still image cannot change what a function
-# computes. Loading it first gives it the same key before and after the function has run.
-_LOADED_FIRST = {"AVIF", "BMP", "PNG", "WEBP"}
 _FIELDS = ("im", "palette", "info", "__dict__")
 
 
@@ -81,12 +78,10 @@ def _read_file(image: Any) -> bytes | None:
 
 
 def _split_key(image: Any) -> Children:
-    """An open file is not decoded, since a function may still `draft` it or `seek` in it."""
+    """An open file is not decoded, since a function may still `draft`, `verify` or reject it."""
     _check_version(image)
-    is_animated = vars(image).get("is_animated")
-    file = None if image.format in _LOADED_FIRST and not is_animated else _read_file(image)
-    if file is None:
-        if is_animated and "_decoder" in vars(image):
+    if (file := _read_file(image)) is None:
+        if vars(image).get("is_animated") and "_decoder" in vars(image):
             raise UnsupportedValue(
                 "it has been loaded, so its other frames can no longer be read from its file. "
                 "Pass it as Image.open returned it."
