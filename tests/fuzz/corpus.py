@@ -4,10 +4,18 @@ import collections
 import dataclasses
 import enum
 import struct
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PureWindowsPath
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import ml_dtypes
 import numpy as np
+import pydantic
 import torch
+from PIL import Image, PngImagePlugin, TiffImagePlugin
 
 import servecore as sc
 from servecore import _core
@@ -27,6 +35,16 @@ class Scored:
 @sc.register_node
 class Colour(enum.Enum):
     RED = 1
+
+
+Access = enum.IntFlag("Access", "READ WRITE")
+
+
+class Query(pydantic.BaseModel, extra="allow"):
+    url: pydantic.HttpUrl
+    token: pydantic.SecretStr
+    when: pydantic.AwareDatetime
+    _user: str = "a"
 
 
 class Box:
@@ -58,7 +76,26 @@ def _tensors():
         yield torch.ones((ROWS, 3), dtype=dtype)
 
 
+def _built_in_nodes():
+    yield from [{1, "a", (2,)}, frozenset("ab"), 1j, bytearray(b"ab"), range(1, 9, 2), Access(3)]
+    yield from [date.min, time(1, tzinfo=UTC), timedelta.max, timezone(timedelta(hours=1), "CET")]
+    yield datetime(2024, 1, 1, tzinfo=ZoneInfo("Europe/Paris"))
+    yield from [Decimal("1.5E+9"), Fraction(1, 3), UUID(int=1), Path("a"), PureWindowsPath("C:/a")]
+    yield Query(url="https://example.com", token="a", when="2024-01-01T00:00Z", extra=1)
+    for mode in ["1", "P", "RGBA", "I;16"]:
+        image = Image.new("L", (3, 2)).convert(mode)
+        image.info.update(dpi=TiffImagePlugin.IFDRational(1, 2), text=PngImagePlugin.iTXt("a"))
+        yield image
+    nested = np.dtype(
+        [(("title", "a"), "i1"), ("b", [("c", ">f4", (2,)), ("d", "U2")])], align=True
+    )
+    for array in [np.zeros(2, nested), np.array([(1, [2])], "i4,O")]:
+        yield from [array, array[0], array.view(np.recarray)]
+    yield np.array([None, {1}, Decimal(1)], object)
+
+
 def _trees():
+    yield from _built_in_nodes()
     yield from [None, True, False, 0, -(2**63), 2**200, -(16**1500), 1.5, [], (), {}]
     yield from ["", "text", "é\ud800" * 300, b"", b"raw", bytes(2000)]
     yield from [np.float32(1), np.clongdouble(1), np.datetime64(1, "s"), np.void(b"ab")]
@@ -91,5 +128,5 @@ def rows():
     outputs = [*_tensors(), *([tree] * ROWS for tree in _trees())]
     outputs += [(array, items), {"a": array, "b": None, "c": (torch.ones(ROWS), array)}]
     outputs += [Pair(array, array), Scored(array, items), np.array(items, object)]
-    outputs += [np.array(items, np.dtypes.StringDType())]
+    outputs += [np.array(items, np.dtypes.StringDType()), np.zeros(ROWS, "i1,f4")]
     return [_core.ComputedRows(*flatten(output), ROWS).flat(0) for output in outputs]

@@ -48,7 +48,7 @@ def parse_structured(name: bytes) -> np.dtype[Any]:
 
     The result is never cached, because assigning to a dtype's `names` changes it in place.
     """
-    return _build(json.loads(name), 0)
+    return _build(json.loads(name.decode("ascii")), 0)  # given bytes, json picks a codec to import
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,7 +11,9 @@ from typing import Any
 from servecore import _core
 from servecore.values.codec import Children, Codec, UnsupportedValue, dereference, expect
 
-_MAX_FLAG_VALUES = 1 << 16  # a Flag keeps every combination that it is ever asked for
+# A Flag keeps every combination that it is ever asked for.
+_MAX_FLAG_VALUES = 1 << 16
+_MAX_FLAG_BITS = 1 << 10
 
 
 def enum_codec(cls: type[enum.Enum], *, with_names: bool) -> Codec:
@@ -32,8 +34,9 @@ def enum_codec(cls: type[enum.Enum], *, with_names: bool) -> Codec:
         value, *names = children
         if issubclass(cls, enum.Flag):
             known = cls._value2member_map_
-            if expect([value], int)[0] not in known and len(known) > _MAX_FLAG_VALUES:
-                raise ValueError(f"{cls.__name__} has too many combinations")
+            is_new = expect([value], int)[0] not in known
+            if is_new and (len(known) > _MAX_FLAG_VALUES or value.bit_length() > _MAX_FLAG_BITS):
+                raise ValueError(f"{cls.__name__} has too many combinations, or too many bits")
         member = cls(value)
         if names and names != [member._name_]:
             raise ValueError(f"{member!r} had another name when it was stored")
