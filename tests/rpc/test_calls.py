@@ -3,6 +3,8 @@
 import asyncio
 import collections
 import dataclasses
+import datetime
+import decimal
 import threading
 import time
 import weakref
@@ -35,6 +37,15 @@ def test_trees_arrive_unchanged(client, assert_same):
         *(np.ones(size, np.uint8) for size in (2**17 - 200, 2**17, 2**20, 2**20 + 1)),
     ]:
         assert_same(client.call("echo", tree), tree)
+
+
+def test_built_in_values_arrive_unchanged(client):
+    values = [{1, "a"}, decimal.Decimal("1.0"), datetime.datetime.now(datetime.UTC), 1j]
+    records = np.arange(300_000).view("i8,i8")  # large enough to be received without a copy
+    *echoed, echoed_records = client.call("echo", [*values, records])
+    assert echoed == values
+    assert echoed_records.dtype == records.dtype
+    assert np.array_equal(echoed_records, records)
 
 
 def test_pytorch_tensors_arrive_as_pytorch_tensors(server, connect, assert_same):

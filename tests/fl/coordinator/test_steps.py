@@ -244,6 +244,8 @@ def test_steps_out_of_order_say_what_to_do(coordinate):
         ({"config": [1]}, "config must be a dict"),
         ({"weights": {"w": np.array([np.nan])}}, "'w' has NaNs"),
         ({"weights": {"w": {1}}}, "cannot use 'w' as weights: set"),
+        ({"weights": {"w": 1j}}, "cannot use 'w' as weights: complex"),
+        ({"weights": {"w": np.zeros(2, "f4,f4")}}, "cannot use 'w' as weights: its dtype"),
         ({"weights": {"w": np.array([{}])}}, "cannot use 'w' as weights"),
         ({"weights": np.ones(999), "max_message": 1024}, "Raise max_message"),
     ],

@@ -25,8 +25,12 @@ def is_close(left: Any, right: Any, rtol: float, atol: float) -> bool:
         return False
     if isinstance(left, float) or _is_tensor(left):
         first, second = _as_numpy(left), _as_numpy(right)
-        if first.shape != second.shape:
+        if first.shape != second.shape or first.dtype.names != second.dtype.names:
             return False
+        if fields := first.dtype.names:
+            return all(is_close(first[field], second[field], rtol, atol) for field in fields)
+        if first.dtype.kind in "OV" or second.dtype.kind in "OV":
+            return is_close(first.tolist(), second.tolist(), rtol, atol)
         if first.dtype.kind in "fc":
             return np.allclose(first, second, rtol=rtol, atol=atol, equal_nan=True)
         return np.array_equal(first, second, equal_nan=first.dtype.kind in "mM")
