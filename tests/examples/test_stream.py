@@ -1,5 +1,6 @@
 """Runs examples/stream.py as a process, with the real model."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "stream.py"
 def test_callers_share_one_sampling_until_the_weights_change():
     result = subprocess.run(
         [sys.executable, EXAMPLE, "--tokens", "16"],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},  # more are far slower on a busy machine
         capture_output=True,
         text=True,
         timeout=LONG_DEADLINE,

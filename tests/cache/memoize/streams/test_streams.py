@@ -4,6 +4,7 @@ import random
 import time
 import tracemalloc
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -168,6 +169,16 @@ def test_ttl_ends_replays_and_joining(memoize):
     assert list(stream(2)) == run_of(1, 2)
     eventually(lambda: list(stream(2)) != run_of(1, 2))
     assert list(stalled) == [(0, 1)]
+
+
+@pytest.mark.parametrize(("age", "is_stored"), [(0, True), (1000, False)])
+def test_caches_ttl_counts_from_the_start_of_the_run(memoize, monkeypatch, age, is_stored):
+    with sc.Cache("1Mi", ttl=1000) as cache:
+        next(slow := memoize(Model().generate, cache)(2))
+        now = time.monotonic() + age
+        clock = SimpleNamespace(monotonic=lambda: now, thread_time=time.thread_time)
+        monkeypatch.setattr("servecore.cache.memoize.streams.stream.time", clock)
+        assert (list(slow), len(cache)) == ([1], is_stored)
 
 
 def test_stream_whose_argument_changes_is_for_its_first_caller_alone(memoize):

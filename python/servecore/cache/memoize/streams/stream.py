@@ -44,7 +44,7 @@ class Stream(abc.ABC):
 
     def join(self) -> Cursor | None:
         """Add a reader. Return None if it could not have the whole stream, or should not."""
-        if time.monotonic() - self._started >= self._call.ttl:
+        if self._time_left() <= 0:
             return None
         cursor = self.buffer.join()
         if cursor is not None and not self._check_arguments():
@@ -83,8 +83,9 @@ class Stream(abc.ABC):
     def _finish(self, result: object, /) -> None:
         """The entry is stored before the stream ends, so a new caller always finds one of them."""
         encoding = _core.encode(result)
-        if self._check_arguments() and (items := self.buffer.recording()) is not None:
-            self._call.store(items, encoding)
+        items = self.buffer.recording() if self._check_arguments() else None
+        if items is not None and (ttl := self._time_left()) > 0:
+            self._call.store(items, encoding, ttl)
         self.result, self.buffer.ended = encoding, True
         self.buffer.stop_recording()
 
@@ -94,6 +95,10 @@ class Stream(abc.ABC):
                 self._traceback, self.error_owner = error.__traceback__, owner
                 self.error, self.buffer.ended = error, True
                 self.buffer.stop_recording()
+
+    def _time_left(self) -> float:
+        """The TTL counts from the start, since a slow reader may end the run at any later time."""
+        return self._call.ttl - (time.monotonic() - self._started)
 
     def _has_time_to_check(self) -> bool:
         allowed = _CHECK_SECONDS + _CHECK_SHARE * (time.monotonic() - self._started)
