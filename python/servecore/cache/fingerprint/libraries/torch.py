@@ -24,6 +24,8 @@ _SKIPPED = {
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_compiled_call_impl"),
     # Where transformers and sentence-transformers loaded a model from, and their model cards.
     *("name_or_path", "model_card_data", "_model_card_text", "_model_card_vars"),
+    # What sentence-transformers works out from the rest when a call first needs it.
+    *("_prompt_length_mapping", "_method_signature_cache", "_chat_template_suffix_cache"),
 }
 
 # The ids of the tensors that each snapshot watches.
