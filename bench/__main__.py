@@ -26,6 +26,7 @@ BENCHMARKS = {
     "depends_on": "cache.depends_on",
     "frame_hits": "cache.frame_hits",
     "real_model": "cache.real_model",
+    "wrapped_model": "cache.wrapped_model",
     "repository": "serving.repository",
     "http": "serving.http",
     "rpc": "training.rpc",

@@ -1,7 +1,7 @@
 """The snippets in the docs run and print what they claim, and the links are not broken.
 
 support/manual.py says which snippets run, and how. Snippets that need a GPU run in cuda/driver/,
-and those that need another framework run in frameworks/.
+those that need sentence-transformers in cache/wrap/, and those for other frameworks in frameworks/.
 """
 
 import contextlib

@@ -34,8 +34,11 @@ from servecore.cache.size import parse_size
 from servecore.cache.stats import RemoteStats, Stats, stats_from
 from servecore.cache.tiers.redis.settings import Redis, fleet_id
 from servecore.cache.tiers.sealing import check_secret, hash_secret
+from servecore.cache.wrap.cached_model import WrapOptions
+from servecore.cache.wrap.proxy import wrap
 
 Result = TypeVar("Result")
+Wrapped = TypeVar("Wrapped")
 
 
 def new_secret() -> bytes:
@@ -213,6 +216,30 @@ class Cache(_core.CacheBase):
     def remote_stats(self) -> RemoteStats | None:
         """Return this process's counters for the remote tier, or None if there is no such tier."""
         return None if self._remote is None else self._remote.stats()
+
+    def wrap(
+        self,
+        wrapped: Wrapped,
+        /,
+        *,
+        model: str | None = None,
+        version: str | int | None = None,
+        ttl: float | None = None,
+        audit: float = 0.0,
+    ) -> Wrapped:
+        """Return an object that stands in for a model, and caches each row of its answers.
+
+        It takes a SentenceTransformer, a CrossEncoder, a scikit-learn-style estimator, a
+        transformers pipeline or LangChain Embeddings. The model's contents are in every key, so a
+        refit never gets the old answers. Calls that sample, or whose rows depend on each other, go
+        straight to the model.
+
+        `model` is the name for `stats` and `invalidate`: by default, the name of the model's class.
+        For a model whose contents cannot be read, `model` and `version` identify it instead.
+        """
+        options = WrapOptions(model=model, version=version, ttl=ttl, audit=audit)
+        proxy: Wrapped = wrap(self, wrapped, options)
+        return proxy
 
     @overload
     def memoize(self, function: Method[Params, Result], /) -> MemoizedMethod[Params, Result]: ...

@@ -32,7 +32,7 @@ _MODELS = ("sklearn.BaseEstimator", "transformers.Pipeline", "transformers.PushT
 # Attributes that hold an address, a path or a record of past calls, and never affect an answer.
 _SKIPPED = {
     "scipy": ("_has_canonical_format", "_has_sorted_indices"),
-    "sklearn": ("_stop_words_id",),
+    "sklearn": ("_stop_words_id", "_transformers_feature_names_out"),
     "transformers": ("name_or_path", "_name_or_path", "_commit_hash", "call_count"),
     "sentence_transformers": ("model_card_data", "_model_card_text", "_model_card_vars"),
     "typing": ("__orig_class__",),
@@ -105,6 +105,8 @@ def dispatch(walk: Walk, value: Any, mode: Mode) -> bytes:
     if (digest := _read_code(walk, value, mode)) is not None:
         return digest
     names = [f"{package_of(base.__module__)}.{base.__name__}" for base in cls.__mro__]
+    if "servecore.Proxy" in names:  # from `Cache.wrap`
+        return walk.read(value.__wrapped__, mode)
     class_digest = walk.read(cls, Mode.GLOBAL)
     if _is_stateless(cls, names):
         return class_digest

@@ -1,0 +1,1 @@
+"""`Cache.wrap`: a proxy for a model, and one adapter for each library. None imports its library."""
