@@ -1,14 +1,16 @@
-// A byte-bounded LRU map from request digests to encoded responses. It is thread-safe, and several
+// A byte-bounded map from request digests to encoded responses. It is thread-safe, and several
 // processes can share one.
 //
-// The lock covers bookkeeping only. A put is reserve, fill, publish, and a get is find, read,
-// release. Filling, reading and comparing requests happen outside the lock, under a pin.
+// A get is find, read, release, and takes no lock: a hazard pointer keeps the entry in place. A put
+// is reserve, fill, publish. It takes the lock for the bookkeeping, and fills under a pin.
 //
 // A key carries the epoch of its scope. Once any name in the scope is invalidated, that key can
 // neither find nor store anything. So a slow miss cannot store the old model's answer after a swap.
 //
-// If a shared store's lock times out, a lookup is a counted miss and a put is rejected. The
+// If a shared store's lock times out, a put is rejected, a request to borrow gets a copy, and the
 // operations that remove entries throw LockTimeout.
+//
+// The members are defined in store.cc (lookups and counters), store_put.cc and store_removal.cc.
 #pragma once
 
 #include <cstdint>
@@ -16,10 +18,14 @@
 #include <span>
 #include <utility>
 
+#include "core/eviction/lru.h"
+#include "core/eviction/placement.h"
 #include "core/hash/digest.h"
 #include "core/memory/region.h"
 #include "core/shared/fork_handler.h"
 #include "core/shared/membership.h"
+#include "core/shared/process_locks.h"
+#include "core/shared/reader_pool.h"
 #include "core/shared/store_lock.h"
 #include "core/store/state.h"
 
@@ -67,12 +73,16 @@ struct ArenaBlock {
   std::size_t size;
 };
 
-// Keeps an entry's bytes in place, even once it is evicted. Must not outlive its store.
+// Keeps an entry's bytes in place, even once it is evicted, by a hazard pointer or by a record in
+// the pin table. Must not outlive its store. Unless it is lent, it should be released soon.
 class Pin {
  public:
   Pin() = default;
   Pin(Pin&& other) noexcept
-      : store_(std::exchange(other.store_, nullptr)), entry_(other.entry_), token_(other.token_) {}
+      : store_(std::exchange(other.store_, nullptr)),
+        entry_(other.entry_),
+        reader_(other.reader_),
+        token_(other.token_) {}
   Pin& operator=(Pin&& other) noexcept {
     Pin(std::move(other)).swap(*this);
     return *this;
@@ -89,17 +99,22 @@ class Pin {
   // thread.
   [[nodiscard]] bool lent() const { return token_.lent; }
 
+  // Only a hint. Requires: the pin is not empty.
+  [[nodiscard]] bool release_would_wait() const;
+
  private:
   friend class Store;
 
   void swap(Pin& other) noexcept {
     std::swap(store_, other.store_);
     std::swap(entry_, other.entry_);
+    std::swap(reader_, other.reader_);
     std::swap(token_, other.token_);
   }
 
   Store* store_ = nullptr;
   Entry* entry_ = nullptr;
+  ReaderPool::Handle* reader_ = nullptr;  // if it has one, only `entry` of the token is set
   PinToken token_;
 };
 
@@ -123,7 +138,8 @@ class Store {
 
   // Throws std::invalid_argument unless the sizes are from StoreState::kMinBytes to kMaxBytes. The
   // caller allocates the arena. The store only decides which entry has which part of it.
-  Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes = 0, Segment segment = {});
+  Store(std::size_t bytes, const Secret& secret, std::size_t arena_bytes = 0, Segment segment = {},
+        const PolicyType& policy = kLru);
 
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
   [[nodiscard]] const Region& region() const { return region_; }
@@ -140,58 +156,54 @@ class Store {
   // A random number that identifies the store. It is the same in every process that shares it.
   [[nodiscard]] std::uint64_t id() const { return state_.header().store_id; }
 
+  // Stamps and epochs take no lock.
   Stamp stamp(const Scope& scope);
 
-  // Rises with every invalidation. Takes no lock.
+  // Rises with every invalidation.
   [[nodiscard]] Epoch latest_epoch() const {
     return state_.header().latest_epoch.load(std::memory_order_acquire);
   }
 
-  // True if nothing at all was invalidated since the stamp was made. Takes no lock.
+  // True if nothing at all was invalidated since the stamp was made.
   [[nodiscard]] bool is_latest(const Stamp& stamp) const {
     return stamp.checked_at == latest_epoch();
   }
 
-  // True if no name in the stamp's scope was invalidated since the stamp was made. False on a lock
-  // timeout.
-  bool is_valid(const Stamp& stamp);
+  // True if no name in the stamp's scope was invalidated since the stamp was made.
+  [[nodiscard]] bool is_valid(const Stamp& stamp) const {
+    return is_latest(stamp) || state_.epoch_of(stamp.scope) == stamp.epoch;
+  }
 
+  // Start fetching a key's bucket and, once that has arrived, its entry.
   void prefetch(const Digest& digest) const { state_.index().prefetch(digest); }
+  void prefetch_entry(const Digest& digest) const { state_.index().prefetch_entry(digest); }
 
-  // Returns an empty pin on a miss.
+  // Whether an operation that needs the lock would probably have to wait for it.
+  [[nodiscard]] bool is_locked() const { return lock_.is_held(); }
+
+  // Returns an empty pin on a miss. It waits for the lock only to lend, or if every Reader is
+  // taken.
   Pin find(const Key& key, Lookup lookup);
 
-  // Looks up as many of `keys` as there are free pins for, taking the lock once. Returns how many
-  // it looked up, which is at least one. Requires: `keys` is not empty, and `pins` has as many
-  // pins, all empty.
-  std::size_t find(std::span<const Key> keys, std::span<Pin> pins, Lookup lookup);
-
-  // Returns a second, lent pin on the same entry, or an empty pin if no more can be lent.
+  // Returns a second, lent pin on the same entry, or an empty pin if it cannot be lent.
   Pin share(const Pin& pin);
 
   // The entry's block of the arena. Its size is zero if the entry has none.
   ArenaBlock arena_block_of(const Pin& pin);
-
-  // Releases many pins under one lock.
-  void release(std::span<Pin> pins);
 
   // For a hit that could not be decoded: removes the entry, and counts an error and a miss in place
   // of the hit.
   void retract(const Key& key, const Pin& pin, Lookup lookup);
 
   // Allocates an entry for the caller to fill, evicting others if necessary. A rejected reservation
-  // evicts nothing. Dropping the pin without publishing frees the entry.
+  // evicts nothing, unless other threads took the room that it was clearing. Dropping the pin
+  // without publishing frees the entry.
   Reservation reserve(const Key& key, std::size_t head_size, std::size_t body_size,
                       ReserveOptions options = {});
 
   // Makes a filled reservation visible to lookups. Returns whether the store now has a response for
   // the key.
   bool publish(const Key& key, Pin pin, Lifetime lifetime);
-
-  // Prepares a key for a deletion, which must find its entry despite lock timeouts. A key that was
-  // made during a timeout gets its scope's current epoch. A key that is still valid gets a fresh
-  // `checked_at`, so that is_valid() needs no lock for it.
-  Key for_removal(Key key);
 
   bool erase(const Key& key);
   std::size_t evict(std::size_t count);
@@ -200,9 +212,9 @@ class Store {
   // of them stale.
   void invalidate(std::optional<NameId> name);
 
-  // Removes stale entries a few at a time, so that other threads are not kept waiting. With
-  // `model`, visits only that model's entries.
-  void sweep(std::optional<NameId> model);
+  // Removes the entries that invalidate(name) made stale, a few at a time, so that other writers
+  // are not kept waiting. It visits no entry if the name has none.
+  void sweep(std::optional<NameId> name);
 
   // Recounts misses as hits, because the remote tier had the response.
   void count_as_hits(const Stamp& stamp, std::uint64_t misses, std::uint64_t cost_ns);
@@ -210,37 +222,50 @@ class Store {
   void count(const Stamp& stamp, std::uint64_t Counters::* counter, std::uint64_t amount);
 
   // The counters of one model, or with nullopt the totals. The total `used_bytes` includes entries
-  // that are evicted but still pinned.
+  // that are evicted but still in use.
   Counters stats(std::optional<NameId> model);
 
-  Membership& membership() { return membership_; }
+  [[nodiscard]] bool is_shared() const { return membership_.is_shared(); }
+  ProcessLocks& process_locks() { return process_locks_; }
 
   // For tests. state() requires the lock, or that nothing else is using the store.
   StoreLock& lock() { return lock_; }
+  Membership& membership() { return membership_; }
   ForkHandler& fork_handler() { return fork_handler_; }
   StoreState& state() { return state_; }
 
  private:
   friend class Pin;
 
-  // These require the lock.
-  [[nodiscard]] bool is_current(const Stamp& stamp) const;
+  static bool same_request(Entry& entry, const Key& key) {
+    return same_bytes(entry.request(), key.request);
+  }
+
+  Pin find_with(ReaderPool::Handle& handle, const Key& key, Lookup lookup);
+  Pin find_with_another_reader(const Key& key, Lookup lookup);
+  Pin find_with_lock(const Key& key, Lookup lookup);
+  void count_lookup(Reader* reader, const Stamp& stamp, const Entry* hit, Lookup lookup);
+  void try_drain(Reader& reader);
+  void try_expire(const Key& key);
+  void release(Pin& pin);
+
+  // These require the lock. Those that take its guard may release it, and may fail to retake it.
   Ref find_live(const Key& key);
   void attach(Pin& pin, Ref ref, bool lend);
-  void detach(Pin& pin);
-  void look_up(const Key& key, Pin& pin, Lookup lookup);
-  Ref allocate(std::size_t granules, std::size_t arena_granules);
-
-  void count_stalled_miss(const Key& key, Lookup lookup);
-  bool count_stalled_put(const Key& key);
-  void verify(const Key& key, Pin& pin, Lookup lookup);
-  void unlist(const Key& key, const Pin& pin);
-  void sweep_slot(std::uint16_t model_slot);
+  StoreState::Holes detach(Pin& pin);
+  bool reclaim();
+  bool allocate(LockGuard& lock, std::size_t granules, std::size_t arena_granules, Pin& pin);
+  bool wait_until_possible(LockGuard& lock, const Placement& placement);
+  Ref make_room(LockGuard& lock, Placement& placement, Pin& pin);
+  Ref yield_keeping(LockGuard& lock, const Placement& placement, Ref hole, Pin& pin);
+  bool sweep_slot(LockGuard& lock, std::uint16_t model_slot);
 
   std::size_t capacity_;  // the arena's size if there is one, and otherwise the region's
   Region region_;
   StoreState state_;
   Membership membership_;
+  ProcessLocks process_locks_;
+  ReaderPool readers_;
   StoreLock lock_;
   ForkHandler fork_handler_;
   std::uint32_t reservations_ = 0;  // guarded by the lock
@@ -248,8 +273,15 @@ class Store {
   alignas(kGranule) Secret secret_;
 };
 
+inline bool Pin::release_would_wait() const { return reader_ == nullptr && store_->is_locked(); }
+
 inline Pin::~Pin() {
-  if (store_ != nullptr) store_->release({this, 1});
+  if (store_ == nullptr) return;
+  if (reader_ != nullptr) {
+    reader_->give_back();
+  } else {
+    store_->release(*this);
+  }
 }
 
 }  // namespace servecore

@@ -26,17 +26,21 @@ class Request {
     words_ = {number, stamp.epoch};
     const Bytes bytes = std::as_bytes(std::span(words_));
     key = {.digest = store.digest(bytes), .request = bytes, .stamp = stamp};
+    if (share_a_bucket) key.digest.low = 0;
   }
   Request(const Request&) = delete;
 
+  // Puts every request in one bucket of the index, so that most entries are chained.
+  static inline bool share_a_bucket = false;
+
   static NameId model_of(std::uint64_t number) { return (1 + (number % 3)) * 0x3779B1U * 257; }
 
-  bool put(std::size_t size) {
+  bool put(std::size_t size, Store::Lifetime lifetime = {}) {
     Store::Reservation reservation = store_.reserve(key, 3, size);
     if (!reservation.pin) return reservation.held;
     std::ranges::fill(reservation.pin.head(), filler());
     std::ranges::fill(reservation.pin.body(), filler());
-    return store_.publish(key, std::move(reservation.pin), {});
+    return store_.publish(key, std::move(reservation.pin), lifetime);
   }
 
   Pin get(bool lend = false) {
@@ -97,6 +101,19 @@ inline std::set<Ref> check_heap(const Allocator& heap, const FreeLists& lists, B
   return used;
 }
 
+// Returns the entries of a list, and checks the links in both directions.
+template <Links Entry::* kLinks>
+std::set<Ref> check_list(const StoreState& state, const ListEnds& ends) {
+  std::set<Ref> found;
+  Ref older = kNone;
+  for (Ref ref = ends.oldest; ref != kNone; ref = (state.entry(ref).*kLinks).newer) {
+    CHECK(found.insert(ref).second &&
+          (state.entry(ref).*kLinks).older == std::exchange(older, ref));
+  }
+  CHECK(ends.newest == older);
+  return found;
+}
+
 // Checks the invariants at the top of core/store/state.h.
 inline void check_invariants(Store& store) {
   StoreState& state = store.state();
@@ -105,36 +122,52 @@ inline void check_invariants(Store& store) {
       check_heap(state.heap(), header.free_lists, store.region().base(), state.heap().begin(),
                  state.heap().end() - state.heap().begin());
   std::map<Ref, std::uint32_t> pins;
+  std::uint32_t records = 0;
   for (const PinTable::Record& record : state.pins().records()) {
-    if (record.entry != kNone) ++pins[record.entry];
+    if (record.entry == kNone) continue;
+    CHECK(used.contains(record.entry));
+    ++pins[record.entry];
+    ++records;
   }
-  CHECK(pins.size() == header.pinned_blocks);
+  const std::set<Ref> retired = check_list<&Entry::by_model>(state, header.retired);
+  CHECK(records == header.pins.used && pins.size() + retired.size() == header.held_blocks);
 
   std::set<Ref> listed;
-  std::uint64_t pinned_granules = 0;
+  std::set<Ref> with_ttl;
+  std::map<const NameCounts::Cell*, std::uint64_t> names;
+  std::uint64_t held_granules = 0;
   for (const Ref ref : used) {
     const Entry& entry = state.entry(ref);
-    CHECK(entry.pins == pins[ref] && (entry.listed || entry.pins > 0));
-    pinned_granules += entry.pins > 0 ? entry.tag.size : 0;
-    if (!entry.listed) continue;
+    CHECK(entry.pins == pins[ref] && (entry.is_listed() || entry.is_held()));
+    CHECK(retired.contains(ref) == (entry.state == Entry::State::kRetired));
+    held_granules += entry.is_held() ? entry.tag.size : 0;
+    if (!entry.is_listed()) continue;
     CHECK(state.index().find(entry.digest) == ref);
     listed.insert(ref);
+    if (entry.expires_ns != 0) with_ttl.insert(ref);
+    for (const NameId name : {entry.scope.model, entry.scope.version, entry.scope.function}) {
+      const NameCounts::Cell& cell = state.name_counts().of(name);
+      CHECK(cell.model_slot == entry.model_slot || cell.model_slot == NameCounts::kSeveralModels);
+      ++names[&cell];
+    }
   }
-  CHECK(pinned_granules == header.pinned_granules);
+  CHECK(held_granules == header.held_granules);
+  for (const auto& [cell, count] : names) CHECK(cell->names == count);
 
-  std::set<Ref> by_recency;
-  for (Ref ref = state.least_recent(); ref != kNone; ref = state.entry(ref).by_recency.newer) {
-    CHECK(by_recency.insert(ref).second);
+  std::set<Ref> by_expiry;
+  for (const ListEnds& ends : header.expiry.lists) {
+    by_expiry.merge(check_list<&Entry::by_expiry>(state, ends));
   }
   std::set<Ref> by_model;
   for (const ModelStatsTable::Slot& model : state.models().all()) {
-    Counters found{};
-    for (Ref ref = model.entries.oldest; ref != kNone; ref = state.entry(ref).by_model.newer) {
-      CHECK(by_model.insert(ref).second);
-      ++found.entries;
-      found.used_bytes += state.entry(ref).tag.size * kGranule;
-    }
-    CHECK(found.entries == model.counters.entries && found.used_bytes == model.counters.used_bytes);
+    std::set<Ref> entries = check_list<&Entry::by_model>(state, model.entries);
+    std::uint64_t bytes = 0;
+    for (const Ref ref : entries) bytes += state.entry(ref).tag.size * kGranule;
+    CHECK(entries.size() == model.counters.entries && bytes == model.counters.used_bytes);
+    by_model.merge(entries);
   }
-  CHECK(by_recency == listed && by_model == listed);
+  std::vector<Ref> candidates(listed.size() + 1);
+  candidates.resize(state.policy().candidates(candidates));
+  CHECK(std::set(candidates.begin(), candidates.end()) == listed);
+  CHECK(by_expiry == with_ttl && by_model == listed);
 }

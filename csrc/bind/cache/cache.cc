@@ -140,15 +140,11 @@ PyObject* cache_delete(PyObject* self, PyObject* const* args, Py_ssize_t count,
     const auto [key] = parser.parse(args, count, keywords);
     const CacheCall call(state_of(self));
     Store& store = call.store();
-    const bool may_wait = store.membership().is_shared();
-    Key removed = key_from(key, call.cache().store_id).key;
-    if (may_wait) removed = without_gil([&] { return store.for_removal(removed); });
+    const Key& removed = key_from(key, call.cache().store_id).key;
     // Delete the remote copy first, or a concurrent lookup could fetch it back into the store.
     const py::object remote = call.cache().remote;
-    const bool was_remote =
-        remote && remote.attr("delete")(new_key(removed, call.cache().store_id)).cast<bool>();
-    const auto erase = [&] { return store.erase(removed); };
-    const bool was_here = may_wait ? without_gil(erase) : erase();
+    const bool was_remote = remote && remote.attr("delete")(py::handle(key)).cast<bool>();
+    const bool was_here = without_gil_if(store.is_locked(), [&] { return store.erase(removed); });
     return py::bool_(was_here || was_remote);
   });
 }

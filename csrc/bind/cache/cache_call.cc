@@ -38,7 +38,9 @@ py::object CacheCall::get(const Key& key, Store::Lookup lookup) {
 }
 
 [[gnu::always_inline]] inline py::object CacheCall::fetch(const Key& key, Store::Lookup lookup) {
-  Pin own_pin = without_gil_if_large(key.request.size(), [&] { return store_->find(key, lookup); });
+  const bool is_slow =
+      key.request.size() >= kReleaseGilBytes || (lookup.lend && store_->is_locked());
+  Pin own_pin = without_gil_if(is_slow, [&] { return store_->find(key, lookup); });
   if (!own_pin) return {};
   const py::object lease = own_pin.lent() ? new_lease(std::move(own_pin), owner_) : py::object();
   const Pin& pin = lease ? pin_of(lease) : own_pin;
@@ -65,7 +67,8 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
   const auto& [key, response] = insertion;
   const std::size_t head_size = response->head_size();
   const std::size_t body_size = response->body_size(false);
-  return without_gil_if_large(key.request.size() + head_size + body_size, [&] {
+  const bool is_large = key.request.size() + head_size + body_size >= kReleaseGilBytes;
+  return without_gil_if(is_large || store_->is_locked(), [&] {
     Store::Reservation reservation = store_->reserve(insertion.key, head_size, body_size);
     if (!reservation.pin) return reservation.held;
     insertion.response->write(reservation.pin.head().data(), reservation.pin.body().data());

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "bind/python/gil.h"
+
 namespace servecore::bind {
 namespace {
 
@@ -9,7 +11,7 @@ PyTypeObject* lease_type = nullptr;
 
 void dealloc_lease(PyObject* self) {
   auto* lease = reinterpret_cast<Lease*>(self);
-  lease->pin.~Pin();
+  without_gil_if(lease->pin.release_would_wait(), [&] { lease->pin.~Pin(); });
   Py_DECREF(lease->store_owner);
   free_instance(self);
 }

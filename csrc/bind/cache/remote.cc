@@ -40,15 +40,17 @@ void insert_encoded(cuda::DeviceStore& store, py::handle given, const py::buffer
   const Key& key = key_in(store, given);
   const HeldBuffer held(flat);
   const Encoded encoded = Encoded::from_flat(held.bytes());
-  const bool has_room = without_gil_if_large(held.bytes().size(), [&] {
-    store.count_as_hits(key.stamp, misses, cost_ns);
-    Store::Reservation reservation = store.reserve(key, encoded.head.size(), encoded.body.size());
-    if (!reservation.pin) return reservation.held;
-    copy_bytes(encoded.head, reservation.pin.head().data());
-    copy_bytes(encoded.body, reservation.pin.body().data());
-    store.publish(key, std::move(reservation.pin), {.ttl_ns = ttl_ns, .cost_ns = cost_ns});
-    return true;
-  });
+  const bool has_room =
+      without_gil_if(held.bytes().size() >= kReleaseGilBytes || store.is_locked(), [&] {
+        store.count_as_hits(key.stamp, misses, cost_ns);
+        Store::Reservation reservation =
+            store.reserve(key, encoded.head.size(), encoded.body.size());
+        if (!reservation.pin) return reservation.held;
+        copy_bytes(encoded.head, reservation.pin.head().data());
+        copy_bytes(encoded.body, reservation.pin.body().data());
+        store.publish(key, std::move(reservation.pin), {.ttl_ns = ttl_ns, .cost_ns = cost_ns});
+        return true;
+      });
   if (!has_room) log_if_too_large(store, key, encoded.head.size(), encoded.body.size());
 }
 

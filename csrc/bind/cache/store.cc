@@ -47,8 +47,8 @@ std::size_t evict(cuda::DeviceStore& store, std::size_t count) {
 py::dict counters(cuda::DeviceStore& store, py::handle model) {
   using namespace py::literals;
   if (store.has_readers()) without_gil([&] { store.reap(); });
-  const Counters counted =
-      store.stats(model.is_none() ? std::nullopt : std::optional(model_id(store, model)));
+  const auto name = model.is_none() ? std::nullopt : std::optional(model_id(store, model));
+  const Counters counted = without_gil_if(store.is_locked(), [&] { return store.stats(name); });
   return py::dict("capacity"_a = store.capacity(), "used_bytes"_a = counted.used_bytes,
                   "entries"_a = counted.entries, "hits"_a = counted.hits,
                   "misses"_a = counted.misses, "inserts"_a = counted.inserts,
@@ -85,17 +85,17 @@ void init_store(py::module_& module) {
              without_gil([&] { store.invalidate(name); });
            })
       .def("sweep", [](cuda::DeviceStore& store,
-                       std::optional<NameId> model) { without_gil([&] { store.sweep(model); }); })
+                       std::optional<NameId> name) { without_gil([&] { store.sweep(name); }); })
       .def("latest_epoch", [](const cuda::DeviceStore& store) { return store.latest_epoch(); })
       .def("fileno", [](const cuda::DeviceStore& store) { return store.region().fd(); })
       .def("evict", &evict)
-      .def("claim",
-           [](cuda::DeviceStore& store, std::uint64_t id) { return store.membership().claim(id); })
+      .def("claim", [](cuda::DeviceStore& store,
+                       std::uint64_t id) { return store.process_locks().claim(id); })
       .def("unclaim",
-           [](cuda::DeviceStore& store, std::uint64_t id) { store.membership().unclaim(id); })
+           [](cuda::DeviceStore& store, std::uint64_t id) { store.process_locks().unclaim(id); })
       .def("is_claimed_elsewhere",
            [](cuda::DeviceStore& store, std::uint64_t id) {
-             return store.membership().is_claimed_elsewhere(id);
+             return store.process_locks().is_claimed_elsewhere(id);
            })
       .def("counters", &counters);
 }

@@ -1,4 +1,4 @@
-// Lets other threads run during long copies and hashes.
+// Lets other threads run during long copies and hashes, and while waiting for the store's lock.
 #pragma once
 
 #include <unistd.h>
@@ -60,12 +60,18 @@ template <class Work>
   return work();
 }
 
+// `work` must not touch Python objects.
+template <class Work>
+[[gnu::always_inline]] inline auto without_gil_if(bool is_slow, Work work) {
+  if (is_slow) [[unlikely]]
+    return without_gil(work);
+  return work();
+}
+
 // Runs `work`, which copies or hashes `bytes` bytes, and must not touch Python objects.
 template <class Work>
 [[gnu::always_inline]] inline auto without_gil_if_large(std::size_t bytes, Work work) {
-  if (bytes >= kReleaseGilBytes) [[unlikely]]
-    return without_gil(work);
-  return work();
+  return without_gil_if(bytes >= kReleaseGilBytes, work);
 }
 
 inline void copy(const StridedView& source, std::byte* out) {

@@ -17,8 +17,7 @@
 namespace servecore::bind {
 namespace {
 
-// Rows are looked up in groups of this many. A group takes the lock once and overlaps its
-// CPU cache misses, yet pins only a few entries at a time.
+// Rows are looked up in groups of this many, so that their misses in the CPU's cache overlap.
 constexpr std::size_t kGroupRows = 32;
 
 constexpr std::size_t kLongestInlineKinds = 128;
@@ -209,20 +208,14 @@ class RowBatch {
   // alias group.keys.
   void gather(Group& group, std::span<const Key> keys, Store::Lookup lookup, DeviceReads& reads) {
     Store& store = call_.store();
-    std::array<Pin, kGroupRows> pins;
     const std::size_t size = std::exchange(group.size, 0);
-    for (std::size_t begin = 0; begin < size;) {
-      const std::size_t count =
-          store.find(keys.subspan(begin, size - begin), std::span(pins).subspan(begin), lookup);
-      for (std::size_t i = begin; i < begin + count; ++i) {
-        const Pin& pin = pins[i];
-        if (pin && set_row_from_hit(group.rows[i], keys[i], pin, reads)) continue;
-        if (pin) store.retract(keys[i], pin, lookup);
-        group.keys[group.size] = group.keys[i];
-        group.rows[group.size++] = group.rows[i];
-      }
-      store.release(std::span(pins).subspan(begin, count));
-      begin += count;
+    for (const Key& key : keys.first(size)) store.prefetch_entry(key.digest);
+    for (std::size_t i = 0; i < size; ++i) {
+      const Pin pin = store.find(keys[i], lookup);
+      if (pin && set_row_from_hit(group.rows[i], keys[i], pin, reads)) continue;
+      if (pin) store.retract(keys[i], pin, lookup);
+      group.keys[group.size] = group.keys[i];
+      group.rows[group.size++] = group.rows[i];
     }
   }
 

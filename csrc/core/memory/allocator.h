@@ -8,7 +8,7 @@
 //  - A hole is on the list of its size class. A class's bit is set exactly if its list is not
 //    empty.
 //
-// Sizes are in granules. Nothing here locks.
+// Sizes are in granules. Nothing here locks or commits.
 #pragma once
 
 #include <array>
@@ -48,35 +48,29 @@ class Allocator {
   // `end` is one past the heap's last granule.
   Allocator(FreeLists& lists, Base base, Ref end) : lists_(&lists), base_(base), end_(end) {}
 
-  // format() and keep() rebuild a heap block by block from its start, beginning with empty lists.
-  // format() adds a hole. keep() adds an allocated block, whose tag must already hold its size.
-  void format(Ref block, std::uint32_t size, Ref previous = kNone) {
-    tag_of(block).size = size;
-    tag_of(block).before = previous;
-    link(block);
-  }
-  void keep(Ref block, Ref previous) {
-    tag_of(block).before = previous;
-    tag_of(block).previous_free = Tag::kInUse;
+  // Makes the whole heap one hole. Requires: the lists are empty.
+  void format(Ref begin) {
+    tag_of(begin).size = end_ - begin;
+    tag_of(begin).before = kNone;
+    link(begin);
   }
 
-  // Returns a block of exactly `size`, or kNone. To stay O(1), it examines only one hole of the
+  // Returns a hole of at least `size`, or kNone. To stay O(1), it examines only one hole of the
   // size's own class, so it may miss a hole that is less than 1/32 larger than `size`.
-  Ref allocate(std::uint32_t size) {
+  [[nodiscard]] Ref find_hole(std::uint32_t size) const {
     const auto [level, step] = class_of(size);
-    Ref hole = lists_->heads[level][step];
-    if (hole == kNone || tag_of(hole).size < size) hole = first_above(level, step);
-    return hole == kNone ? kNone : take(hole, size);
+    const Ref hole = lists_->heads[level][step];
+    return hole != kNone && size_of(hole) >= size ? hole : first_above(level, step);
   }
 
-  // Allocates the front of one particular hole. Requires: it is free and has at least `size`.
+  // Allocates the front of a hole. Requires: the hole has at least `size`.
   Ref take(Ref hole, std::uint32_t size) {
     unlink(hole);
-    if (const std::uint32_t spare = tag_of(hole).size - size; spare > 0) {
+    if (const std::uint32_t spare = size_of(hole) - size; spare > 0) {
       const Ref rest = hole + size;
-      tag_of(hole).size = size;
-      tag_of(rest).size = spare;
-      tag_of(rest).before = hole;
+      base_.set(tag_of(hole).size, size);
+      base_.set(tag_of(rest).size, spare);
+      base_.set(tag_of(rest).before, hole);
       update_next_tag(rest);
       link(rest);
     }
@@ -146,37 +140,41 @@ class Allocator {
     Tag& tag = tag_of(block);
     const auto [level, step] = class_of(tag.size);
     Ref& head = lists_->heads[level][step];
-    tag.previous_free = kNone;
-    tag.next_free = head;
-    if (head != kNone) tag_of(head).previous_free = block;
-    head = block;
-    lists_->step_bits[level] |= 1U << step;
-    lists_->level_bits |= 1U << level;
-    lists_->free_granules += tag.size;
+    base_.set(tag.previous_free, kNone);
+    base_.set(tag.next_free, head);
+    if (head != kNone) {
+      base_.set(tag_of(head).previous_free, block);
+    } else {
+      base_.set(lists_->step_bits[level], lists_->step_bits[level] | (1U << step));
+      base_.set(lists_->level_bits, lists_->level_bits | (1U << level));
+    }
+    base_.set(head, block);
+    base_.add(lists_->free_granules, tag.size);
   }
 
   void unlink(Ref block) {
     Tag& tag = tag_of(block);
-    if (tag.next_free != kNone) tag_of(tag.next_free).previous_free = tag.previous_free;
+    if (tag.next_free != kNone) base_.set(tag_of(tag.next_free).previous_free, tag.previous_free);
     if (tag.previous_free != kNone) {
-      tag_of(tag.previous_free).next_free = tag.next_free;
+      base_.set(tag_of(tag.previous_free).next_free, tag.next_free);
     } else {
       const auto [level, step] = class_of(tag.size);
-      lists_->heads[level][step] = tag.next_free;
-      if (tag.next_free == kNone) lists_->step_bits[level] &= ~(1U << step);
-      if (lists_->step_bits[level] == 0) lists_->level_bits &= ~(1U << level);
+      std::uint32_t& steps = lists_->step_bits[level];
+      base_.set(lists_->heads[level][step], tag.next_free);
+      if (tag.next_free == kNone) base_.set(steps, steps & ~(1U << step));
+      if (steps == 0) base_.set(lists_->level_bits, lists_->level_bits & ~(1U << level));
     }
-    tag.previous_free = Tag::kInUse;
-    lists_->free_granules -= tag.size;
+    base_.set(tag.previous_free, Tag::kInUse);
+    base_.add(lists_->free_granules, -std::int64_t{tag.size});
   }
 
   void absorb(Ref block, Ref next) {
-    tag_of(block).size += tag_of(next).size;
+    base_.add(tag_of(block).size, size_of(next));
     update_next_tag(block);
   }
 
   void update_next_tag(Ref block) {
-    if (const Ref next = after(block); next != kNone) tag_of(next).before = block;
+    if (const Ref next = after(block); next != kNone) base_.set(tag_of(next).before, block);
   }
 
   FreeLists* lists_;

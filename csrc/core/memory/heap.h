@@ -6,9 +6,6 @@
 // block holds an ArenaTag, which names the entry that owns the block.
 #pragma once
 
-#include <span>
-#include <utility>
-
 #include "core/memory/allocator.h"
 #include "core/memory/region.h"
 
@@ -24,29 +21,13 @@ struct ArenaTag {
 class Heap : public Allocator {
  public:
   Heap(FreeLists& lists, Base base, Ref begin, Ref end)
-      : Allocator(lists, base, end), lists_(&lists), begin_(begin) {}
-
-  // Frees everything except the `kept` blocks, which must be distinct and in address order. It
-  // reads only their sizes and never writes them, so it can be run again if the process dies
-  // halfway.
-  void reset(std::span<const Ref> kept = {}) {
-    *lists_ = {};
-    Ref previous = kNone;
-    Ref next = begin_;
-    for (const Ref block : kept) {
-      if (next < block) format(next, block - next, std::exchange(previous, next));
-      keep(block, std::exchange(previous, block));
-      next = block + size_of(block);
-    }
-    if (next < end()) format(next, end() - next, previous);
-  }
+      : Allocator(lists, base, end), begin_(begin) {}
 
   // These need no lock.
   [[nodiscard]] Ref begin() const { return begin_; }
   [[nodiscard]] std::uint32_t granules() const { return end() - begin_; }
 
  private:
-  FreeLists* lists_;
   Ref begin_;
 };
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/base/bytes.h"
+#include "core/memory/journal.h"
 
 namespace servecore {
 
@@ -19,18 +20,36 @@ inline constexpr Ref kNone = 0;
 constexpr std::size_t granules_for(std::size_t bytes) { return (bytes + kGranule - 1) / kGranule; }
 constexpr std::size_t align_up(std::size_t bytes) { return granules_for(bytes) * kGranule; }
 
-// The region's address in this process, which turns a Ref into a reference.
+// The region as this process sees it. It turns a Ref into a reference, and makes every write to the
+// bookkeeping, so that a shared store's journal can undo it.
 class Base {
  public:
-  explicit Base(std::byte* address) : address_(address) {}
+  explicit Base(std::byte* address, Journal* journal = nullptr)
+      : address_(address), journal_(journal) {}
 
   template <class T>
   [[nodiscard]] T& at(Ref ref) const {
     return *reinterpret_cast<T*>(address_ + (std::size_t{ref} * kGranule));
   }
 
+  // These require the store's lock. set() and add() are part of the current transaction.
+  template <class T>
+  void set(T& field, std::type_identity_t<T> value,
+           std::memory_order order = std::memory_order_relaxed) const {
+    if (journal_ != nullptr) journal_->log(field);
+    store(field, value, order);
+  }
+  template <class T>
+  void add(T& field, std::int64_t amount) const {
+    set(field, static_cast<T>(field + amount));
+  }
+  void commit() const {
+    if (journal_ != nullptr) journal_->commit();
+  }
+
  private:
   std::byte* address_;
+  Journal* journal_;  // null in a private store, which dies with its process
 };
 
 // Zero-filled memory whose pages become resident as they are first written.

@@ -32,8 +32,9 @@ void run_after_fork() {
 
 }  // namespace
 
-ForkHandler::ForkHandler(StoreLock& lock, Membership& membership)
-    : lock_(&lock), membership_(&membership) {
+ForkHandler::ForkHandler(StoreLock& lock, Membership& membership, ReaderPool& readers,
+                         ProcessLocks& locks)
+    : lock_(&lock), membership_(&membership), readers_(&readers), locks_(&locks) {
   Registry& all = registry();
   [[maybe_unused]] static const int installed =
       pthread_atfork(run_before_fork, run_after_fork<&ForkHandler::after_fork_in_parent>,
@@ -51,14 +52,23 @@ void ForkHandler::before_fork() {
   const bool locked = lock_->acquire(StoreLock::Wait::kShort);
   membership_->before_fork(locked);
   if (locked && membership_->is_shared()) lock_->release();
+  lock_->before_fork();
+  readers_->before_fork();
+  locks_->before_fork();
 }
 
 void ForkHandler::after_fork_in_parent() {
+  locks_->after_fork_in_parent();
+  readers_->after_fork_in_parent();
+  lock_->after_fork_in_parent();
   membership_->after_fork_in_parent();
   if (!membership_->is_shared()) lock_->release();
 }
 
 void ForkHandler::after_fork_in_child() {
+  locks_->after_fork_in_child();
+  readers_->after_fork_in_child();
+  lock_->after_fork_in_child();
   membership_->after_fork_in_child();
   if (!membership_->is_shared()) lock_->release();
 }

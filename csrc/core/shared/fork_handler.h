@@ -6,6 +6,8 @@
 #pragma once
 
 #include "core/shared/membership.h"
+#include "core/shared/process_locks.h"
+#include "core/shared/reader_pool.h"
 #include "core/shared/store_lock.h"
 
 namespace servecore {
@@ -13,7 +15,7 @@ namespace servecore {
 // Runs around every fork() of this process, for as long as it lives.
 class ForkHandler {
  public:
-  ForkHandler(StoreLock& lock, Membership& membership);
+  ForkHandler(StoreLock& lock, Membership& membership, ReaderPool& readers, ProcessLocks& locks);
   ~ForkHandler();
   ForkHandler(const ForkHandler&) = delete;
   ForkHandler& operator=(const ForkHandler&) = delete;
@@ -26,6 +28,8 @@ class ForkHandler {
  private:
   StoreLock* lock_;
   Membership* membership_;
+  ReaderPool* readers_;
+  ProcessLocks* locks_;
 };
 
 }  // namespace servecore

@@ -9,11 +9,6 @@ namespace {
 
 constexpr std::uint64_t kReclaimIntervalNs = 10'000'000;
 
-// The byte of the segment's file that a claim locks. It comes after the process slots' bytes.
-std::int64_t claim_byte(std::uint64_t id) {
-  return ProcessSlot::kMaxCount + static_cast<std::int64_t>(id >> 2U);
-}
-
 }  // namespace
 
 // Requires: the store's lock and mutex_.
@@ -102,23 +97,6 @@ void Membership::retire() {
   }
 }
 
-const ByteLocks& Membership::claims() {
-  const std::scoped_lock lock(mutex_);
-  if (!claims_.is_open()) claims_ = ByteLocks(segment_fd_);
-  return claims_;
-}
-
-// If the file cannot be opened for claims, every process computes the answer itself.
-bool Membership::claim(std::uint64_t id) {
-  return !claims().is_open() || claims().try_lock(claim_byte(id));
-}
-
-void Membership::unclaim(std::uint64_t id) { claims().unlock(claim_byte(id)); }
-
-bool Membership::is_claimed_elsewhere(std::uint64_t id) {
-  return claims().is_open() && claims().is_locked_by_other(claim_byte(id));
-}
-
 // The child will inherit our views, and we may drop ours before it runs. So it is given a process
 // slot now, with its own pin for each view. Returns false if there are too few pins or no slot.
 // Requires: the store's lock and mutex_.
@@ -159,7 +137,6 @@ void Membership::after_fork_in_child() {
     mutex_.unlock();
     return;
   }
-  claims_ = {};
   first_generation_ = generation_ + 1;
   for (auto& [generation, retired] : retired_) retired.others = 0;
   std::erase_if(retired_, [](const auto& item) { return item.second.views == 0; });

@@ -1,4 +1,4 @@
-// This process's membership of a store: which pins and single-flight claims belong to it.
+// This process's membership of a store: which pins belong to it.
 //
 // In a private store, a pin is recorded under the thread that took it. In a shared store, it is
 // recorded under the process's ProcessSlot, so that other processes can release it if this one
@@ -37,7 +37,8 @@ struct PinToken {
 class Membership {
  public:
   // `segment_fd` is -1 for a private store. Otherwise it must stay open while this object lives.
-  Membership(StoreState& state, int segment_fd) : state_(&state), segment_fd_(segment_fd) {}
+  Membership(StoreState& state, int segment_fd)
+      : state_(&state), segment_fd_(segment_fd), needs_catch_up_(is_shared()) {}
 
   [[nodiscard]] bool is_shared() const { return segment_fd_ >= 0; }
 
@@ -46,10 +47,11 @@ class Membership {
     const PinTable::Holder holder = is_shared() ? holder_ : (lent ? 0 : this_thread());
     return {entry, state_->pin(entry, holder | (lent ? PinTable::kLent : 0)), generation_, lent};
   }
-  void unpin(const PinToken& token) {
-    if (token.generation != generation_) [[unlikely]]
-      return unpin_older(token);
-    state_->unpin(token.slot);
+  StoreState::Holes unpin(const PinToken& token) {
+    if (token.generation == generation_) [[likely]]
+      return state_->unpin(token.slot);
+    unpin_older(token);
+    return {};
   }
   bool can_lend() { return state_->pins().can_lend() || can_lend_after_reclaim(); }
   // Releases the pins of processes that have died. Returns whether there were any.
@@ -67,12 +69,6 @@ class Membership {
   // Takes a process slot if this process has none, then releases deferred and dead processes' pins.
   // Returns false if there is no slot to take. Requires: the lock of a shared store.
   bool catch_up();
-
-  // Single flight across processes. A claim tells the others that this process is computing `id`,
-  // and the kernel drops it if the process dies. These do not need the store's lock.
-  bool claim(std::uint64_t id);
-  void unclaim(std::uint64_t id);
-  bool is_claimed_elsewhere(std::uint64_t id);
 
   // For ForkHandler. A private store's lock must be held across all three.
   void before_fork(bool has_store_lock);
@@ -100,7 +96,6 @@ class Membership {
   void unpin_older(const PinToken& token);
   bool can_lend_after_reclaim();
   bool lend_to_child();
-  const ByteLocks& claims();
 
   StoreState* state_;
   int segment_fd_;
@@ -111,12 +106,11 @@ class Membership {
   std::uint32_t first_generation_ = 0;  // tokens of earlier generations came from an ancestor
   std::uint64_t next_reclaim_ns_ = 0;
 
-  std::atomic<bool> needs_catch_up_ = true;
+  std::atomic<bool> needs_catch_up_;
 
   // Guarded by mutex_, which is taken after the store's lock and is held across a fork.
   std::mutex mutex_;
   std::optional<ProcessSlot> slot_;
-  ByteLocks claims_;
   std::vector<PinToken> deferred_;
   InheritedPins inherited_;
   bool must_retire_ = false;

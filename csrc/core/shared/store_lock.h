@@ -1,19 +1,26 @@
-// The one lock that guards a store's bookkeeping.
+// The lock that writers take to change a store's bookkeeping. A copying hit never waits for it.
 //
-// A private store has a plain mutex, and taking it always succeeds. A shared store has a robust
-// mutex, which differs in two ways:
+// It is a futex word in the store's header:
+//
+//   | someone may be asleep (1 bit) | zero, kOwnerDied or the holder's owner number plus one |
+//
+// In a private store, taking it always succeeds. A shared store differs in two ways:
 //  - Taking it can time out, so that a process that is stopped while it holds the lock does not
 //    stop the others.
-//  - If its holder dies, the next thread to take it rebuilds the StoreState.
+//  - A process has its owner number from ProcessLocks. Whoever can lock that number's byte knows
+//    that the holder is dead, and sets the word to kOwnerDied. The next holder then recovers.
+//
+// A robust pthread mutex would name its holder by thread id, which two containers that share
+// /dev/shm can both have. tests/model/lock.pml checks this protocol.
 #pragma once
-
-#include <pthread.h>
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
 #include <stdexcept>
 
 #include "core/shared/membership.h"
+#include "core/shared/process_locks.h"
 #include "core/store/state.h"
 
 namespace servecore {
@@ -29,40 +36,73 @@ struct LockTimeout : std::runtime_error {
 class StoreLock {
  public:
   enum class Wait : std::uint8_t {
+    kNever,  // and the holder may not pin or unpin, since its Membership is not brought up to date
     kShort,  // 250 ms; after a timeout, no wait at all until this process next gets the lock
     kLong,   // 2 s
   };
 
-  StoreLock(StoreState& state, Membership& membership)
+  // `locks` is null for a private store.
+  StoreLock(StoreState& state, Membership& membership, ProcessLocks* locks)
       : state_(&state),
         membership_(&membership),
-        mutex_(&state.header().mutex),
-        is_shared_(membership.is_shared()) {}
+        locks_(locks),
+        word_(&state.header().lock),
+        owner_(locks == nullptr ? 1 : 0) {}
+
+  // Only a hint.
+  [[nodiscard]] bool is_held() const { return word_->load(std::memory_order_relaxed) != 0; }
 
   // Returns whether the lock is now held.
   bool acquire(Wait wait) {
-    if (is_shared_) return acquire_shared(wait);
-    pthread_mutex_lock(mutex_);
+    if (wait == Wait::kNever && is_held()) return false;
+    const std::uint32_t owner = owner_.load(std::memory_order_acquire);
+    std::uint32_t free = 0;
+    const bool at_once =
+        owner != 0 && word_->compare_exchange_strong(free, owner, std::memory_order_acquire);
+    if (!at_once && !acquire_slowly(wait)) return false;
+    return wait == Wait::kNever || !membership_->needs_catch_up() || catch_up();
+  }
+
+  // Returns whether another thread was waiting.
+  bool release() {
+    if ((word_->exchange(0, std::memory_order_release) & kSleepers) == 0) [[likely]]
+      return false;
+    wake_one();
     return true;
   }
-  void release() { pthread_mutex_unlock(mutex_); }
+
+  // Long enough for a waiting writer to wake, or for a reader to finish.
+  static void sleep_briefly();
+
+  void before_fork() { joining_.lock(); }
+  void after_fork_in_parent() { joining_.unlock(); }
+  void after_fork_in_child();
 
  private:
-  bool acquire_shared(Wait wait);
-  int wait_for_mutex(Wait wait);
+  static constexpr std::uint32_t kSleepers = 1U << 31U;
+  static constexpr std::uint32_t kOwnerDied = kSleepers - 1;
+
+  bool join();
+  bool acquire_slowly(Wait wait);
+  bool take(std::uint32_t seen, std::uint32_t sleepers);
+  bool mark_if_held_by(std::uint32_t dead_owner);
+  bool catch_up();
+  void wake_one() const;
 
   StoreState* state_;
   Membership* membership_;
-  pthread_mutex_t* mutex_;
-  bool is_shared_;
+  ProcessLocks* locks_;
+  std::atomic<std::uint32_t>* word_;
+  std::atomic<std::uint32_t> owner_;  // what this process writes to the word; zero until it joins
   std::atomic<bool> timed_out_ = false;
+  std::mutex joining_;
 };
 
 // Holds the lock for a scope. Converts to false if the lock could not be taken.
 class LockGuard {
  public:
   explicit LockGuard(StoreLock& lock, StoreLock::Wait wait = StoreLock::Wait::kShort)
-      : lock_(&lock), held_(lock.acquire(wait)) {}
+      : lock_(&lock), wait_(wait), held_(lock.acquire(wait)) {}
   ~LockGuard() { unlock(); }
   LockGuard(const LockGuard&) = delete;
   LockGuard& operator=(const LockGuard&) = delete;
@@ -73,10 +113,18 @@ class LockGuard {
     if (held_) lock_->release();
     held_ = false;
   }
-  [[nodiscard]] bool lock() { return held_ = lock_->acquire(StoreLock::Wait::kShort); }
+  [[nodiscard]] bool lock() { return held_ = lock_->acquire(wait_); }
+
+  // Gives waiting writers a turn. With `sleep`, it sleeps even if none is waiting. Returns whether
+  // the lock is held again. Requires: the lock is held.
+  [[nodiscard]] bool yield(bool sleep = false) {
+    if (lock_->release() || sleep) StoreLock::sleep_briefly();
+    return lock();
+  }
 
  private:
   StoreLock* lock_;
+  StoreLock::Wait wait_;
   bool held_;
 };
 

@@ -1,4 +1,4 @@
-// A doubly linked list of entries, from newest to oldest. Nothing here locks.
+// A doubly linked list of entries, from newest to oldest. Nothing here locks or commits.
 #pragma once
 
 #include "core/store/entry.h"
@@ -18,15 +18,16 @@ class EntryList {
   [[nodiscard]] Ref oldest() const { return ends_->oldest; }
 
   void push(Ref entry) {
-    links(entry) = {.newer = kNone, .older = ends_->newest};
-    (ends_->newest == kNone ? ends_->oldest : links(ends_->newest).newer) = entry;
-    ends_->newest = entry;
+    base_.set(links(entry).newer, kNone);
+    base_.set(links(entry).older, ends_->newest);
+    base_.set(ends_->newest == kNone ? ends_->oldest : links(ends_->newest).newer, entry);
+    base_.set(ends_->newest, entry);
   }
 
   void remove(Ref entry) {
     const auto [newer, older] = links(entry);
-    (newer == kNone ? ends_->newest : links(newer).older) = older;
-    (older == kNone ? ends_->oldest : links(older).newer) = newer;
+    base_.set(newer == kNone ? ends_->newest : links(newer).older, older);
+    base_.set(older == kNone ? ends_->oldest : links(older).newer, newer);
   }
 
   void renew(Ref entry) {
@@ -42,7 +43,6 @@ class EntryList {
   ListEnds* ends_;
 };
 
-using RecencyList = EntryList<&Entry::by_recency>;
 using ModelList = EntryList<&Entry::by_model>;
 
 }  // namespace servecore

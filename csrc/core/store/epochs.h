@@ -3,7 +3,10 @@
 //
 // Epochs come from one counter and are never reused, and a name's epoch never decreases. When a set
 // is full, it forgets its oldest name. Every name that is not in its set has the epoch of the name
-// that the set forgot last. That can invalidate too much, but never too little. Nothing here locks.
+// that the set forgot last. That can invalidate too much, but never too little.
+//
+// Reading takes no lock. advance() is not journaled, because an epoch that a reader may have seen
+// cannot be taken back. Instead, the table is valid after each one of its writes.
 #pragma once
 
 #include <algorithm>
@@ -41,29 +44,35 @@ class Epochs {
     return std::max({of(scope.model), of(scope.version), of(scope.function)});
   }
 
-  // Requires: `epoch` is later than any given before.
+  // Requires: the store's lock, and `epoch` is later than any given before.
   void advance(NameId name, Epoch epoch) {
     Set& set = set_of(name);
     std::size_t way = way_of(set, name);
     if (way == Set::kWays) {
       way = static_cast<std::size_t>(std::ranges::min_element(set.epochs) - set.epochs.begin());
-      set.forgotten = set.epochs[way];
-      set.names[way] = name;
+      store(set.forgotten, set.epochs[way]);
+      store(set.names[way], name);
     }
-    set.epochs[way] = epoch;
+    store(set.epochs[way], epoch);
   }
 
  private:
   [[nodiscard]] Set& set_of(NameId name) const { return sets_[reduce(name, sets_.size())]; }
 
   static std::size_t way_of(const Set& set, NameId name) {
-    return static_cast<std::size_t>(std::ranges::find(set.names, name) - set.names.begin());
+    std::size_t way = 0;
+    while (way < Set::kWays && load(set.names[way]) != name) ++way;
+    return way;
   }
 
   [[nodiscard]] Epoch of(NameId name) const {
     const Set& set = set_of(name);
-    const std::size_t way = way_of(set, name);
-    return way == Set::kWays ? set.forgotten : set.epochs[way];
+    while (true) {
+      const std::size_t way = way_of(set, name);
+      if (way == Set::kWays) return load(set.forgotten);
+      const Epoch epoch = load(set.epochs[way]);
+      if (load(set.names[way]) == name) return epoch;  // or else the way went to another name
+    }
   }
 
   std::span<Set> sets_;

@@ -1,7 +1,8 @@
 // A fixed-size table with each model's counters and the list of its entries. Models that do not fit
-// share kOverflowSlot. A slot is never freed. Nothing here locks.
+// share kOverflowSlot. A slot is never freed. Finding or adding a model takes no lock.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <optional>
@@ -13,25 +14,29 @@
 namespace servecore {
 
 struct Counters {
+  // Added to atomically, with or without the lock. Most of the first three is counted in Readers.
   std::uint64_t hits;
   std::uint64_t misses;
   std::uint64_t saved_ns;
   std::uint64_t lookup_ns;
   std::uint64_t insert_ns;
+  std::uint64_t rejected;
+  std::uint64_t errors;
+
+  // Changed under the lock, in the same transaction as what they count.
   std::uint64_t entries;
   std::uint64_t used_bytes;
   std::uint64_t inserts;
-  std::uint64_t rejected;
   std::uint64_t evictions;
   std::uint64_t expirations;
-  std::uint64_t errors;
 
+  // `other` may be changing meanwhile.
   Counters& operator+=(const Counters& other) {
     for (const auto field :
          {&Counters::hits, &Counters::misses, &Counters::saved_ns, &Counters::lookup_ns,
           &Counters::insert_ns, &Counters::entries, &Counters::used_bytes, &Counters::inserts,
           &Counters::rejected, &Counters::evictions, &Counters::expirations, &Counters::errors}) {
-      this->*field += other.*field;
+      this->*field += load(other.*field);
     }
     return *this;
   }
@@ -44,18 +49,7 @@ class ModelStatsTable {
   struct alignas(kGranule) Slot {
     Counters counters;
     ListEnds entries;
-    NameId name;
-    bool taken;
-    // Misses and rejected puts that were caused by a lock timeout, and so counted without the lock.
-    std::atomic<std::uint64_t> stalled_misses;
-    std::atomic<std::uint64_t> stalled_puts;
-
-    [[nodiscard]] Counters total() const {
-      Counters sum = counters;
-      sum.misses += stalled_misses;
-      sum.rejected += stalled_puts;
-      return sum;
-    }
+    std::atomic<std::uint64_t> owner;  // the model's NameId plus one, or zero if the slot is free
   };
 
   explicit ModelStatsTable(std::span<Slot> slots) : slots_(slots) {}
@@ -66,19 +60,22 @@ class ModelStatsTable {
   // The model's slot, or nullopt if it has not been seen.
   [[nodiscard]] std::optional<std::uint16_t> find(NameId name) const {
     const std::uint16_t slot = probe(name);
-    return slot == kOverflowSlot || slots_[slot].taken ? std::optional(slot) : std::nullopt;
+    const bool found = slot == kOverflowSlot || slots_[slot].owner == owner_for(name);
+    return found ? std::optional(slot) : std::nullopt;
   }
 
   std::uint16_t find_or_add(NameId name) {
-    const std::uint16_t slot = probe(name);
-    slots_[slot].name = name;
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // if killed here, it is not yet taken
-    slots_[slot].taken = true;
-    return slot;
+    while (true) {
+      if (const std::optional<std::uint16_t> slot = find(name)) return *slot;
+      std::uint64_t free = 0;
+      slots_[probe(name)].owner.compare_exchange_strong(free, owner_for(name));
+    }
   }
 
  private:
   static constexpr std::size_t kMaxProbes = 64;
+
+  static std::uint64_t owner_for(NameId name) { return std::uint64_t{name} + 1; }
 
   // The slot that has this name, or else the slot that the name would be given.
   [[nodiscard]] std::uint16_t probe(NameId name) const {
@@ -86,7 +83,8 @@ class ModelStatsTable {
     std::size_t slot = reduce(name, own_slots);
     for (std::size_t probes = 0; probes < kMaxProbes; ++probes) {
       slot = slot == own_slots ? 1 : slot + 1;
-      if (!slots_[slot].taken || slots_[slot].name == name) return static_cast<std::uint16_t>(slot);
+      const std::uint64_t owner = slots_[slot].owner;
+      if (owner == 0 || owner == owner_for(name)) return static_cast<std::uint16_t>(slot);
     }
     return kOverflowSlot;
   }

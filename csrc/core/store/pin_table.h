@@ -1,13 +1,11 @@
-// Records who holds each pin. A pin keeps an entry's memory from being reused while it is read or
-// filled. With these records, the pins of a dead process or a lost thread can be released, and
-// eviction can tell which blocks it cannot free. Nothing here locks.
+// Records who holds each pin. A pin keeps an entry's memory from being reused while it is filled,
+// or lent to a borrowed view. With these records, the pins of a dead process or a lost thread can
+// be released, and eviction can tell which blocks it cannot free. Nothing here locks or commits.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <span>
-#include <utility>
 
 #include "core/memory/region.h"
 
@@ -20,8 +18,6 @@ class PinTable {
   using Holder = std::uint64_t;
   static constexpr Holder kLent = 1;
 
-  // The holder is written last and cleared first. So wherever a process is killed, a record that
-  // has a holder names an allocated block, and that block's tag has its size.
   struct Record {
     Ref entry;  // kNone if the record is unused
     std::uint32_t next_unused;
@@ -35,12 +31,13 @@ class PinTable {
     std::uint32_t first_unused;
   };
 
-  PinTable(State& state, std::span<Record> records) : state_(&state), records_(records) {}
+  PinTable(Base base, State& state, std::span<Record> records)
+      : base_(base), state_(&state), records_(records) {}
 
   [[nodiscard]] bool full() const { return state_->used == records_.size(); }
 
   // Whether `count` more pins may be lent. Lent pins may never be released, so some records are
-  // reserved for the short-lived pins of gets and puts.
+  // reserved for the short-lived pins of puts.
   [[nodiscard]] bool can_lend(std::size_t count = 1) const {
     return state_->used + count + std::max<std::size_t>(64, records_.size() / 8) <= records_.size();
   }
@@ -48,41 +45,27 @@ class PinTable {
   // Requires: !full().
   std::uint32_t add(Ref entry, Holder holder) {
     std::uint32_t slot = state_->first_unused;
-    if (state_->used++ == state_->ever_used) {
-      slot = state_->ever_used++;
+    if (state_->used == state_->ever_used) {
+      slot = state_->ever_used;
+      base_.add(state_->ever_used, 1);
     } else {
-      state_->first_unused = records_[slot].next_unused;
+      base_.set(state_->first_unused, records_[slot].next_unused);
     }
-    records_[slot].entry = entry;
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    records_[slot].holder = holder;
+    base_.add(state_->used, 1);
+    base_.set(records_[slot].entry, entry);
+    base_.set(records_[slot].holder, holder);
     return slot;
   }
 
   // Returns the entry that the record pinned.
   Ref remove(std::uint32_t slot) {
     const Ref entry = records_[slot].entry;
-    records_[slot].holder = 0;
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    records_[slot].entry = kNone;
-    records_[slot].next_unused = state_->first_unused;
-    state_->first_unused = slot;
-    --state_->used;
+    base_.set(records_[slot].holder, 0);
+    base_.set(records_[slot].entry, kNone);
+    base_.set(records_[slot].next_unused, state_->first_unused);
+    base_.set(state_->first_unused, slot);
+    base_.add(state_->used, -1);
     return entry;
-  }
-
-  // Recomputes the count and the free list from the holders, after a process died while it was
-  // changing the table.
-  void rebuild() {
-    state_->used = 0;
-    for (std::uint32_t slot = state_->ever_used; slot-- > 0;) {
-      if (records_[slot].holder != 0) {
-        ++state_->used;
-      } else {
-        records_[slot].entry = kNone;
-        records_[slot].next_unused = std::exchange(state_->first_unused, slot);
-      }
-    }
   }
 
   // Indexed by slot; includes unused records.
@@ -91,6 +74,7 @@ class PinTable {
   }
 
  private:
+  Base base_;
   State* state_;
   std::span<Record> records_;
 };

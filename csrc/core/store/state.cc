@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <random>
 #include <span>
-#include <vector>
-
-#include "core/base/clock.h"
+#include <utility>
 
 namespace servecore {
 
 // Where each table lies in the region. The tables scale with the region, so that a small cache is
-// not all bookkeeping. Together they take under 5% of a cache of 1 MiB or more. The index has a way
-// for every 171 bytes, which is less than the smallest entry that holds a tensor.
+// not all bookkeeping. The index has a way for every 171 bytes, which is less than the smallest
+// entry.
 struct StoreState::Layout {
   template <class T>
   struct Table {
@@ -24,145 +22,221 @@ struct StoreState::Layout {
     [[nodiscard]] std::span<T> in(Base base) const { return {&base.at<T>(begin), count}; }
   };
 
-  Layout(std::size_t bytes, std::size_t arena_bytes)
-      : epochs{.begin = granules_for(sizeof(Header)),
-               .count = std::clamp<std::size_t>(bytes >> 17U, 4, 512)},
-        models{.begin = epochs.end(), .count = std::clamp<std::size_t>(bytes >> 14U, 16, 4096)},
-        pins{.begin = models.end(), .count = std::clamp<std::size_t>(bytes >> 12U, 128, 65536)},
-        index{.begin = pins.end(), .count = bytes >> 11U},
+  Layout(std::size_t bytes, std::size_t arena_bytes, const PolicyType& policy_type, bool shared)
+      : journal{.begin = granules_for(sizeof(Header)), .count = shared ? 1U : 0U},
+        epochs{.begin = journal.end(), .count = std::max<std::size_t>(bytes >> 17U, 4)},
+        name_counts{.begin = epochs.end(), .count = epochs.count},
+        models{.begin = name_counts.end(),
+               .count = std::clamp<std::size_t>(bytes >> 14U, 16, 4096)},
+        pins{.begin = models.end(), .count = std::clamp<std::size_t>(bytes >> 12U, 128, 65535)},
+        readers{.begin = pins.end(),
+                .count = std::clamp<std::size_t>(bytes >> (shared ? 15U : 17U), 2, 1024)},
+        policy{.begin = readers.end(), .count = policy_type.table_bytes(bytes)},
+        index{.begin = policy.end(), .count = bytes >> 11U},
         arena_lists{.begin = index.end(), .count = arena_bytes == 0 ? 0U : 1U},
         arena_end(arena_lists.end() + static_cast<Ref>(arena_bytes / kArenaGranule)),
         end(static_cast<Ref>(std::min<std::size_t>(bytes / kGranule, Tag::kInUse))) {}
 
+  Table<Journal> journal;
   Table<Epochs::Set> epochs;
+  Table<NameCounts::Cell> name_counts;
   Table<ModelStatsTable::Slot> models;
   Table<PinTable::Record> pins;
+  Table<Reader> readers;
+  Table<std::byte> policy;
   Table<Index::Bucket> index;
   Table<FreeLists> arena_lists;
   Ref arena_end;
   Ref end;
 };
 
-StoreState::StoreState(const Region& region, std::size_t arena_bytes, bool format)
-    : StoreState(region.base(), Layout(region.size(), arena_bytes)) {
+StoreState::StoreState(const Region& region, std::size_t arena_bytes, const PolicyType& policy,
+                       bool format)
+    : StoreState(region, Layout(region.size(), arena_bytes, policy, region.fd() >= 0), policy) {
   if (!format) return;
   std::random_device random;
   header_->store_id = std::uniform_int_distribution<std::uint64_t>()(random);
-  pthread_mutexattr_t attributes;
-  pthread_mutexattr_init(&attributes);
-  if (region.fd() >= 0) {
-    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  heap_.format(heap_.begin());
+  if (arena_) arena_->format(arena_->begin());
+  base_.commit();
+}
+
+StoreState::StoreState(const Region& region, const Layout& layout, const PolicyType& policy)
+    : journal_(layout.journal.count == 0 ? nullptr : layout.journal.in(region.base()).data()),
+      base_(region.data(), journal_),
+      header_(&base_.at<Header>(0)),
+      epochs_(layout.epochs.in(base_)),
+      name_counts_(base_, layout.name_counts.in(base_)),
+      models_(layout.models.in(base_)),
+      pins_(base_, header_->pins, layout.pins.in(base_)),
+      readers_(header_->readers_used, layout.readers.in(base_)),
+      index_(base_, layout.index.in(base_)),
+      expiry_(base_, header_->expiry),
+      retired_(base_, header_->retired),
+      policy_(policy.attach(base_, index_, layout.policy.in(base_))),
+      heap_(header_->free_lists, base_, layout.arena_end, layout.end) {
+  for (FreeLists& lists : layout.arena_lists.in(base_)) {
+    arena_.emplace(lists, base_, layout.arena_lists.end(), layout.arena_end);
   }
-  pthread_mutex_init(&header_->mutex, &attributes);
-  pthread_mutexattr_destroy(&attributes);
-  heap_.reset();
-  if (arena_) arena_->reset();
-}
-
-StoreState::StoreState(Base base, const Layout& layout)
-    : base_(base),
-      header_(&base.at<Header>(0)),
-      epochs_(layout.epochs.in(base)),
-      models_(layout.models.in(base)),
-      pins_(header_->pins, layout.pins.in(base)),
-      index_(base, layout.index.in(base)),
-      recency_(base, header_->recency),
-      heap_(header_->free_lists, base, layout.arena_end, layout.end) {
-  for (FreeLists& lists : layout.arena_lists.in(base)) {
-    arena_.emplace(lists, base, layout.arena_lists.end(), layout.arena_end);
-  }
-}
-
-std::size_t StoreState::bytes_of(Ref ref) const {
-  if (!arena_) return heap_.size_of(ref) * kGranule;
-  const Ref block = entry(ref).arena_block;
-  return block == kNone ? 0 : arena_->size_of(block) * kArenaGranule;
-}
-
-[[gnu::noinline]] StoreState::Holes StoreState::release(Ref ref) {
-  const Ref block = entry(ref).arena_block;
-  return {.in_heap = heap_.release(ref),
-          .in_arena = block == kNone ? kNone : arena().release(block)};
 }
 
 [[gnu::noinline]] Epoch StoreState::epoch_of(const Scope& scope) const {
-  return std::max(header_->cleared_at, epochs_.of(scope));
+  return std::max(header_->cleared_at.load(), epochs_.of(scope));
 }
 
+// `latest_epoch` rises last. A reader that has seen the new value also sees the name's new epoch.
 void StoreState::advance_epoch(std::optional<NameId> name) {
-  header_->changing_epochs = true;
-  const Epoch epoch = ++header_->latest_epoch;
+  const Epoch epoch = ++header_->issued_epoch;
   if (name) {
     epochs_.advance(*name, epoch);
   } else {
     header_->cleared_at = epoch;
   }
-  header_->changing_epochs = false;
+  header_->latest_epoch = epoch;
 }
 
-void StoreState::rebuild() {
-  if (header_->changing_epochs) advance_epoch(std::nullopt);
-  index_.clear();
-  header_->recency = {};
-  for (ModelStatsTable::Slot& model : models_.all()) {
-    model.entries = {};
-    model.counters.entries = model.counters.used_bytes = 0;
-  }
+void StoreState::recover() {
+  journal_->roll_back();
+  header_->latest_epoch = header_->issued_epoch.load();
+}
 
-  pins_.rebuild();
-  std::vector<Ref> pinned;
-  for (const PinTable::Record& record : pins_.records()) {
-    if (record.holder != 0) pinned.push_back(record.entry);
+[[gnu::noinline]] void StoreState::drain(Reader& reader) {
+  reader.drain([&](std::span<const Ref> uses) { policy_->use(uses); });
+}
+
+void StoreState::drain_all() {
+  for (Reader& reader : readers_.active()) drain(reader);
+}
+
+Ref StoreState::allocate(Ref hole, std::uint32_t granules) {
+  Entry& allocated = entry(heap_.take(hole, granules));
+  allocated.pins = 0;
+  allocated.state = Entry::State::kUnlisted;
+  allocated.arena_block = kNone;
+  return hole;
+}
+
+void StoreState::allocate_in_arena(Ref ref, Ref hole, std::uint32_t granules) {
+  entry(ref).arena_block = arena().take(hole, granules);
+  owner_of(hole) = ref;
+}
+
+Ref StoreState::release_in_arena(Ref ref) {
+  const Ref block = std::exchange(entry(ref).arena_block, kNone);
+  return block == kNone ? kNone : arena().release(block);
+}
+
+std::uint32_t StoreState::pin(Ref ref, PinTable::Holder holder) {
+  if (entry(ref).pins == 0) count_held(ref, 1);
+  base_.add(entry(ref).pins, 1);
+  const std::uint32_t slot = pins_.add(ref, holder);
+  base_.commit();
+  return slot;
+}
+
+StoreState::Holes StoreState::unpin(std::uint32_t slot) {
+  const Ref ref = pins_.remove(slot);
+  base_.add(entry(ref).pins, -1);
+  Holes holes;
+  if (entry(ref).pins == 0) {
+    count_held(ref, -1);
+    if (!entry(ref).is_listed()) holes = free_or_retire(ref);
   }
-  for (const Ref ref : pinned) entry(ref).pins = 0;
-  for (const Ref ref : pinned) ++entry(ref).pins;
-  std::ranges::sort(pinned);
-  pinned.erase(std::ranges::unique(pinned).begin(), pinned.end());
-  heap_.reset(pinned);
-  for (const Ref ref : pinned) entry(ref).listed = false;
-  header_->pinned_blocks = static_cast<std::uint32_t>(pinned.size());
-  header_->pinned_granules = heap_.granules() - heap_.free_granules();
+  base_.commit();
+  return holes;
+}
+
+bool StoreState::free_retired() {
+  bool any = false;
+  for (Ref next = retired_.oldest(); next != kNone;) {
+    const Ref ref = std::exchange(next, entry(next).by_model.newer);
+    if (!readers_release(ref)) continue;
+    retired_.remove(ref);
+    count_held(ref, -1);
+    free(ref);
+    base_.commit();
+    any = true;
+  }
+  return any;
 }
 
 void StoreState::list(Ref ref) {
   Entry& added = entry(ref);
-  added.listed = true;
-  added.used_at = ++header_->tick;
-  index_.insert(ref);
-  recency_.push(ref);
-  entries_of(added.model_slot).push(ref);
   Counters& model = counters(added.model_slot);
-  ++model.entries;
-  model.used_bytes += bytes_of(ref);
+  const std::int64_t bytes = bytes_of(ref);
+  base_.set(added.state, Entry::State::kListed);
+  base_.add(model.inserts, 1);
+  base_.add(model.entries, 1);
+  base_.add(model.used_bytes, bytes);
+  entries_of(added.model_slot).push(ref);
+  name_counts_.add(added);
+  expiry_.add(ref);
+  policy_->add(ref, bytes);
+  index_.insert(ref);
+  base_.commit();
 }
 
-StoreState::Holes StoreState::drop(Ref ref) {
-  Entry& dropped = entry(ref);
-  dropped.listed = false;
-  index_.remove(ref);
-  recency_.remove(ref);
-  entries_of(dropped.model_slot).remove(ref);
-  Counters& model = counters(dropped.model_slot);
-  --model.entries;
-  model.used_bytes -= bytes_of(ref);
-  return dropped.pins == 0 ? release(ref) : Holes();
+StoreState::Holes StoreState::evict(Ref ref) {
+  Counters& model = counters(entry(ref).model_slot);
+  const bool expired = entry(ref).is_expired();
+  base_.add(expired ? model.expirations : model.evictions, 1);
+  return unlist(ref, !expired);
 }
 
-[[gnu::noinline]] StoreState::Holes StoreState::evict(Ref ref) {
-  const Entry& evicted = entry(ref);
-  Counters& model = counters(evicted.model_slot);
-  ++(evicted.expires_ns != 0 && evicted.expires_ns <= now_ns() ? model.expirations
-                                                               : model.evictions);
-  const Holes holes = drop(ref);
-  // The next entries to be evicted are unlikely to be in the CPU's cache. Prefetch what evicting
-  // them will touch.
-  if (const Ref next = least_recent(); next != kNone) {
-    index_.prefetch(entry(next).digest);
-    const auto* after_next = &base_.at<std::byte>(entry(next).by_recency.newer);
-    for (std::size_t line = 0; line < 4; ++line) __builtin_prefetch(after_next + (line * kGranule));
+void StoreState::sweep_one(std::uint16_t model_slot) {
+  ModelList entries = entries_of(model_slot);
+  const Ref ref = entries.oldest();
+  if (entry(ref).epoch == epoch_of(entry(ref).scope)) {
+    entries.renew(ref);
+    base_.commit();
+  } else {
+    drop(ref);
   }
+}
+
+[[gnu::noinline]] StoreState::Holes StoreState::unlist(Ref ref, bool evicted) {
+  Entry& dropped = entry(ref);
+  Counters& model = counters(dropped.model_slot);
+  index_.remove(ref);
+  base_.set(dropped.state, Entry::State::kUnlisted);
+  base_.add(model.entries, -1);
+  base_.add(model.used_bytes, -bytes_of(ref));
+  entries_of(dropped.model_slot).remove(ref);
+  name_counts_.remove(dropped);
+  expiry_.remove(ref);
+  policy_->remove(ref, evicted);
+  const Holes holes = dropped.pins == 0 ? free_or_retire(ref) : Holes();
+  base_.commit();
   return holes;
+}
+
+void StoreState::count_held(Ref ref, std::int64_t sign) {
+  base_.add(header_->held_blocks, sign);
+  base_.add(header_->held_granules, sign * heap_.size_of(ref));
+}
+
+bool StoreState::readers_release(Ref ref) {
+  return std::ranges::all_of(readers_.active(),
+                             [&](Reader& reader) { return reader.release(ref); });
+}
+
+StoreState::Holes StoreState::free_or_retire(Ref ref) {
+  if (readers_release(ref)) return free(ref);
+  base_.set(entry(ref).state, Entry::State::kRetired);
+  retired_.push(ref);
+  count_held(ref, 1);
+  return {};
+}
+
+[[gnu::noinline]] StoreState::Holes StoreState::free(Ref ref) {
+  const Ref in_arena = release_in_arena(ref);
+  return {.in_heap = heap_.release(ref), .in_arena = in_arena};
+}
+
+std::int64_t StoreState::bytes_of(Ref ref) const {
+  if (!arena_) return static_cast<std::int64_t>(heap_.size_of(ref) * kGranule);
+  const Ref block = entry(ref).arena_block;
+  return block == kNone ? 0 : static_cast<std::int64_t>(arena_->size_of(block) * kArenaGranule);
 }
 
 }  // namespace servecore

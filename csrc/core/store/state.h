@@ -1,31 +1,38 @@
-// The store's bookkeeping: which entries exist, where they are, and in what order they were used.
-// It divides the region as follows:
+// The store's bookkeeping: which entries exist, where they are, and who is using them. It divides
+// the region as follows:
 //
-//   | header | epochs | models | pins | index | arena's tags | heap of entries |
+//   | header | journal | epochs | name counts | models | pins | readers | policy | index |
+//   | arena's tags | heap of entries |
 //
-// Invariants:
-//  - Every allocated block is an Entry that is listed, pinned or both.
-//  - A listed entry is in the index, the recency list and its model's list, and is counted in its
-//    model's `entries` and `used_bytes`. No two listed entries have the same digest.
-//  - An entry's `pins` is the number of records for it in the pin table. A pinned entry's bytes are
-//    never reused.
+// Invariants, between transactions:
+//  - Every allocated block is an Entry that is listed, pinned or retired.
+//  - A listed entry is in the index, the policy, its model's list and, if it has a TTL, an expiry
+//    list. It is counted in its model's `entries` and `used_bytes`, and in the name counts. No two
+//    listed entries have the same digest.
+//  - An entry's `pins` is the number of records for it in the pin table.
+//  - An entry's bytes are not reused while it is pinned, or while a reader that found it in the
+//    index has it in a hazard pointer.
 //
-// Every member function requires the store's lock, unless it says otherwise.
+// Every member function requires the store's lock and commits its changes, unless it says
+// otherwise.
 #pragma once
-
-#include <pthread.h>
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "core/memory/heap.h"
 #include "core/memory/region.h"
 #include "core/store/entry_list.h"
 #include "core/store/epochs.h"
+#include "core/store/expiry.h"
 #include "core/store/index.h"
 #include "core/store/model_stats_table.h"
+#include "core/store/name_counts.h"
 #include "core/store/pin_table.h"
+#include "core/store/policy.h"
+#include "core/store/readers.h"
 
 namespace servecore {
 
@@ -36,38 +43,41 @@ class StoreState {
 
   // The version of everything in the region, including the codec's format. Raise it with any change
   // to those.
-  static constexpr int kLayoutVersion = 1;
+  static constexpr int kLayoutVersion = 2;
 
   struct Header {
-    pthread_mutex_t mutex;
-    std::uint64_t store_id;             // random, and never changes
-    std::atomic<Epoch> latest_epoch;    // written under the lock; may be read without it
-    Epoch cleared_at;                   // when every name was last invalidated at once
-    std::atomic<bool> changing_epochs;  // tells rebuild() that an invalidation was cut short
-    ListEnds recency;
-    std::uint32_t tick;  // counts uses of entries
-    std::uint32_t pinned_blocks;
-    std::uint32_t pinned_granules;
+    // Hits read this cache line, and it seldom changes.
+    std::uint64_t store_id;           // random, and never changes
+    std::atomic<Epoch> latest_epoch;  // of the last invalidation that finished
+    std::atomic<Epoch> issued_epoch;  // of the last one that began
+    std::atomic<Epoch> cleared_at;    // when every name was last invalidated at once
+    std::atomic<std::uint32_t> readers_used;
+
+    alignas(kGranule) std::atomic<std::uint32_t> lock;  // see StoreLock
+
+    alignas(kGranule) ListEnds retired;
+    std::uint32_t held_blocks;  // entries that are pinned or retired
+    std::uint32_t held_granules;
     PinTable::State pins;
+    ExpiryLists::State expiry;
     FreeLists free_lists;
   };
 
-  // With `format`, initialises a region that is all zeros. Without it, attaches to a region of the
-  // same size that is already initialised. An arena's tags take one byte of the region for every
-  // eight of the arena.
-  StoreState(const Region& region, std::size_t arena_bytes, bool format);
+  // With `format`, initialises a region that is all zeros. Without it, attaches to a region that
+  // was initialised with the same size and policy. An arena's tags take one byte of the region for
+  // every eight of the arena.
+  StoreState(const Region& region, std::size_t arena_bytes, const PolicyType& policy, bool format);
 
-  // Needs no lock.
+  // These need no lock, though what they return may.
   [[nodiscard]] bool has_arena() const { return arena_.has_value(); }
-
   [[nodiscard]] Header& header() const { return *header_; }
   [[nodiscard]] Entry& entry(Ref ref) const { return base_.at<Entry>(ref); }
   [[nodiscard]] Counters& counters(std::uint16_t slot) const { return models_[slot].counters; }
-  [[nodiscard]] ModelList entries_of(std::uint16_t slot) const {
-    return {base_, models_[slot].entries};
-  }
   [[nodiscard]] const Index& index() const { return index_; }
   [[nodiscard]] const PinTable& pins() const { return pins_; }
+  [[nodiscard]] const ReaderTable& readers() const { return readers_; }
+  [[nodiscard]] const NameCounts& name_counts() const { return name_counts_; }
+  [[nodiscard]] Policy& policy() const { return *policy_; }
   [[nodiscard]] std::size_t heap_bytes() const { return heap_.granules() * kGranule; }
   [[nodiscard]] std::size_t arena_bytes() const {
     return arena_ ? arena_->granules() * kArenaGranule : 0;
@@ -79,32 +89,39 @@ class StoreState {
   }
   ModelStatsTable& models() { return models_; }
 
+  // Needs no lock.
   [[nodiscard]] Epoch epoch_of(const Scope& scope) const;
 
-  [[nodiscard]] Ref least_recent() const { return recency_.oldest(); }
+  // Gives `name` a new epoch. With nullopt, gives every name one.
+  void advance_epoch(std::optional<NameId> name);
 
-  void touch(Ref ref) {
-    recency_.renew(ref);
-    entry(ref).used_at = ++header_->tick;
-  }
+  // Restores the invariants after a process died while it held the lock, even inside this function.
+  void recover();
 
-  // Returns the pin's slot. Requires: !pins().full().
-  std::uint32_t pin(Ref ref, PinTable::Holder holder) {
-    if (entry(ref).pins++ == 0) {
-      ++header_->pinned_blocks;
-      header_->pinned_granules += heap_.size_of(ref);
-    }
-    return pins_.add(ref, holder);
-  }
+  // Passes recorded uses on to the policy.
+  void drain(Reader& reader);
+  void drain_all();
+
+  // Makes the front of a hole an unlisted entry. Does not commit: pin() must follow.
+  Ref allocate(Ref hole, std::uint32_t granules);
+
+  // Gives the front of a hole in the arena to an entry that is being filled, or takes it back and
+  // returns the hole. An arena's store is private, and so has no journal.
+  void allocate_in_arena(Ref ref, Ref hole, std::uint32_t granules);
+  Ref release_in_arena(Ref ref);
+
+  // The holes that freeing an entry left in each heap. A hole is kNone if the entry is still pinned
+  // or being read, or had no block in that heap.
+  struct Holes {
+    Ref in_heap = kNone;
+    Ref in_arena = kNone;
+  };
+
+  // Returns the pin's slot. Requires: !pins().full(), and the entry is not retired.
+  std::uint32_t pin(Ref ref, PinTable::Holder holder);
 
   // Also frees the entry, if it is unlisted and this was its last pin.
-  void unpin(std::uint32_t slot) {
-    const Ref ref = pins_.remove(slot);
-    if (--entry(ref).pins > 0) return;
-    --header_->pinned_blocks;
-    header_->pinned_granules -= heap_.size_of(ref);
-    if (!entry(ref).listed) release(ref);
-  }
+  Holes unpin(std::uint32_t slot);
 
   // Releases the pins whose holders match. Returns whether there were any.
   template <class Matches>
@@ -119,47 +136,60 @@ class StoreState {
     return any;
   }
 
-  // Gives `name` a new epoch. With nullopt, gives every name one.
-  void advance_epoch(std::optional<NameId> name);
+  [[nodiscard]] bool has_retired() const { return retired_.oldest() != kNone; }
 
-  // Restores the invariants after a process died while it held the lock, even inside this function.
-  // Only the pin table is trusted, so every entry is dropped from the index. Pinned entries keep
-  // their memory. Requires: the store has no arena.
-  void rebuild();
+  // Frees the retired entries that readers are done with. Returns whether there were any.
+  bool free_retired();
 
-  // Adds an entry to the index and the lists, as the most recently used.
+  // Makes a filled entry visible, and counts an insert.
   void list(Ref ref);
 
-  // The holes that freeing an entry left in each heap. A hole is kNone if the entry is still
-  // pinned, or had no block in that heap.
-  struct Holes {
-    Ref in_heap = kNone;
-    Ref in_arena = kNone;
-  };
-
-  // Removes a listed entry from the index and the lists, and frees it unless it is pinned.
-  Holes drop(Ref ref);
+  // Unlists an entry, and frees it unless it is pinned or being read.
+  Holes drop(Ref ref) { return unlist(ref, false); }
 
   // As drop(), and counts an eviction, or an expiration if the entry's time had run out.
   Holes evict(Ref ref);
 
+  // An expired entry, or kNone. See ExpiryLists for which it may overlook.
+  Ref find_expired() { return expiry_.find_expired(); }
+
+  // Drops the oldest entry of a model's list if it is stale, and otherwise makes it the newest.
+  // So no cursor has to stay valid while a sweep releases the lock, and sweeps may overlap.
+  // Requires: the list is not empty.
+  void sweep_one(std::uint16_t model_slot);
+
  private:
   struct Layout;
-  StoreState(Base base, const Layout& layout);
+  StoreState(const Region& region, const Layout& layout, const PolicyType& policy);
 
-  Holes release(Ref ref);
+  [[nodiscard]] ModelList entries_of(std::uint16_t slot) const {
+    return {base_, models_[slot].entries};
+  }
+
+  Holes unlist(Ref ref, bool evicted);
+
+  // These do not commit.
+  void count_held(Ref ref, std::int64_t sign);
+  bool readers_release(Ref ref);
+  Holes free_or_retire(Ref ref);
+  Holes free(Ref ref);
 
   // What the entry counts towards `used_bytes`: its arena block in a store with an arena, and
   // otherwise its heap block.
-  [[nodiscard]] std::size_t bytes_of(Ref ref) const;
+  [[nodiscard]] std::int64_t bytes_of(Ref ref) const;
 
+  Journal* journal_;
   Base base_;
   Header* header_;
   Epochs epochs_;
+  NameCounts name_counts_;
   ModelStatsTable models_;
   PinTable pins_;
+  ReaderTable readers_;
   Index index_;
-  RecencyList recency_;
+  ExpiryLists expiry_;
+  ModelList retired_;
+  std::unique_ptr<Policy> policy_;
   Heap heap_;
   std::optional<Heap> arena_;
 };

@@ -131,14 +131,11 @@ class Cache(_core.CacheBase):
             )
         self._open(store, self._ttl, self._exact, tier)
 
-    def _invalidate(self, name: int | None, model: str | None) -> None:
-        """Invalidate one name (a model, version or function), or everything if `name` is None.
-
-        If `model` is given, only that model's entries are searched for the stale ones to remove.
-        """
+    def _invalidate(self, name: int | None) -> None:
+        """Invalidate one name (a model, version or function), or everything if `name` is None."""
         store = self._store
         (self._remote or store).invalidate(name)
-        store.sweep(None if model is None else store.name_id(model, None))
+        store.sweep(name)
 
     def _claims(self) -> Claims | None:
         """Return the claims for single flight between processes, or None for a private cache."""
@@ -196,11 +193,11 @@ class Cache(_core.CacheBase):
 
         A key that was made for them before this call can no longer find or store a response.
         """
-        self._invalidate(self._store.name_id(model, version), model)
+        self._invalidate(self._store.name_id(model, version))
 
     def clear(self) -> None:
         """Invalidate every model. The counters are not reset."""
-        self._invalidate(None, None)
+        self._invalidate(None)
 
     def flush(self, timeout: float = 30) -> bool:
         """Wait up to `timeout` seconds for the queued writes to the remote tier.

@@ -1,9 +1,11 @@
-"""A process that is stopped while it holds the lock costs the others misses, and no more."""
+"""A process that is stopped while it holds the lock costs the others their puts, but no hit."""
 
+import itertools
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from children import Fork, PipeSemaphore, in_fork, isolated
 from segments import SIZE, assert_no_capacity_lost, borrow, get, is_answer, overwrite, put
@@ -17,7 +19,7 @@ CALLS = 1000
 
 def stall(cache):
     """Return a process that is stopped inside the lock of a cache that holds "kept"."""
-    rng, started = random.Random(0), PipeSemaphore()
+    rng, started, probes = random.Random(0), PipeSemaphore(), itertools.count()
 
     def churn():
         keys = [cache.key(number, model="churn") for number in range(50)]
@@ -32,7 +34,7 @@ def stall(cache):
         holder.resume()
         time.sleep(rng.uniform(0, 0.001))
         holder.stop()
-        return get(cache, "kept") is None
+        return not put(cache, next(probes), None, model="probe", ttl=0.001)
 
     assert put(cache, "kept", "answer")
     holder = Fork(churn)
@@ -42,20 +44,33 @@ def stall(cache):
 
 
 @isolated
-def test_stalled_lock_costs_counted_misses_until_its_holder_resumes(name):
+def test_stalled_lock_costs_only_puts_until_its_holder_resumes(name):
     cache = sc.Cache(SIZE, shared=name)
+    rows = cache.memoize_rows("xs", model="m", version=1)(lambda xs: [-x for x in xs])
+    rows([1, 2])
     holder = stall(cache)
-    before = cache.stats()
+    before = cache.stats("m")
     for number in range(CALLS):
-        assert get(cache, "kept") is None
+        assert get(cache, "kept") == "answer"
+        assert rows([2, 1]) == [-2, -1]
         assert put(cache, number, "refused") is False
-    assert cache.stats().misses == before.misses + CALLS
-    assert cache.stats().hits == before.hits
+    after = cache.stats("m")
+    assert (after.hits, after.misses) == (before.hits + 3 * CALLS, before.misses)
+    assert after.rejected == before.rejected + CALLS
 
     holder.resume()
-    eventually(lambda: get(cache, "kept") == "answer")
-    assert cache.stats().misses >= before.misses + CALLS
     assert get(cache, 0) is None
+    eventually(lambda: put(cache, 0, "stored"))
+
+
+@isolated
+def test_borrowing_during_a_stall_gets_a_copy(name):
+    cache = sc.Cache(SIZE, shared=name)
+    view = borrow(cache, 2)
+    stall(cache)
+    found = get(cache, 2, copy=False)
+    assert is_answer(found, 2)
+    assert not np.shares_memory(found, view)
 
 
 @isolated
@@ -87,27 +102,24 @@ def test_removals_time_out_during_a_stall_and_do_not_seem_to_succeed(name):
 
 
 @isolated
-def test_key_made_during_a_stall_stores_nothing_but_still_deletes(name):
+def test_worker_that_starts_during_a_stall_hits_and_can_close(name):
+    def start():
+        with sc.Cache(SIZE, shared=name) as cache:
+            return get(cache, "kept")
+
     cache = sc.Cache(SIZE, shared=name)
     cache.invalidate("m")  # so that its epoch is not the first
-    holder = stall(cache)
-    newcomer = sc.Cache(SIZE, shared=name)
-    kept, other = (newcomer.key(request, model="m") for request in ("kept", "other"))
-    holder.resume()
-    eventually(lambda: get(cache, "kept") == "answer")
-    assert (newcomer.delete(other), newcomer.delete(kept)) == (False, True)
-    assert newcomer.put(other, "of an unknown epoch") is False
-    assert get(cache, "kept") is None
+    stall(cache)
+    assert in_fork(start) == "answer"
 
 
 @isolated
-def test_worker_can_start_and_close_during_a_stall(name):
-    def start():
-        with sc.Cache(SIZE, shared=name) as cache:
-            return get(cache, "kept", default="missed")
-
-    stall(sc.Cache(SIZE, shared=name))
-    assert in_fork(start) == "missed"
+def test_killing_the_holder_loses_no_other_entry(name):
+    cache = sc.Cache(SIZE, shared=name)
+    assert all(put(cache, number, -number) for number in range(100))
+    stall(cache).kill()
+    assert put(cache, "after", "the kill")
+    assert all(get(cache, number) == -number for number in range(100))
 
 
 @isolated

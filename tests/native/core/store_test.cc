@@ -3,6 +3,12 @@
 
 #include "fixtures.h"
 
+namespace {
+
+constexpr std::uint64_t kHourNs = 3600'000'000'000;
+
+}  // namespace
+
 TEST(equal_entries_leave_in_exact_lru_order) {
   Store store(256 * kKiB, test_secret());
   std::list<std::uint64_t> recency;
@@ -31,7 +37,8 @@ TEST(random_operations_keep_the_invariants_and_the_pinned_bytes) {
     const unsigned action = random() % 1000;
     if (action < 500) {
       const Counters before = store.stats({});
-      const bool held = request.put(random() % (64U << (random() % 14)));
+      const bool held =
+          request.put(random() % (64U << (random() % 14)), {.ttl_ns = random() % 3 * kHourNs});
       CHECK(held == static_cast<bool>(request.get()));
       const Counters after = store.stats({});
       CHECK(held || (after.entries == before.entries && after.used_bytes == before.used_bytes));
@@ -109,7 +116,7 @@ TEST(requests_that_share_a_digest_do_not_share_an_answer) {
   check_invariants(store);
 }
 
-TEST(views_cannot_use_up_the_pins_that_copies_need) {
+TEST(views_cannot_use_up_the_pins_that_puts_need) {
   Store store(64 * kKiB, test_secret());
   Request request(store, 1);
   CHECK(request.put(10));
@@ -117,10 +124,66 @@ TEST(views_cannot_use_up_the_pins_that_copies_need) {
   while (request.get(true).lent()) views.push_back(request.get(true));
   CHECK(views.size() == 64 && request.get() && Request(store, 2).put(10));
 
-  const std::vector<Key> keys(100, request.key);
-  std::vector<Pin> pins(keys.size());
-  CHECK(store.find(keys, pins, {}) == 64 && pins[63] && !pins[64]);
-  CHECK(!request.get() && !Request(store, 3).put(10));
-  store.release(pins);
+  // More lookups at once than there are readers are pinned under the lock.
+  std::vector<Pin> pins;
+  while (Pin pin = request.get()) pins.push_back(std::move(pin));
+  CHECK(pins.size() == 64 + store.state().readers().capacity() && !Request(store, 3).put(10));
+  pins.clear();
   check_invariants(store);
+}
+
+TEST(expired_entries_go_before_live_ones) {
+  Store store(1024 * kKiB, test_secret());
+  std::mt19937 random(7);
+  for (std::uint64_t number = 0; number < 100; ++number) {
+    CHECK(Request(store, number).put(kKiB, {.ttl_ns = number % 4 * kHourNs}));
+  }
+  for (std::uint64_t number = 100; number < 5000; ++number) {
+    CHECK(Request(store, number).put(random() % (16 * kKiB), {.ttl_ns = 1}));
+  }
+  CHECK(store.stats({}).evictions == 0 && store.stats({}).expirations > 4000);
+  for (std::uint64_t number = 0; number < 100; ++number) CHECK(Request(store, number).get());
+  check_invariants(store);
+}
+
+TEST(ttls_in_one_class_differ_by_less_than_half) {
+  std::uint64_t least = 2U << 20U;
+  for (std::uint64_t ttl = least; ttl < std::uint64_t{1} << 53U; ttl += ttl / 64) {
+    if (ExpiryLists::class_of(ttl) != ExpiryLists::class_of(least)) least = ttl;
+    CHECK(ttl < least + (least / 2));
+  }
+  CHECK(ExpiryLists::class_of(1) == 0 && ExpiryLists::class_of(UINT64_MAX) == 63);
+}
+
+TEST(a_put_that_takes_many_steps_evicts_only_its_range) {
+  for (const std::size_t arena_bytes : {0UL, 4096 * kKiB}) {
+    Store store(4096 * kKiB, test_secret(), arena_bytes);
+    const std::size_t in_arena = arena_bytes == 0 ? 0 : 1;
+    const auto put = [&](std::uint64_t number, std::size_t size) {
+      const Request request(store, number);
+      Pin pin = store.reserve(request.key, 0, size * (1 - in_arena), {size * in_arena}).pin;
+      return pin && store.publish(request.key, std::move(pin), {});
+    };
+    std::uint64_t number = 0;
+    while (store.stats({}).evictions == 0) CHECK(put(number++, 300));
+    const Pin view = store.find(Request(store, 1000).key, {.lend = true});
+    CHECK(view.lent() && put(number, 2048 * kKiB));
+    const std::uint64_t evicted = store.stats({}).evictions;
+    CHECK(evicted > 4 * kStepsPerLock && evicted < number * 6 / 10);
+    CHECK(store.state().header().held_blocks == 1);
+    if (arena_bytes == 0) check_invariants(store);
+  }
+}
+
+TEST(a_sweep_of_a_name_with_no_entries_visits_none) {
+  Store store(4096 * kKiB, test_secret());
+  for (std::uint64_t number = 0; number < 30; ++number) CHECK(Request(store, number).put(1));
+  const Request first(store, 0);
+  store.invalidate(first.key.stamp.scope.model);  // a sweep that visited these would remove them
+  constexpr NameId kUnused = 0xF0000000;
+  store.invalidate(kUnused);
+  store.sweep(kUnused);
+  CHECK(store.stats({}).entries == 30);
+  store.sweep(first.key.stamp.scope.model);
+  CHECK(store.stats({}).entries == 20);
 }

@@ -45,7 +45,7 @@ TEST(threads_never_see_a_torn_or_foreign_answer) {
   }
   threads.clear();
   check_invariants(store);
-  CHECK(store.stats({}).hits > 1000 && store.state().header().pinned_blocks == 0);
+  CHECK(store.stats({}).hits > 1000 && store.state().header().held_blocks == 0);
 }
 
 TEST(a_forked_child_keeps_views_and_drops_other_threads_pins) {
@@ -53,9 +53,14 @@ TEST(a_forked_child_keeps_views_and_drops_other_threads_pins) {
   Request request(store, 1);
   CHECK(request.put(1000));
   const Pin view = request.get(true);
+  CHECK(Request(store, 4).put(100 * kKiB));
   Store::Reservation orphan;
-  std::jthread([&] { orphan = store.reserve(Request(store, 2).key, 1, 200 * kKiB); }).join();
-  CHECK(orphan.pin && !Request(store, 3).put(200 * kKiB));
+  Pin reading;
+  std::jthread([&] {
+    reading = Request(store, 4).get();
+    orphan = store.reserve(Request(store, 2).key, 1, 100 * kKiB);
+  }).join();
+  CHECK(orphan.pin && reading && !Request(store, 3).put(200 * kKiB));
 
   const pid_t child = fork();
   if (child == 0) {

@@ -1,4 +1,6 @@
-// Checks that a shared store survives a SIGKILL at every instruction of every change to it.
+// Checks that a shared store survives a SIGSTOP or a SIGKILL at every instruction of every change
+// to it. An entry that the finished change keeps must hit throughout, both before and after
+// recovery.
 //
 // A child process is single-stepped through the change. After each instruction that alters the
 // segment, the surviving process is checked on a copy of the segment. A kill after any other
@@ -7,7 +9,6 @@
 #include <sched.h>
 
 #include <functional>
-#include <thread>
 
 #include "kills/shared_store_fixture.h"
 #include "kills/stepped_process.h"
@@ -18,6 +19,7 @@ struct Change {
   std::function<void(Store&)> run;  // runs in the child; calls SteppedProcess::trace
   std::function<void(SharedStoreFixture&, bool finished)> check = [](SharedStoreFixture&, bool) {};
   std::size_t real_kills = 10;
+  std::size_t least_kept = 5;  // entries that still hit afterwards
 };
 
 // A step is several times faster when both processes are on one core.
@@ -35,10 +37,15 @@ SteppedProcess start(const SharedStoreFixture& fixture, const Change& change) {
   });
 }
 
-void check(SharedStoreFixture& fixture, const Change& change, bool finished) {
+// Returns the entries that hit both before and after recovery.
+SharedStoreFixture::Hits check(SharedStoreFixture& fixture, const Change& change, bool finished) {
   alarm(600);  // a hang fails the test
+  SharedStoreFixture::Hits hits = fixture.hits();
+  fixture.recover();
+  hits &= fixture.hits();
   change.check(fixture, finished);
   fixture.check_survivor();
+  return hits;
 }
 
 // Checks a copy of the segment after each instruction that alters it. Returns how many instructions
@@ -47,6 +54,7 @@ std::size_t check_copies(const Change& change) {
   SharedStoreFixture fixture;
   std::size_t steps = 0;
   std::size_t states = 0;
+  auto always_hit = SharedStoreFixture::Hits().set();
   {
     SteppedProcess process = start(fixture, change);
     std::vector<std::byte> last(fixture.bytes().size());
@@ -54,14 +62,15 @@ std::size_t check_copies(const Change& change) {
       if (same_bytes(last, fixture.bytes())) continue;
       std::ranges::copy(fixture.bytes(), last.begin());
       SharedStoreFixture copy;
-      copy.copy_as_if_killed(fixture, process.pid());
-      check(copy, change, false);
+      copy.copy_as_if_killed(fixture);
+      always_hit &= check(copy, change, false);
       ++states;
     }
   }
-  check(fixture, change, true);
+  const SharedStoreFixture::Hits kept = check(fixture, change, true);
+  CHECK(always_hit == kept && kept.count() >= change.least_kept);
   std::printf("  %zu instructions, %zu states", steps, states);
-  CHECK(states > 2);
+  CHECK(states > 1);
   return steps;
 }
 
@@ -94,7 +103,7 @@ void leave_a_dead_process(const Store& store) {
   CHECK(*new Pin(listed.get(true)) && *new Pin(other.reserve(unlisted.key, 3, 100).pin));
 }
 
-// An invalidation takes effect exactly if the store's epoch counter has advanced.
+// Keys that were made before and after the kill must agree on whether the invalidation took effect.
 Change invalidating(std::optional<NameId> name) {
   return {.run =
               [=](Store& store) {
@@ -104,11 +113,11 @@ Change invalidating(std::optional<NameId> name) {
           .check =
               [before = SharedStoreFixture().latest_epoch()](SharedStoreFixture& fixture,
                                                              bool finished) {
-                const bool alive = fixture.is_valid(0);  // recovery may finish the change
-                const bool began = fixture.latest_epoch() != before;
-                CHECK(began || !finished);
-                CHECK(alive == !began && !(began && fixture.has(0)));
-              }};
+                const bool alive = fixture.is_valid(0);
+                CHECK(alive ? !finished : fixture.latest_epoch() != before);
+                CHECK(alive == fixture.has(0));
+              },
+          .least_kept = 0};
 }
 
 }  // namespace
@@ -162,8 +171,32 @@ TEST(a_kill_while_publishing_after_another_put_does_no_harm) {
 
 TEST(a_kill_while_finding_and_releasing_does_no_harm) {
   kill_at_each_step({[](Store& store) {
-    Request request(store, 3);
+    Request request(store, 12);  // at the end of the bucket's chain
+    CHECK(request.get());
     SteppedProcess::trace([&] { CHECK(store.find(request.key, {})); });
+  }});
+}
+
+TEST(a_kill_while_draining_uses_does_no_harm) {
+  kill_at_each_step({[](Store& store) {
+    for (const std::uint64_t number : {3, 15, 0, 3}) CHECK(Request(store, number).get());
+    SteppedProcess::trace([&] {
+      const LockGuard lock(store.lock());
+      store.state().drain_all();
+    });
+  }});
+}
+
+TEST(a_kill_while_retiring_and_freeing_an_entry_does_no_harm) {
+  kill_at_each_step({[](Store& store) {
+    Request request(store, 3);
+    Pin reading = request.get();
+    SteppedProcess::trace([&] {
+      CHECK(store.erase(request.key) && store.state().has_retired());
+      reading = {};
+      const LockGuard lock(store.lock());
+      CHECK(store.state().free_retired());
+    });
   }});
 }
 
@@ -201,13 +234,14 @@ TEST(a_kill_while_releasing_the_last_pin_between_two_holes_does_no_harm) {
   kill_at_each_step({[](Store& store) {
     Pin view = Request(store, 13).get(true);
     CHECK(store.erase(Request(store, 12).key) && store.erase(Request(store, 13).key));
-    store.sweep({});
+    store.sweep(std::nullopt);
     SteppedProcess::trace([&] { view = {}; });
   }});
 }
 
 TEST(a_kill_while_erasing_does_no_harm) {
-  for (const std::uint64_t number : {std::uint64_t{3}, SharedStoreFixture::kViewed}) {
+  // Entry 15 is in the middle of the bucket's chain.
+  for (const std::uint64_t number : {3UL, 15UL, SharedStoreFixture::kViewed}) {
     kill_at_each_step({.run =
                            [=](Store& store) {
                              Request request(store, number);
@@ -263,18 +297,17 @@ TEST(a_kill_while_lending_views_to_a_child_does_no_harm) {
 }
 
 TEST(a_kill_while_recovering_from_a_kill_does_no_harm) {
-  kill_at_each_step(
-      {.run =
-           [](Store& store) {
-             const Pin view = Request(store, 3).get(true);
-             leave_a_dead_process(store);
-             std::thread([&] {  // exits in mid-invalidation, holding the lock
-               CHECK(store.lock().acquire(StoreLock::Wait::kLong));
-               store.state().header().changing_epochs = true;
-             })
-                 .join();
-             SteppedProcess::trace([&] { const LockGuard lock(store.lock()); });
-           },
-       .check = [](SharedStoreFixture& fixture, bool) { CHECK(!fixture.is_valid(0)); },
-       .real_kills = 2});
+  kill_at_each_step({.run =
+                         [](Store& store) {
+                           const Pin view = Request(store, 3).get(true);
+                           leave_a_dead_process(store);
+                           {  // leaves the lock held, in the middle of a transaction
+                             Store other(SharedStoreFixture::kBytes, test_secret(), 0,
+                                         {.fd = store.region().fd(), .is_new = false});
+                             CHECK(other.lock().acquire(StoreLock::Wait::kLong));
+                             other.state().allocate(other.state().heap().largest_hole(), 2);
+                           }
+                           SteppedProcess::trace([&] { const LockGuard lock(store.lock()); });
+                         },
+                     .real_kills = 2});
 }

@@ -3,10 +3,10 @@
 // bytes.
 #pragma once
 
-#include <linux/futex.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <bitset>
 #include <deque>
 #include <vector>
 
@@ -14,7 +14,7 @@
 
 class SharedStoreFixture {
  public:
-  static constexpr std::size_t kBytes = 32 * kKiB;
+  static constexpr std::size_t kBytes = 35 * kKiB;
   static constexpr std::uint64_t kEntries = 18;
   static constexpr std::uint64_t kNew = kEntries;  // a request that has no entry
   static constexpr std::uint64_t kViewed = 4;      // the survivor has a view of it
@@ -22,10 +22,12 @@ class SharedStoreFixture {
   static constexpr std::uint64_t kReserved = 100;
 
   SharedStoreFixture() : store_(kBytes, test_secret(), 0, {.fd = file_.fd}) {
+    Request::share_a_bucket = true;
     // Fill every set of the epoch table, so that each further invalidation must forget a name.
     for (NameId name = 1; name <= 64; ++name) store_.invalidate(name * 0x9E3779B1U);
     for (std::uint64_t number = 0; number < kEntries; ++number) {
-      CHECK(requests_.emplace_back(store_, number).put(700 + (number % 5 * 100)));
+      CHECK(requests_.emplace_back(store_, number)
+                .put(700 + (number % 5 * 100), {.ttl_ns = number % 2 << 50U}));
     }
     for (const std::uint64_t number : {kViewed, kErased}) {
       views_.emplace_back(requests_[number].get(true), requests_[number].filler());
@@ -47,14 +49,24 @@ class SharedStoreFixture {
     return {store_.region().data(), store_.region().size()};
   }
 
-  // Makes this store what `other` would be if `process` were killed now. The kernel would mark the
-  // mutex if that process held it. It would also drop the process's byte locks, but this fixture's
-  // file never had those.
-  void copy_as_if_killed(const SharedStoreFixture& other, pid_t process) {
+  // Makes this store what `other` would be if the child were killed now. The kernel would drop the
+  // child's byte locks, and this fixture's file never had those.
+  void copy_as_if_killed(const SharedStoreFixture& other) {
     std::ranges::copy(other.bytes(), bytes().begin());
-    int& word = store_.state().header().mutex.__data.__lock;
-    if ((word & FUTEX_TID_MASK) == process) word = FUTEX_OWNER_DIED;
   }
+
+  // Which entries hit. If the child has the lock, the lookups must not have taken it over, so they
+  // found what they would find while the child was merely stopped.
+  using Hits = std::bitset<kEntries>;
+  Hits hits() {
+    const std::uint32_t lock = store_.state().header().lock;
+    Hits found;
+    for (std::uint64_t number = 0; number < kEntries; ++number) found[number] = has(number);
+    CHECK(store_.state().header().lock == lock);
+    return found;
+  }
+
+  void recover() { const RequiredLockGuard lock(store_.lock()); }
 
   [[nodiscard]] Epoch latest_epoch() const { return store_.latest_epoch(); }
 
@@ -64,9 +76,7 @@ class SharedStoreFixture {
 
   // Checks that the store is consistent and fully usable. This destroys its contents.
   void check_survivor() {
-    {
-      const RequiredLockGuard lock(store_.lock());
-    }
+    recover();
     check();
     // Get() checks each hit's bytes.
     for (std::uint64_t number = 0; number <= kNew; ++number) has(number);
@@ -109,7 +119,7 @@ class SharedStoreFixture {
   void check_no_pin_record_is_lost(const Request& request) {
     std::vector<Pin> pins;
     while (Pin pin = store_.find(request.key, {})) pins.push_back(std::move(pin));
-    CHECK(pins.size() == store_.state().pins().records().size());
+    CHECK(store_.state().pins().full() && pins.size() > store_.state().pins().records().size());
     check();
   }
 

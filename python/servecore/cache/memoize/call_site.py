@@ -68,8 +68,7 @@ class CallSite(_core.CallSite):
 
     def cache_clear(self) -> None:
         """Remove this function's answers, for every instance, and reset `cache_info`."""
-        model = None if callable(self.spec.model) else self.spec.model
-        self.cache._invalidate(self.cache._store.function_id(self.spec.identity), model)
+        self.cache._invalidate(self.cache._store.function_id(self.spec.identity))
         if self.dependencies is not None:
             self.dependencies.forget()
         self.reset_counts()

@@ -10,15 +10,15 @@ namespace {
 void allocate_at_random(Base base, std::uint32_t total) {
   FreeLists lists{};
   Allocator heap(lists, base, total + 1);
-  heap.format(1, total);
+  heap.format(1);
   std::mt19937 random(1);
   std::map<Ref, std::uint32_t> live;
   int refusals = 0;
   for (int step = 0; step < 6000; ++step) {
     if (live.empty() || random() % 5 < 3) {
       const std::uint32_t size = 1 + (random() % (1 + (total >> (3 + (random() % 12)))));
-      if (const Ref block = heap.allocate(size); block != kNone) {
-        CHECK(live.emplace(block, size).second);
+      if (const Ref block = heap.find_hole(size); block != kNone) {
+        CHECK(live.emplace(heap.take(block, size), size).second);
       } else {
         const Ref hole = heap.largest_hole();
         CHECK(hole == kNone || heap.size_of(hole) <= size + (size / 32));
@@ -35,7 +35,7 @@ void allocate_at_random(Base base, std::uint32_t total) {
   }
   CHECK(refusals > 0);
   for (const auto& [block, size] : live) heap.release(block);
-  CHECK(heap.allocate(total) == 1);
+  CHECK(heap.find_hole(total) == 1);
 }
 
 }  // namespace

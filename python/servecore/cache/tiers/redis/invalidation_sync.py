@@ -75,8 +75,8 @@ class InvalidationSync:
         (_, before), (marker, after) = _parse(results[0]), _parse(results[-1])
         if before is None or after is None:
             return self._delete_hash()
-        if self._tracker.merge(state, before, after):
-            self._store.sweep(None)
+        for name in self._tracker.merge(state, before, after):
+            self._store.sweep(None if name == ALL else name)
         self._last_seen = (marker, after) if marker and ALL in after else None
         return self._last_seen is not None or self._create_hash()
 
