@@ -130,7 +130,7 @@ class Servers:
         for index, reply in enumerate(replies):
             if isinstance(reply, AskError):
                 moved.setdefault(self._redirected(node, reply), []).append(index)
-            elif isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE"):
+            elif is_failure(reply):
                 self._slot_map_is_stale = True
                 node.warn("refuses commands", reply)
         for target, indices in moved.items():
@@ -162,6 +162,11 @@ class Servers:
             node = self._node_at(source, (host or b"").decode(), port)
             owners[first : last + 1] = [node] * len(owners[first : last + 1])
         self._owners = owners
+
+
+def is_failure(reply: object) -> bool:
+    """Whether a reply says that the server failed, and not that a key has the wrong type."""
+    return isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE")
 
 
 def _is_permanent(error: Exception, options: dict[str, Any]) -> bool:

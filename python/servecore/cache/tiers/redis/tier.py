@@ -22,7 +22,7 @@ from servecore.cache.stats import RemoteStats
 from servecore.cache.tiers.redis.invalidation_state import ALL, InvalidationTracker
 from servecore.cache.tiers.redis.invalidation_sync import InvalidationSync
 from servecore.cache.tiers.redis.node import log
-from servecore.cache.tiers.redis.servers import Servers
+from servecore.cache.tiers.redis.servers import Servers, is_failure
 from servecore.cache.tiers.redis.settings import Redis
 from servecore.cache.tiers.sealing import Sealer, TierValue
 from servecore.cache.tiers.tier import Tier
@@ -104,7 +104,9 @@ class RedisTier(Tier):
             if sealed is None:
                 continue
             value = self._sealer.open(remote_key.name, sealed)
-            if value is None or type(left_ms) is not int:
+            if is_failure(sealed) or is_failure(left_ms):
+                self.count_unreadable(key)  # the node has logged its failure
+            elif value is None or type(left_ms) is not int:
                 self.count_unreadable(key, "its value in Redis is damaged, or of another format")
             elif value.tokens_digest == remote_key.tokens_digest:
                 left_ns = min(left_ms * 1_000_000 - elapsed, value.ttl_ns)
