@@ -1,4 +1,4 @@
-"""Imports of optional dependencies."""
+"""Imports optional dependencies, and recognises their classes without importing them."""
 
 import importlib
 import sys
@@ -21,3 +21,8 @@ def imported(name: str) -> Any:
     """
     module = sys.modules.get(name)
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
+
+
+def package_of(origin: object) -> str:
+    """Return the top-level package of a class, or of the module with this name."""
+    return str(origin.__module__ if isinstance(origin, type) else origin).partition(".")[0]

@@ -9,9 +9,10 @@ from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from servecore.cache.fingerprint.bytecode import Use, instructions_of, is_write_only, uses_in
-from servecore.cache.fingerprint.origin import package_of, version_of
+from servecore.cache.fingerprint.origin import version_of
 from servecore.cache.fingerprint.snapshot import ABSENT
 from servecore.cache.fingerprint.walk import Mode, Unreadable, Walk, combine
+from servecore.extras import package_of
 
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _KIND_FLAGS = 0x2AC  # *args, **kwargs, generator, coroutine and async generator

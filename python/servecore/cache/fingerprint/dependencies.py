@@ -15,10 +15,10 @@ from typing import Any
 
 from servecore.cache.fingerprint.code import is_found_by_name
 from servecore.cache.fingerprint.instances import read_self
-from servecore.cache.fingerprint.origin import package_of
 from servecore.cache.fingerprint.reader import digest_root, dispatch
 from servecore.cache.fingerprint.snapshot import Snapshot
 from servecore.cache.fingerprint.walk import Mode, Walk, combine
+from servecore.extras import package_of
 
 DependsOn = Sequence[object] | Callable[[Any], Sequence[object]]
 

@@ -5,14 +5,12 @@ import os
 import sys
 import sysconfig
 
+from servecore.extras import package_of
+
 
 @functools.cache
 def _standard_folder() -> str:
     return sysconfig.get_path("stdlib") + os.sep
-
-
-def package_of(module: object) -> str:
-    return str(module).partition(".")[0]
 
 
 def is_library(module: object) -> bool:

@@ -22,8 +22,8 @@ from servecore.cache.fingerprint.arrays import read_array, read_encoded
 from servecore.cache.fingerprint.files import digest_path
 from servecore.cache.fingerprint.instances import read_self
 from servecore.cache.fingerprint.libraries import boosters, sklearn, tokenizers, torch
-from servecore.cache.fingerprint.origin import package_of
 from servecore.cache.fingerprint.walk import Mode, Unreadable, Walk, combine
+from servecore.extras import package_of
 from servecore.values import classes
 from servecore.values.codec import qualified_name
 
@@ -34,7 +34,7 @@ _SKIPPED = {
     "scipy": ("_has_canonical_format", "_has_sorted_indices"),
     "sklearn": ("_stop_words_id", "_transformers_feature_names_out"),
     "transformers": ("name_or_path", "_name_or_path", "_commit_hash", "call_count"),
-    "sentence_transformers": ("model_card_data", "_model_card_text", "_model_card_vars"),
+    "sentence_transformers": torch.MODEL_CARD,
     "typing": ("__orig_class__",),
 }
 # These packages' objects keep lazy state in their attributes, so they are read as the codec does.
@@ -100,11 +100,11 @@ def dispatch(walk: Walk, value: Any, mode: Mode) -> bytes:
         return combine(cls.__name__, read_array(walk, np.asarray(value), Mode.COPY))
     if issubclass(cls, Path) and mode is Mode.LISTED:
         return digest_path(os.fspath(value), walk.snapshot)
-    if issubclass(cls, os.PathLike) and package_of(cls.__module__) == "pathlib":
+    if issubclass(cls, os.PathLike) and package_of(cls) == "pathlib":
         return combine("path", os.fspath(value))
     if (digest := _read_code(walk, value, mode)) is not None:
         return digest
-    names = [f"{package_of(base.__module__)}.{base.__name__}" for base in cls.__mro__]
+    names = [f"{package_of(base)}.{base.__name__}" for base in cls.__mro__]
     if "servecore.Proxy" in names:  # from `Cache.wrap`
         return walk.read(value.__wrapped__, mode)
     class_digest = walk.read(cls, Mode.GLOBAL)

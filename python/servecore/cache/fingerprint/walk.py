@@ -6,8 +6,9 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from servecore.cache.fingerprint.origin import is_library, package_of
+from servecore.cache.fingerprint.origin import is_library
 from servecore.cache.fingerprint.snapshot import ABSENT, Snapshot
+from servecore.extras import package_of
 from servecore.values import classes
 
 _SCALARS = {str, bytes, int, bool, float, type(None), type(...), type(NotImplemented), complex}

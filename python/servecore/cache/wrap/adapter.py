@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
-from servecore.extras import imported
+from servecore.extras import imported, package_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -49,10 +49,6 @@ class Adapter:
         """Whether this method is the library's own, and not a subclass's."""
         owner = next((cls for cls in type(self.model).__mro__ if method in vars(cls)), object)
         return package_of(owner) == self.package
-
-
-def package_of(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
 
 
 def derives_from(value: object, package: str, name: str) -> bool:

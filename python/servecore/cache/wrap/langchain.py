@@ -4,16 +4,8 @@ from operator import itemgetter
 from typing import Any
 
 from servecore.cache.fingerprint.reader import fingerprint
-from servecore.cache.wrap.adapter import (
-    Adapter,
-    Args,
-    Kwargs,
-    Plan,
-    Uncached,
-    bind,
-    derives_from,
-    package_of,
-)
+from servecore.cache.wrap.adapter import Adapter, Args, Kwargs, Plan, Uncached, bind, derives_from
+from servecore.extras import package_of
 
 _MODEL_NAMES = ("model", "model_name", "model_id", "deployment")
 # Their clients may be readable at first, but come to hold cookies and connections.

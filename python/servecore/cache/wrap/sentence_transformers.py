@@ -16,8 +16,8 @@ from servecore.cache.wrap.adapter import (
     autocast_state,
     bind,
     derives_from,
-    package_of,
 )
+from servecore.extras import package_of
 
 _NOT_IN_KEY = {"batch_size", "show_progress_bar", "device", "pool", "chunk_size"}
 _IN_KEY = {

@@ -6,17 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from servecore.cache.wrap.adapter import (
-    Adapter,
-    Args,
-    Kwargs,
-    Plan,
-    Uncached,
-    bind,
-    derives_from,
-    package_of,
-)
-from servecore.extras import imported
+from servecore.cache.wrap.adapter import Adapter, Args, Kwargs, Plan, Uncached, bind, derives_from
+from servecore.extras import imported, package_of
 
 _LIBRARIES = {"sklearn", "xgboost", "lightgbm"}
 _OPTIONS = {
@@ -108,7 +99,7 @@ def _check_part(part: Any) -> None:
         owner = next(base for base in cls.__mro__ if "transform" in vars(base))
         # scikit-learn copies an inherited transform into each subclass, to support set_output.
         origin = getattr(vars(owner)["transform"], "__module__", None) or ""
-        if not {package_of(owner), origin.partition(".")[0]} & _LIBRARIES:
+        if not {package_of(owner), package_of(origin)} & _LIBRARIES:
             raise Uncached(f"{name}.transform may look across rows")
         if getattr(part, "copy", None) is False:
             raise Uncached(f"{name} has copy=False, and so writes to its input")

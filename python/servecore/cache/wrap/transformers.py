@@ -11,8 +11,8 @@ from servecore.cache.wrap.adapter import (
     autocast_state,
     bind,
     derives_from,
-    package_of,
 )
+from servecore.extras import package_of
 
 _TOKENIZING = {"truncation", "max_length", "padding", "add_special_tokens"}
 _GENERATING = {

@@ -18,6 +18,7 @@ import importlib
 import weakref
 from types import ModuleType
 
+from servecore.extras import package_of
 from servecore.values.codec import Codec
 
 # A top-level package, and the file for its classes and their subclasses.
@@ -75,8 +76,7 @@ def codec_named(name: bytes) -> Codec | None:
 
 def _files_for(cls: type) -> list[ModuleType]:
     if (files := _files_by_class.get(cls)) is None:
-        packages = [str(base.__module__).partition(".")[0] for base in cls.__mro__[:-1]]
-        names = dict.fromkeys(map(_FILES.get, packages))
+        names = dict.fromkeys(_FILES.get(package_of(base)) for base in cls.__mro__[:-1])
         files = _files_by_class[cls] = [_load(name) for name in names if name]
     return files
 

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from servecore.extras import package_of
 from servecore.values.classes import attributes_of, native_base
 from servecore.values.codec import (
     Children,
@@ -31,7 +32,7 @@ _URLS = (
 
 def name_for(value: object) -> bytes | None:
     cls = type(value)
-    name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+    name = f"{package_of(cls)}.{cls.__name__}"
     return name.encode() if name.encode() in CODECS and cls is _find(name) else None
 
 

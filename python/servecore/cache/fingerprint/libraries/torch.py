@@ -8,22 +8,23 @@ from typing import Any
 
 from servecore.cache.fingerprint.arrays import quick_hash
 from servecore.cache.fingerprint.code import functions_in
-from servecore.cache.fingerprint.origin import package_of
 from servecore.cache.fingerprint.snapshot import Snapshot
 from servecore.cache.fingerprint.walk import Mode, Readers, Unreadable, Walk, combine
+from servecore.extras import package_of
 
 # Hooks are keyed by a counter of the whole process, and these dicts hold flags under the same keys.
 _HOOKS = {
     "_forward_pre_hooks": ("_forward_pre_hooks_with_kwargs",),
     "_forward_hooks": ("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
 }
+MODEL_CARD = ("model_card_data", "_model_card_text", "_model_card_vars")
 _SKIPPED = {
     *(flags for each in _HOOKS.values() for flags in each),
     *("_backward_hooks", "_backward_pre_hooks", "_is_full_backward_hook"),
     *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_compiled_call_impl"),
     # Where transformers and sentence-transformers loaded a model from, and their model cards.
-    *("name_or_path", "model_card_data", "_model_card_text", "_model_card_vars"),
+    *("name_or_path", *MODEL_CARD),
     # What sentence-transformers works out from the rest when a call first needs it.
     *("_prompt_length_mapping", "_method_signature_cache", "_chat_template_suffix_cache"),
 }
@@ -114,7 +115,7 @@ def _read_tensor(walk: Walk, tensor: Any) -> bytes:
 
 def _has_idle_training_flag(cls: type) -> bool:
     """sentence-transformers loads its wrappers in training mode, until their first call."""
-    return package_of(cls.__module__) == "sentence_transformers" and not any(
+    return package_of(cls) == "sentence_transformers" and not any(
         "training" in function.__code__.co_names
         for function in functions_in(getattr(cls, "forward", None))
     )

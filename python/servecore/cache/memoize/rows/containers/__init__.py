@@ -17,7 +17,7 @@ import functools
 import importlib
 from types import ModuleType
 
-from servecore.extras import imported
+from servecore.extras import imported, package_of
 
 # A top-level package, and the file for its classes.
 _FILES = {
@@ -32,7 +32,7 @@ _FILES = {
 
 def library_of(value: object) -> str | None:
     """Return the top-level package of the value's class, if its file supports the value."""
-    library = str(type(value).__module__).partition(".")[0]
+    library = package_of(type(value))
     return library if library in _FILES and file_for(library).supports(value) else None
 
 

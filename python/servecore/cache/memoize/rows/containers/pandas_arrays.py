@@ -7,6 +7,7 @@ import numpy as np
 
 from servecore import _core
 from servecore.cache.memoize.rows.containers import pyarrow
+from servecore.extras import package_of
 from servecore.values.codec import UnsupportedValue
 
 _MASKED = ("IntegerArray", "FloatingArray", "BooleanArray")
@@ -93,7 +94,7 @@ def _class_of(array: Any) -> str:
     if cls is np.ndarray:
         if array.dtype.kind in "biufcmMSO" and array.dtype.metadata is None:
             return "ndarray"
-    elif cls.__name__ in _SUPPORTED and cls.__module__.partition(".")[0] == "pandas":
+    elif cls.__name__ in _SUPPORTED and package_of(cls) == "pandas":
         return cls.__name__
     raise UnsupportedValue(f"a column of dtype {array.dtype} cannot be split into rows.")
 
