@@ -12,14 +12,27 @@ import sklearn
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
-from sklearn.decomposition import NMF
+from sklearn.decomposition import NMF, SparsePCA
 from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.feature_selection import VarianceThreshold
-from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge, SGDRegressor
+from sklearn.linear_model import (
+    BayesianRidge,
+    LogisticRegression,
+    Ridge,
+    RidgeClassifier,
+    SGDRegressor,
+)
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    OneHotEncoder,
+    PowerTransformer,
+    StandardScaler,
+)
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils import all_estimators, get_tags
 from waiting import LONG_DEADLINE
@@ -166,9 +179,31 @@ class Centring(TransformerMixin, BaseEstimator):
         return centre(X)
 
 
+class PlainCentring:
+    """A step with no base class."""
+
+    def fit(self, X, y=None):
+        return self
+
+    def transform(self, X):
+        return centre(X)
+
+
+class Router(BaseEstimator):
+    def fit(self, X, y):
+        self._routes = {"none": None, "all": [None, make_pipeline(Centring(), Ridge()).fit(X, y)]}
+        self._routes["back"] = self
+        return self
+
+    def predict(self, X):
+        return self._routes["all"][1].predict(X)
+
+
 @pytest.mark.parametrize(
     "model",
     [
+        make_pipeline(PlainCentring(), Ridge()),
+        Router(),
         DummyClassifier(strategy="uniform", random_state=0),
         DummyClassifier(strategy="stratified", random_state=0),
         make_pipeline(FunctionTransformer(centre), Ridge()),
@@ -177,12 +212,49 @@ class Centring(TransformerMixin, BaseEstimator):
         TransformedTargetRegressor(func=centre, inverse_func=centre, check_inverse=False),
         GridSearchCV(DummyClassifier(random_state=0), {"strategy": ["uniform"]}, cv=2),
     ],
-    ids=["uniform", "stratified", "function", "own", "NMF", "target", "search"],
+    ids=["plain", "dict", "uniform", "stratified", "function", "own", "NMF", "target", "search"],
 )
 def test_sampling_and_batch_wise_models_go_straight_through(cache, check, caplog, model):
     wrapped = cache.wrap(model.fit(X, Y))
     assert check(wrapped.predict, X) == check(wrapped.predict, X[:5]) == (0, 0)
     assert len(caplog.records) == 1
+
+
+def test_the_advice_for_a_step_of_your_own_works(cache, alike):
+    pipeline = make_pipeline(FunctionTransformer(lambda rows: rows * 2), Ridge())
+    predict = cache.memoize_rows("X", depends_on=[pipeline])(pipeline.predict)
+    for y in (Y, -Y):
+        pipeline.fit(X, y)
+        for rows in (X[:3], X):
+            alike(predict(rows), pipeline.predict(rows))
+    assert predict.cache_info().hits == 6
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "model",
+    [
+        RidgeClassifier(),
+        MLPClassifier(2, max_iter=1),
+        make_pipeline(PowerTransformer(), Ridge()),
+        HistGradientBoostingClassifier(max_iter=2, categorical_features=[4]),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_a_librarys_private_helpers_do_not_stop_caching(cache, check, model):
+    table = np.c_[X, Y]
+    check_batches(check, cache.wrap(model.fit(table, Y)).predict, lambda rows: table[rows])
+
+
+def test_a_transform_that_drops_an_axis_for_one_row_goes_straight_through(cache, check):
+    transform = cache.wrap(SparsePCA(2, max_iter=1).fit(X)).transform
+    assert check(transform, X[:3]) == check(transform, X[:1]) == (0, 0)
+
+
+def test_an_iterator_goes_straight_through_unread(cache, caplog):
+    wrapped = cache.wrap(TfidfVectorizer()).fit(["cat", "rain"])
+    assert wrapped.transform(iter(["cat"])).toarray().tolist() == [[1, 0]]
+    assert "not a list, an array or a frame" in caplog.text
 
 
 def test_an_elementwise_function_is_cached(cache, check):

@@ -38,6 +38,12 @@ def test_one_string_or_many(cache, check, minilm):
     assert check(encode, []) == check(encode, [], convert_to_tensor=True) == (0, 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*sentences")
+def test_the_older_name_of_the_first_argument(cache, check, minilm):
+    encode = cache.wrap(minilm).encode
+    assert (check(encode, sentences=[A, B]), check(encode, [B, A])) == ((0, 2), (2, 0))
+
+
 def test_only_the_missing_texts_reach_the_model(cache, minilm, monkeypatch):
     encode, seen = cache.wrap(minilm).encode, []
     preprocess = type(minilm).preprocess

@@ -55,7 +55,10 @@ class _TextModel(Adapter):
         if not self.is_original(method):
             raise Uncached(f"a subclass overrides {method}")
         defaults = _defaults(getattr(type(model), method))
-        inputs, options = bind(args, kwargs, tuple(defaults), ["task"])
+        first, *rest = defaults
+        if method == "encode" and "sentences" in kwargs:  # the older name of `inputs`
+            first = "sentences"
+        inputs, options = bind(args, kwargs, (first, *rest), ["task"])
         key = {
             name: value
             for name, value in options.items()

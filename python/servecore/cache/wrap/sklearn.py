@@ -1,6 +1,6 @@
 """Estimators with scikit-learn's interface, such as XGBoost's and LightGBM's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from numbers import Number
 from typing import Any
 
@@ -16,16 +16,14 @@ _OPTIONS = {
     *("raw_score", "start_iteration", "num_iteration", "pred_leaf", "pred_contrib"),  # LightGBM
 }
 # Their transform or score_samples draws random numbers, or looks at the whole batch.
+# The sparse PCAs drop an axis if the batch has one row.
 _BATCH_WISE = {
     *("BernoulliRBM", "IterativeImputer", "LabelBinarizer"),
-    *("MiniBatchNMF", "NMF", "PatchExtractor"),
+    *("MiniBatchNMF", "NMF", "PatchExtractor", "MiniBatchSparsePCA", "SparsePCA"),
 }
 _OUTPUTS = "servecore.outputs"  # labels a list that has an array for each output, not for each row
 _CONTAINERS = (list, tuple)
-
-
-def _is_estimator(value: Any) -> bool:
-    return hasattr(type(value), "get_params") and hasattr(type(value), "fit")
+_LONG = 64
 
 
 class EstimatorAdapter(Adapter):
@@ -36,13 +34,16 @@ class EstimatorAdapter(Adapter):
 
     @staticmethod
     def accepts(model: Any) -> bool:
-        methods = EstimatorAdapter.cached
-        return _is_estimator(model) and any(hasattr(type(model), name) for name in methods)
+        cls = type(model)
+        is_estimator = hasattr(cls, "get_params") and hasattr(cls, "fit")
+        return is_estimator and any(hasattr(cls, name) for name in EstimatorAdapter.cached)
 
     def plan(self, method: str, args: Args, kwargs: Kwargs) -> Plan:
         first = "raw_documents" if "raw_documents" in kwargs else "X"
         rows, options = bind(args, kwargs, (first,), _OPTIONS)
-        parts = list(_parts(self.model))
+        if isinstance(rows, str) or not (hasattr(rows, "__len__") or hasattr(rows, "shape")):
+            raise Uncached("its input is not a list, an array or a frame")
+        parts = _parts(self.model)
         for part in parts:
             _check_part(part)
         is_foreign = any(package_of(type(part)) not in _LIBRARIES for part in parts)
@@ -70,21 +71,47 @@ def _finish(output: Any) -> Any:
     return list(output[_OUTPUTS]) if type(output) is dict and _OUTPUTS in output else output
 
 
-def _parts(estimator: Any) -> Iterator[Any]:
-    """Yield an estimator and those inside it, such as a pipeline's steps."""
-    yield estimator
-    attributes = getattr(estimator, "__dict__", {})
-    # `estimators_` may be long, and holds only clones of what the other attributes hold.
-    pending = [value for name, value in attributes.items() if name != "estimators_"]
+def _parts(estimator: Any) -> list[Any]:
+    """Return an estimator and those inside it, such as a pipeline's steps."""
+    parts: list[Any] = []
+    seen: set[int] = set()
+    pending = [estimator]
     while pending:
         value = pending.pop()
-        if type(value) in _CONTAINERS:
-            if type(value) is tuple or (value and isinstance(value[0], _CONTAINERS)):
-                pending += value
-            else:
-                pending += value if value and _is_estimator(value[0]) else ()
-        elif _is_estimator(value):
-            yield from _parts(getattr(value, "__wrapped__", value))
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) in (*_CONTAINERS, dict):
+            pending += _items(value)
+        elif _is_part(type(value)):
+            parts.append(part := getattr(value, "__wrapped__", value))
+            pending += _attributes(part)
+    return parts
+
+
+def _is_part(cls: type) -> bool:
+    """A pipeline's step needs no base class, and no `get_params`."""
+    return hasattr(cls, "fit") or (hasattr(cls, "transform") and package_of(cls) != "pandas")
+
+
+def _attributes(part: Any) -> list[Any]:
+    attributes = getattr(part, "__dict__", {})
+    if package_of(type(part)) not in _LIBRARIES:
+        return list(attributes.values())
+    # These libraries keep what the user chose in public attributes. The private ones are their own
+    # helpers, the dicts hold a search's candidates, and `estimators_` is a long list of clones.
+    return [
+        value
+        for name, value in attributes.items()
+        if name[0] != "_" and name != "estimators_" and type(value) is not dict
+    ]
+
+
+def _items(container: Any) -> Iterable[Any]:
+    """A long container is skipped if it starts with plain data, as a vocabulary does."""
+    items: Iterable[Any] = container.values() if type(container) is dict else container
+    is_data = len(container) > _LONG and isinstance(next(iter(items)), str | Number)
+    return () if is_data else items
 
 
 def _check_part(part: Any) -> None:
