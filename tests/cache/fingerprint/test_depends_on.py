@@ -388,3 +388,17 @@ def test_what_is_beside_an_unreadable_global_still_counts(cache):
         script = define(source.replace(old, new), cache=cache, database=database)
         assert script["predict"](1) == expected
     database.close()
+
+
+@pytest.mark.slow
+def test_a_global_chain_counts_by_its_prompt(cache):
+    source = (
+        "from langchain_core.prompts import ChatPromptTemplate\n"
+        "chain = ChatPromptTemplate.from_template(text) | (lambda p: p.to_messages()[0].content)\n"
+        "@cache.memoize(depends_on=[])\n"
+        "def ask(x): return chain.invoke({'x': x})"
+    )
+    for text, hits in [("Spell {x}", 0), ("Define {x}", 0), ("Spell {x}", 1)]:
+        ask = define(source, cache=cache, text=text)["ask"]
+        assert ask("cat") == text.format(x="cat")
+        assert ask.cache_info().hits == hits

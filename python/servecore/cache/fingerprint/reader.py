@@ -28,9 +28,15 @@ from servecore.values import classes
 from servecore.values.codec import qualified_name
 
 _READERS = torch.READERS | tokenizers.READERS | boosters.READERS | sklearn.READERS
-_MODELS = ("sklearn.BaseEstimator", "transformers.Pipeline", "transformers.PushToHubMixin")
+# A library's object that is named as a global is read if it is one of these. LangChain's prompts,
+# chains and chat models are pydantic models.
+_MODELS = (
+    *("sklearn.BaseEstimator", "transformers.Pipeline", "transformers.PushToHubMixin"),
+    "pydantic.BaseModel",
+)
 # Attributes that hold an address, a path or a record of past calls, and never affect an answer.
 _SKIPPED = {
+    "langchain_core": ("_serialized",),
     "scipy": ("_has_canonical_format", "_has_sorted_indices"),
     "sklearn": ("_stop_words_id", "_transformers_feature_names_out"),
     "transformers": ("name_or_path", "_name_or_path", "_commit_hash", "call_count"),
@@ -81,7 +87,10 @@ def digest_root(name: str, read: Callable[..., bytes], *args: object) -> bytes:
     try:
         return read(*args)
     except Unreadable as error:
-        advice = "Take sc.fingerprint(Path(...)) of its file as you load it, and use that instead."
+        advice = (
+            "Take sc.fingerprint(Path(...)) of its file as you load it, and use that instead. For "
+            "a remote service, use the name and settings of its model."
+        )
         if error.in_variable:
             advice = "To vouch for it, give memoize a version= as well."
         path = name + "".join(reversed(error.steps))
