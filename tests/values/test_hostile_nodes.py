@@ -29,7 +29,7 @@ VALUES = [{1}, 1j, bytearray(1), range(1), datetime.min, UTC, ZoneInfo("UTC"), A
 VALUES += [Decimal(1), Fraction(1), UUID(int=1), Path("a"), Query(), pydantic.AnyUrl("a://b")]
 VALUES += [INDEXED, INDEXED.palette, Image.new("1", (2, 2)), TiffImagePlugin.IFDRational(1)]
 VALUES += [PngImagePlugin.iTXt("a"), np.array([None]), np.zeros(1, "O,i4"), np.zeros(1, "O,i4")[0]]
-VALUES += [np.array(["a"], np.dtypes.StringDType()), np.rec.array([(1,)])]
+VALUES += [np.array(["a"], np.dtypes.StringDType()), np.rec.array([(1,)]), np.dtype("f4")]
 HOSTILE = [None, -1, 0, 2**31 - 1, 2**40, 2**70_000, 1e308, "", "os", b"", b"O", [], {}, ()]
 HOSTILE += [range(2**60), (2**40,), (2**30, 0), (0, 2**30), Decimal("1E+999999999"), np.ones(2)]
 

@@ -122,3 +122,16 @@ def test_options_of_a_string_dtype_are_never_dropped(round_trip, assert_same, op
 def test_same_bytes_in_any_other_dtype_miss(cache):
     dtypes = {np.dtype(dtype) for dtype in SCALAR_DTYPES + SWAPPED}
     assert len({cache.key(np.zeros(4, dtype), model="m") for dtype in dtypes}) == len(dtypes)
+
+
+def test_dtypes_are_values(cache, round_trip):
+    names = [*SCALAR_DTYPES, *SWAPPED, "O", "i4,f8", "i4,O", [("a", "i4"), ("b", "f8")]]
+    dtypes = list(map(np.dtype, names))
+    for dtype, hit in zip(dtypes, round_trip(dtypes), strict=True):
+        assert (hit, type(hit)) == (dtype, type(dtype))
+    assert len({cache.key(dtype, model="m") for dtype in dtypes}) == len(dtypes)
+
+
+def test_a_scalar_class_is_refused_with_the_dtype_to_pass(cache):
+    with pytest.raises(TypeError, match=r"Pass numpy.dtype\(numpy.float32\)"):
+        cache.key(np.float32, model="m")

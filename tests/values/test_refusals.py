@@ -50,6 +50,8 @@ UNSUPPORTED = {
     "field with metadata": np.zeros(2, [("a", np.dtype("f4", metadata={"unit": "m"}))]),
     "field of objects": np.array([(Unknown(),)], [("a", "O")]),
     "empty field": np.zeros(2, [("a", "i4", 0), ("b", "i4")]),
+    "dtype without a size": np.dtype("U"),
+    "dtype with a shape": np.dtype(("i4", 2)),
     "no fields": np.zeros(2, []),
     "dtype with metadata": np.zeros(2, np.dtype("f4", metadata={"unit": "m"})),
     "object array of objects": np.array(["a", Unknown()], dtype=object),

@@ -102,6 +102,8 @@ def _codec_for(value: object) -> tuple[bytes, Codec]:
         raise UnsupportedValue(
             "a masked array would lose its mask. Pass its data, mask and fill_value separately."
         )
+    if isinstance(value, type) and issubclass(value, np.generic):
+        raise UnsupportedValue(f"it is a class. Pass numpy.dtype({qualified_name(value)}).")
     raise UnsupportedValue(
         f"{qualified_name(cls)} is not a supported type. Register it with register_node."
     )

@@ -157,9 +157,9 @@ def test_hit_equals_the_original(round_trip, name):
     assert _core.encode(hit) == _core.encode(VALUES[name])
 
 
-def test_extension_dtypes_are_values(round_trip):
-    dtypes = [dtype for dtype in VALUES["every column"].dtypes if not isinstance(dtype, np.dtype)]
-    assert round_trip(dtypes) == dtypes
+def test_dtypes_are_values(round_trip):
+    dtypes = VALUES["every column"].dtypes
+    pd.testing.assert_series_equal(round_trip(dtypes), dtypes)
 
 
 def test_layout_in_memory_is_not_in_the_key(share_an_entry):

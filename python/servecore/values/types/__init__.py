@@ -30,6 +30,7 @@ _FILES = {
     "fractions": "stdlib",
     "jax": "jax",
     "jaxlib": "jax",
+    "langchain_core": "langchain",
     "numpy": "numpy",
     "pandas": "pandas",
     "pathlib": "stdlib",

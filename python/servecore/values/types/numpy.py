@@ -22,7 +22,7 @@ _NAMES: dict[type, bytes] = {
 def name_for(value: object) -> bytes | None:
     if type(value) is np.ndarray and value.dtype.names is not None:
         return b"numpy.structured"
-    return _NAMES.get(type(value))
+    return b"numpy.dtype" if isinstance(value, np.dtype) else _NAMES.get(type(value))
 
 
 def describe_elements(dtype: np.dtype[Any]) -> Children:
@@ -92,7 +92,15 @@ def _split_recarray(array: Any) -> Children:
     return (array.view(np.ndarray),)
 
 
+def _split_dtype(dtype: np.dtype[Any]) -> Children:
+    """A dtype is stored as an empty array of it."""
+    if (empty := np.empty(0, dtype)).dtype != dtype:
+        raise UnsupportedValue(f"no array has the dtype {dtype}. Give it a size, and no shape.")
+    return (empty,)
+
+
 CODECS = {
+    b"numpy.dtype": Codec(_split_dtype, lambda parts: expect(parts, np.ndarray)[0].dtype),
     b"numpy.ndarray": Codec(_split_objects, _rebuild_objects),
     b"numpy.structured": Codec(_split_structured, _rebuild_structured),
     b"numpy.recarray": Codec(
