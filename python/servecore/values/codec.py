@@ -44,5 +44,6 @@ def dereference(class_ref: "weakref.ref[Any]") -> Any:
 
 
 def qualified_name(cls: type) -> str:
-    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
+    module = getattr(cls, "__module__", "builtins")  # a method of a built-in type has none
+    module = "__main__" if module == "__mp_main__" else module
     return cls.__qualname__ if module == "builtins" else f"{module}.{cls.__qualname__}"

@@ -132,3 +132,12 @@ print(scale(2), scale(2, 3), scale.cache_info().hits)
 """
     pickled = subprocess.check_output([sys.executable, "-c", send])
     assert subprocess.check_output([sys.executable, "-c", receive], input=pickled) == b"6 6 1\n"
+
+
+@pytest.mark.parametrize("options", [{}, {"depends_on": []}])
+def test_methods_of_built_in_types(cache, options):
+    calls = [((3).__add__, 4, 7), ((5).__add__, 4, 9), (str.upper, "a", "A"), (str.__len__, "a", 1)]
+    for method, argument, expected in calls:
+        memoized = cache.memoize(method, **options)
+        assert memoized(argument) == memoized(argument) == expected
+        assert memoized.cache_info().hits == 1
