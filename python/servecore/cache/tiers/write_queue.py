@@ -12,7 +12,7 @@ from servecore.cache.tiers.sealing import Sealer, TierValue
 
 _OVERHEAD_BYTES = 400  # the memory that a queued write takes in addition to its encoding
 _MAX_BATCH_WRITES = 256
-_MAX_BATCH_BYTES = 4 << 20
+_MAX_BATCH_BYTES = 1 << 20
 _MAX_PENDING_DELETIONS = 4096
 
 
@@ -33,7 +33,7 @@ class Write(NamedTuple):
 
 
 class WriteQueue:
-    """Holds up to `size` bytes of writes, and drops any more. One thread calls `run`."""
+    """Holds up to `size` bytes of writes, and drops any more. One thread sends them."""
 
     def __init__(self, storage: Storage, sealer: Sealer, *, size: int, max_ttl: float) -> None:
         self._storage, self._sealer = storage, sealer
@@ -112,16 +112,18 @@ class WriteQueue:
             self._stopping = True
             self._changed.notify_all()
 
-    def run(self) -> None:
-        """Send batches of writes until `stop` is called."""
-        while self._wait_for_work():
-            with self._sending:
-                self._take_batch()
-                written = 0
-                try:
-                    written = self._send(self._batch)
-                finally:
-                    self._finish_batch(written)
+    def send_batch(self) -> bool:
+        """Wait for writes, and send one batch. Return False once `stop` has been called."""
+        if not self._wait_for_work():
+            return False
+        with self._sending:
+            self._take_batch()
+            written = 0
+            try:
+                written = self._send(self._batch)
+            finally:
+                self._finish_batch(written)
+        return True
 
     def _oldest_unfinished(self) -> int:
         """Return the number of the oldest write that is queued or being sent."""

@@ -44,7 +44,7 @@ class Fleet:
     def names(self, server=None):
         """The keys of the fleet's values."""
         names = (server or self.server).client.keys(f"{self.prefix}:*")
-        return [name for name in names if not name.endswith(b":epochs")]
+        return [name for name in names if b":epochs" not in name]
 
     def invalidations_key(self):
         nodes = getattr(self.server, "nodes", [self.server])

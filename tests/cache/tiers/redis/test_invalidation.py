@@ -1,5 +1,6 @@
 """An invalidation acts here at once and elsewhere soon, and nothing brings its entries back."""
 
+import threading
 import time
 
 import pytest
@@ -35,8 +36,8 @@ def test_invalidation_acts_here_at_once_and_elsewhere_within_the_bound(fleet, in
         assert [fleet.get(host, "x", **entry) for entry in ENTRIES] == left
     time.sleep(0.1)
     fleet.wait_until_connected(there)  # at once, unless the machine has starved it
-    assert len(there) == left.count("old")
     assert [fleet.get(there, "x", **entry) for entry in ENTRIES] == left
+    eventually(lambda: len(there) == left.count("old"))
     fleet.put(there, "x", "new", **ENTRIES[0])
     assert fleet.get(here, "x", **ENTRIES[0]) == "new"
 
@@ -139,7 +140,78 @@ def test_losing_the_invalidation_hash_brings_nothing_back(fleet, harm):
         here.invalidate("m")
         fleet.server.run(harm[0], fleet.invalidations_key(), *harm[1:])
         assert fleet.get(fleet.host(), "x") is None
+    fleet.wait_for(behind, "x", None)
     assert_stays_gone(fleet, here, behind)
+
+
+def copies_of_the_hash(fleet):
+    return sorted(fleet.server.client.keys(f"{fleet.prefix}:*:epochs*"))
+
+
+def test_any_one_copy_of_the_hash_keeps_both_the_entries_and_the_invalidations(fleet):
+    cache = fleet.host()
+    fleet.put(cache, "x", "spared", model="other")
+    copies = copies_of_the_hash(fleet)
+    assert len(copies) == 8
+    for survivor in copies:
+        fleet.put(cache, "x", "old")
+        fleet.server.client.delete(*{*copies} - {survivor})
+        cache.invalidate("m")
+        fleet.server.client.delete(*{*copies} - {survivor})
+        newcomer = fleet.host()
+        assert [fleet.get(newcomer, "x", model=m) for m in ("m", "other")] == [None, "spared"]
+        assert (copies_of_the_hash(fleet), len(cache)) == (copies, 1)
+
+
+def test_losing_every_copy_of_the_hash_brings_nothing_back(fleet):
+    here, behind = fleet.host(), fleet.polling_host((link := fleet.link()).url)
+    fleet.put(behind, "x", "old")
+    with link.outage():
+        here.invalidate("m")
+        here.close()
+        fleet.server.client.delete(*copies_of_the_hash(fleet))
+    fleet.wait_for(behind, "x", None)
+    assert_stays_gone(fleet, behind)
+
+
+def test_server_that_turns_over_many_times_under_lru_resets_nobody(start_fleet):
+    fleet = start_fleet("--maxmemory", "4mb", "--maxmemory-policy", "allkeys-lru")
+    writer, idle = fleet.polling_host(), fleet.polling_host()
+    fleet.put(idle, "x", "kept")
+    for n in range(500):  # the server holds about 30 of these
+        fleet.put(writer, n, bytes(70_000))
+    assert fleet.server.client.info()["evicted_keys"] > 400
+    fleet.wait_until_sharing(writer, idle)
+    assert fleet.get(idle, "x") == "kept"
+
+
+def test_server_without_the_copy_command_has_one_hash(start_fleet, caplog):
+    fleet = start_fleet("--rename-command", "COPY", "")
+    fleet.put(cache := fleet.host(), "x", "old")
+    assert fleet.get(fleet.host(), "x") == "old"
+    cache.invalidate("m")
+    assert fleet.get(fleet.host(), "x") is None
+    assert (len(copies_of_the_hash(fleet)), caplog.messages) == (1, [])
+
+
+def test_long_sweep_does_not_delay_the_next_invalidation(fleet, monkeypatch):
+    here, there = fleet.host(), fleet.polling_host()
+    fleet.put(there, "x", "old")
+    sweeping, finished = threading.Event(), threading.Event()
+
+    def sweep(store, name):
+        if threading.current_thread() is not threading.main_thread():
+            sweeping.set()
+            finished.wait()
+
+    monkeypatch.setattr(type(there._store), "sweep", sweep)
+    try:
+        here.invalidate("unrelated")
+        eventually(sweeping.is_set)
+        here.invalidate("m")
+        fleet.wait_for(there, "x", None)
+    finally:
+        finished.set()
 
 
 def test_invalidation_hash_stays_bounded_however_many_names_are_invalidated(fleet, monkeypatch):

@@ -92,7 +92,7 @@ def test_segment_that_outlived_its_workers_catches_up(fleet, name):
         fleet.put(worker, "x", "spared", model="other")
     fleet.host().invalidate("m")
     worker = fleet.host(shared=name)
-    assert len(worker) == 1
+    eventually(lambda: len(worker) == 1)
     assert (fleet.get(worker, "x"), fleet.get(worker, "x", model="other")) == (None, "spared")
 
 

@@ -51,6 +51,7 @@ class InvalidationTracker:
         self._store, self._offset = store, offset
         self._lock = threading.Lock()
         self.state = InvalidationState()  # may be out of date
+        self._unswept: set[int] = set()
 
     def read(self) -> InvalidationState:
         """Return the latest state without locking. It may be in the middle of an update."""
@@ -74,15 +75,15 @@ class InvalidationTracker:
                 names, pending = {ALL}, {ALL: state.epoch}
             self._apply(dataclasses.replace(state, pending=pending), names)
 
-    def merge(self, basis: InvalidationState, before: Tokens, after: Tokens) -> set[int]:
+    def merge(self, basis: InvalidationState, before: Tokens, after: Tokens) -> None:
         """Apply the result of an exchange that sent the pending names of `basis` to the server.
 
-        `before` and `after` are the server's tokens on either side of that write. Returns the names
-        that other hosts had invalidated.
+        `before` and `after` are the server's tokens on either side of that write. The entries that
+        other hosts have invalidated become unreachable, and are left for `sweep`.
         """
         with self._locked() as state:
             if state.tokens != basis.tokens:  # another process has merged tokens that may be newer
-                return set()
+                return
             known = state.tokens
             changed = {name for name in known | before if known.get(name) != before.get(name)}
             pending = {n: at for n, at in state.pending.items() if basis.pending.get(n) != at}
@@ -95,7 +96,13 @@ class InvalidationTracker:
             retired = (*state.retired, *replaced)[-_MAX_RETIRED:]
             changed = {ALL} if ALL in changed else changed
             self._apply(InvalidationState(state.epoch, after, pending, retired), changed)
-            return changed
+            self._unswept |= changed
+
+    def sweep(self) -> None:
+        """Free the entries that `merge` made unreachable. This takes long in a large store."""
+        while self._unswept:
+            name = self._unswept.pop()
+            self._store.sweep(None if name == ALL else name)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()

@@ -70,6 +70,14 @@ class Servers:
                 replies[index] = reply
         return replies
 
+    def allows(self, command: Command) -> bool | None:
+        """Run a command to see if the server has it and permits it. None if it is unreachable."""
+        round_trip = self._start(self.owner(command[1]), [command])
+        if round_trip is None or (replies := round_trip.replies()) is None:
+            return None
+        reply = replies[0]
+        return not (isinstance(reply, Exception) and _is_permanent(reply, self._options))
+
     def set_many(self, entries: list[tuple[bytes, bytes, int]]) -> list[bool]:
         commands = [(b"SET", name, value, b"PX", b"%d" % ttl_ms) for name, value, ttl_ms in entries]
         return [reply == b"OK" for reply in self.run(commands)]

@@ -63,7 +63,7 @@ class RedisTier(Tier):
         self._servers = Servers(settings)
         self._tracker = InvalidationTracker(store, offset=invalidations_offset)
         self._invalidation_sync = InvalidationSync(
-            store, self._tracker, self._servers, self._sealer.invalidations_name
+            self._tracker, self._servers, self._sealer.invalidations_name
         )
         self._write_queue = WriteQueue(
             self._servers,
@@ -230,8 +230,11 @@ class RedisTier(Tier):
         self._fetch_pool = ThreadPoolExecutor(_ASYNC_THREADS, "servecore-remote-get")
         poll_seconds = self._settings.sync_seconds / _POLLS_PER_SYNC
         jobs: dict[str, Callable[[], None]] = {
-            "write": lambda: self._repeat(self._write_queue.run, 0),
+            "write": lambda: self._repeat(self._write, 0),
             "poll": lambda: self._repeat(self._invalidation_sync.sync, poll_seconds),
+            "sweep": lambda: self._repeat(
+                self._tracker.sweep, min(poll_seconds, _RECOVERY_SECONDS)
+            ),
             "recover": lambda: self._repeat(self._recover, min(poll_seconds, _RECOVERY_SECONDS)),
         }
         self._background = [
@@ -244,6 +247,10 @@ class RedisTier(Tier):
     def _repeat(self, job: Callable[[], None], pause: float) -> None:
         while not self._stopped.wait(pause):
             _run_and_log_errors(job)
+
+    def _write(self) -> None:
+        while self._write_queue.send_batch():
+            self._invalidation_sync.restore_copies()  # it is writes that make the server evict
 
     def _recover(self) -> None:
         if self._owner() is None:
