@@ -36,7 +36,7 @@ bool Store::wait_until_possible(LockGuard& lock, const Placement& placement) {
   }
   if (!lock.yield(blocked)) return kNone;
   state_.drain_all();
-  state_.free_retired();
+  reclaim();
   return placement.in_arena() ? state_.release_in_arena(pin.token_.entry) : detach(pin).in_heap;
 }
 
@@ -53,6 +53,7 @@ Ref Store::make_room(LockGuard& lock, Placement& placement, Pin& pin) {
       if (placement.is_blocked(hole) && waits++ >= kMaxWaits) break;
       if (placement.size_of(hole) > size_before) waits = 0;
     }
+    if (lock) reclaim();  // the reader that was in the way may be dead
   }
   return kNone;
 }

@@ -21,8 +21,8 @@ inline Secret test_secret() {
 // Request `number` belongs to one of three models, and is answered by bytes of that number.
 class Request {
  public:
-  Request(Store& store, std::uint64_t number) : store_(store) {
-    const Stamp stamp = store.stamp({.model = model_of(number), .version = 7, .function = 9});
+  Request(Store& store, std::uint64_t number, NameId version = 7) : store_(store) {
+    const Stamp stamp = store.stamp({.model = model_of(number), .version = version, .function = 9});
     words_ = {number, stamp.epoch};
     const Bytes bytes = std::as_bytes(std::span(words_));
     key = {.digest = store.digest(bytes), .request = bytes, .stamp = stamp};

@@ -1,3 +1,6 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <thread>
 
 #include "fixtures.h"
@@ -44,6 +47,30 @@ TEST(a_put_goes_around_a_victim_that_is_being_read) {
     CHECK(Request(store, number).put(10 * kKiB));
   CHECK(!oldest.get() && Request::is_filled_with(reading, oldest.filler()));
   check_invariants(store);
+}
+
+TEST(readers_that_died_during_a_hit_cost_a_put_nothing) {
+  constexpr std::size_t kBytes = 4096 * kKiB;
+  constexpr std::uint32_t kDead = 100;
+  for (const std::uint64_t entries_apart : {1, 8}) {  // the oldest entries, or some in every range
+    const int fd = memfd_create("store", 0);
+    CHECK(ftruncate(fd, kBytes) == 0);
+    Store store(kBytes, test_secret(), 0, {.fd = fd});
+    close(fd);
+    for (std::uint64_t number = 0; store.stats({}).evictions == 0; ++number) {
+      CHECK(Request(store, number).put(4 * kKiB));
+    }
+    // No process has these readers' bytes.
+    for (std::uint32_t dead = 1; dead <= kDead; ++dead) {
+      const Request request(store, dead * entries_apart);
+      Hazards& hazards = store.state().readers().activate(dead).hazards();
+      CHECK(store.state().index().find(request.key.digest, hazards) != kNone);
+    }
+    const std::uint64_t room = entries_apart == 1 ? 1 : 200;
+    CHECK(Request(store, 5000).put(room * 4 * kKiB));
+    CHECK(store.stats({}).evictions <= 2 + room);
+    check_invariants(store);
+  }
 }
 
 TEST(nested_lookups_keep_one_threads_order) {

@@ -22,3 +22,15 @@ TEST(a_full_epoch_table_only_invalidates_too_much) {
     }
   }
 }
+
+TEST(ten_thousand_invalidated_names_cost_other_models_nothing) {
+  Store store(std::size_t{1} << 30U, test_secret());
+  std::mt19937 random(3);
+  const auto name = [&] { return static_cast<NameId>(random()); };
+  std::vector<Stamp> stamps;
+  for (int model = 0; model < 4000; ++model) {  // so that most sets have one of their names
+    stamps.push_back(store.stamp({.model = name(), .version = name(), .function = name()}));
+  }
+  for (int invalidated = 0; invalidated < 10'000; ++invalidated) store.invalidate(name());
+  for (const Stamp& stamp : stamps) CHECK(!store.is_latest(stamp) && store.is_valid(stamp));
+}
