@@ -16,6 +16,7 @@ BENCHMARKS = {
     "hits": "cache.hits",
     "torch_hits": "cache.torch_hits",
     "threads": "cache.threads",
+    "free_threads": "cache.free_threads",
     "shared": "cache.shared",
     "remote": "cache.remote",
     "scale": "cache.scale",

@@ -5,7 +5,7 @@ builds its key as the other peers do, and keeps its files in /dev/shm so that it
 
 Then two processes each repeat a hit on a different request. A round's time is the wall time until
 both finish, divided by their total hits. The control gives each process a private cache, and shows
-whether two cores were really free.
+what a second core can gain on this machine.
 """
 
 import tempfile
@@ -19,12 +19,13 @@ import xxhash
 import servecore as sc
 from bench.cache import contenders
 from bench.harness.processes import Process, ProcessGroup, Program
-from bench.harness.table import KIB, Row, Timing, overhead, speed_up
+from bench.harness.table import KIB, Row, Timing, byte_size, overhead, scaling, speed_up
 from bench.harness.timing import Round, Snippet, compare, interleave
 from bench.harness.workloads import Workload, random_workload
 
 CACHE_SIZE = "16MiB"  # Fits the /dev/shm of a default container.
-HITS = 10_000  # For each process in a round: enough to hide the time that it takes to wake up.
+# By size, the hits of each process in a round: enough to hide the time that it takes to wake up.
+HITS = {KIB: 100_000, 64 * KIB: 10_000}
 ROUNDS = 15
 
 
@@ -32,8 +33,9 @@ def measure() -> Iterator[Row]:
     name = f"bench-{uuid.uuid4().hex}"
     try:
         yield from small_hit(name)
-        sc.Cache.unlink(name)
-        yield from two_processes(name)
+        for size in HITS:
+            sc.Cache.unlink(name)
+            yield two_processes(name, size)
     finally:
         sc.Cache.unlink(name)
 
@@ -73,36 +75,36 @@ def on_disk(workload: Workload, table: diskcache.Cache) -> Snippet:
     return contenders.checked("diskcache", snippet, workload)
 
 
-def two_processes(name: str) -> Iterator[Row]:
+def two_processes(name: str, size: int) -> Row:
     with ProcessGroup() as group:
         rounds = {}
         for shared in (name, None):
-            pair = [group.start(repeat_hits, shared, index) for index in range(2)]
+            pair = [group.start(repeat_hits, shared, size, index) for index in range(2)]
             for process in pair:
                 process.receive()
-            rounds[shared, 1], rounds[shared, 2] = round_of(pair[:1]), round_of(pair)
+            for count in (1, 2):
+                rounds[shared, count] = round_of(pair[:count], HITS[size])
         medians = interleave(rounds, ROUNDS)
-    alone, control = (Timing("one process", medians[shared, 1]) for shared in (name, None))
-    yield speed_up("hit, 64 KiB, shared, two processes", medians[name, 2], alone, at_least=1.7)
-    yield speed_up("control: private, two processes", medians[None, 2], control)
+    ours, control = ([medians[shared, count] for count in (1, 2)] for shared in (name, None))
+    return scaling(f"hit, {byte_size(size)}, shared, two processes", ours, control)
 
 
-def repeat_hits(name: str | None, index: int) -> Program:
+def repeat_hits(name: str | None, size: int, index: int) -> Program:
     """For each number that it is sent, makes that many hits."""
-    workload = random_workload(64 * KIB, 64 * KIB)
+    workload = random_workload(size, size)
     timer = ours(workload, name).timer([workload.requests[index]])
     while True:
         count = yield
         timer.timeit(count)
 
 
-def round_of(processes: list[Process]) -> Round:
+def round_of(processes: list[Process], hits: int) -> Round:
     def run() -> float:
         start = time.perf_counter()
         for process in processes:
-            process.send(HITS)
+            process.send(hits)
         for process in processes:
             process.receive()
-        return (time.perf_counter() - start) / (HITS * len(processes))
+        return (time.perf_counter() - start) / (hits * len(processes))
 
     return run

@@ -1,6 +1,6 @@
 """The results table: its rows, and how they are printed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 KIB = 1 << 10
@@ -40,6 +40,16 @@ def overhead(measure: str, ours: float, floor: Timing, *, at_most: float) -> Row
     ratio = ours / floor.seconds
     cells = (measure, duration(ours), str(floor), f"{ratio:.2f}x as long")
     return Row(*cells, f"<= {at_most:g}x", ratio <= at_most)
+
+
+def scaling(measure: str, ours: Sequence[float], control: Sequence[float]) -> Row:
+    """Returns a row that compares what a second worker gains us with what it gains the control.
+
+    Each pair is the time per operation with one worker, and with two.
+    """
+    gain, possible = ours[0] / ours[1], control[0] / control[1]
+    cells = (f"{duration(ours[1])}, gains {gain:.2f}x", f"gains {possible:.2f}x (control)")
+    return Row(measure, *cells, f"{gain / possible:.2f}x", ">= 0.9x", gain / possible >= 0.9)
 
 
 def duration(seconds: float) -> str:

@@ -4,10 +4,12 @@
 // come first in the unity build.
 #define SERVECORE_DEFINE_NUMPY_API
 
+#include "bind/python/array.h"
 #include "bind/python/c_api.h"
 
 namespace servecore::bind {
 
+void init_threading(py::module_& module);  // python/threading.cc
 void init_digest(py::module_& module);     // codec/digest.cc
 void init_codec(py::module_& module);      // codec/bindings.cc
 void init_device(py::module_& module);     // device/bindings.cc
@@ -23,9 +25,12 @@ void init_sparse(py::module_& module);     // sparse/bindings.cc
 
 }  // namespace servecore::bind
 
-PYBIND11_MODULE(_core, module) {
+// python/threading.h has the rules that make the GIL unnecessary.
+PYBIND11_MODULE(_core, module, py::mod_gil_not_used()) {
   using namespace servecore::bind;
   check(PyArray_ImportNumPyAPI());
+  load_coded_dtypes();
+  init_threading(module);
   init_digest(module);
   init_codec(module);
   init_device(module);

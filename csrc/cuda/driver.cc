@@ -3,6 +3,8 @@
 #include <pthread.h>
 
 #include <array>
+#include <atomic>
+#include <mutex>
 #include <string>
 
 namespace servecore::cuda {
@@ -12,7 +14,8 @@ namespace {
 constexpr std::array kFunctionNames{SERVECORE_CUDA_FUNCTIONS(SERVECORE_NAME)};
 #undef SERVECORE_NAME
 
-bool installed = false;
+std::mutex install_mutex;
+std::atomic<bool> installed = false;
 bool forked = false;
 
 }  // namespace
@@ -22,6 +25,8 @@ std::span<const char* const> function_names() { return kFunctionNames; }
 void install(std::span<const std::uintptr_t> addresses) {
   if (addresses.size() != kFunctionNames.size())
     throw Error("the CUDA driver's table is incomplete");
+  const std::scoped_lock lock(install_mutex);
+  if (installed) return;
   auto address = addresses.begin();
 #define SERVECORE_ASSIGN(name, ...) \
   driver.name = reinterpret_cast<decltype(driver.name)>(*address++);

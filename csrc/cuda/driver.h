@@ -62,7 +62,7 @@ struct Error : std::runtime_error {
 
 std::span<const char* const> function_names();
 
-// Takes the addresses of function_names(), and initialises the driver. Not thread-safe.
+// Takes the addresses of function_names(), and initialises the driver, unless that is done already.
 void install(std::span<const std::uintptr_t> addresses);
 bool is_installed();
 

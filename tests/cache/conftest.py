@@ -1,9 +1,18 @@
 """Fixtures for the cache's tests."""
 
+import sys
 import uuid
 
 import pytest
 from segments import files_of
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
 
 
 @pytest.fixture

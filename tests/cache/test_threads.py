@@ -1,7 +1,6 @@
 """One cache under many threads. Large values are in the mix, since they release the GIL."""
 
 import random
-import sys
 import threading
 
 import numpy as np
@@ -10,13 +9,7 @@ from waiting import DEADLINE
 
 import servecore as sc
 
-
-@pytest.fixture(autouse=True)
-def frequent_switches():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(interval)
+pytestmark = pytest.mark.usefixtures("frequent_switches")
 
 
 def answer(n):

@@ -13,13 +13,18 @@ struct CacheObject {
   CacheState state;
 };
 
+// These are set on import.
 PyTypeObject* cache_type = nullptr;
+ArgumentParser<3> key_parser;
+ArgumentParser<3> get_parser;
+ArgumentParser<3> put_parser;
+ArgumentParser<1> delete_parser;
 
 CacheState& state_of(PyObject* self) { return reinterpret_cast<CacheObject*>(self)->state; }
 
 PyObject* new_cache(PyTypeObject* type, PyObject* /*args*/, PyObject* /*kwargs*/) {
   PyObject* self = type->tp_alloc(type, 0);
-  if (self != nullptr) new (&state_of(self)) CacheState();
+  if (self != nullptr) new (&state_of(self)) CacheState(self);
   return self;
 }
 
@@ -32,51 +37,49 @@ PyObject* cache_open(PyObject* self, PyObject* args) {
   return translate_errors([&] {
     const auto [owner, ttl, exact, remote] =
         py::handle(args).cast<std::tuple<py::object, py::object, bool, py::object>>();
-    CacheState& cache = state_of(self);
-    if (cache.store != nullptr) throw py::value_error("a cache cannot be opened twice");
-    cache.ttl_ns = ttl_from(ttl.ptr(), 0);
-    cache.exact = exact;
-    cache.store = owner.cast<cuda::DeviceStore*>();
-    cache.store_id = cache.store->id();
-    if (!remote.is_none()) cache.remote = remote;
-    cache.store_owner = owner;
+    state_of(self).open(owner, remote, ttl_from(ttl.ptr(), 0), exact);
     return py::none();
   });
 }
 
 PyObject* cache_close(PyObject* self, PyObject* /*unused*/) {
   return translate_errors([&] {
-    state_of(self).store_owner = {};
-    if (const py::object remote = std::move(state_of(self).remote)) remote.attr("close")();
+    state_of(self).close();
     return py::none();
   });
 }
 
 PyObject* cache_remote(PyObject* self, void* /*closure*/) {
-  const py::object& remote = state_of(self).remote;
-  return Py_NewRef(remote ? remote.ptr() : Py_None);
+  return translate_errors([&] {
+    CacheState& cache = state_of(self);
+    CacheState::ThreadState* thread = cache.enter();
+    if (thread == nullptr) return keep(Py_None);
+    py::object remote = keep(cache.remote().ptr());
+    cache.leave(*thread);
+    return remote ? remote : keep(Py_None);
+  });
 }
 
 PyObject* cache_closed(PyObject* self, void* /*closure*/) {
-  return PyBool_FromLong(!state_of(self).store_owner);
+  return PyBool_FromLong(!state_of(self).is_open());
 }
 
 PyObject* cache_store(PyObject* self, void* /*closure*/) {
-  return translate_errors([&] { return CacheCall(state_of(self)).cache().store_owner; });
+  return translate_errors(
+      [&] { return keep(CacheCall(state_of(self)).cache().store_owner().ptr()); });
 }
 
 PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return translate_errors([&] {
-    static const ArgumentParser<3> parser("key", {"request", "model", "version"}, 2, 1);
-    const auto [request, model, given_version] = parser.parse(args, count, keywords);
+    const auto [request, model, given_version] = key_parser.parse(args, count, keywords);
     PyObject* version = given_version == nullptr ? Py_None : given_version;
 
     const CacheCall call(state_of(self));
     CacheState& cache = call.cache();
     const std::uintptr_t names =
         reinterpret_cast<std::uintptr_t>(model) ^ (reinterpret_cast<std::uintptr_t>(version) << 1U);
-    KeyPrefix& prefix = cache.prefixes[reduce(static_cast<std::uint32_t>(names >> 4U) * 0x9E3779B1U,
-                                              cache.prefixes.size())];
+    KeyPrefix& prefix = call.prefixes()[reduce(
+        static_cast<std::uint32_t>(names >> 4U) * 0x9E3779B1U, call.prefixes().size())];
     RequestEncoder encoder = call.new_request();
     KeyDraft draft(encoder.head());
     const Stamp stamp = prefix.write(encoder.head(), call.store(), model, version);
@@ -88,7 +91,7 @@ PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
 }
 
 // Returns null on a miss.
-[[gnu::noinline]] py::object ask_remote(py::object remote, PyObject* key) {
+[[gnu::noinline]] py::object ask_remote(py::handle remote, PyObject* key) {
   py::object response = remote.attr("get")(py::handle(key));
   return response.ptr() == key ? py::object() : response;
 }
@@ -96,8 +99,7 @@ PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
 template <bool kAsksRemote>
 PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return translate_errors([&] {
-    static const ArgumentParser<3> parser("get", {"key", "default", "copy"}, 1, 2);
-    const auto [given_key, fallback, copy] = parser.parse(args, count, keywords);
+    const auto [given_key, fallback, copy] = get_parser.parse(args, count, keywords);
     const int lend = copy == nullptr ? 0 : PyObject_Not(copy);
     check(lend);
 
@@ -105,10 +107,10 @@ PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
     KeyObject& key = key_from(given_key, call.cache().store_id);
     py::object response = call.get(key.key, {.lend = lend != 0});
     if (response) return response;
-    if (kAsksRemote && call.cache().remote) {
-      if (py::object found = ask_remote(call.cache().remote, given_key)) return found;
+    if (const py::handle remote = call.cache().remote(); kAsksRemote && remote) {
+      if (py::object found = ask_remote(remote, given_key)) return found;
     }
-    key.missed_ns = now_ns();
+    key.note_miss();
     return keep(fallback == nullptr ? Py_None : fallback);
   });
 }
@@ -125,8 +127,7 @@ PyObject* cache_peek(PyObject* self, PyObject* key) {
 
 PyObject* cache_put(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return translate_errors([&] {
-    static const ArgumentParser<3> parser("put", {"key", "response", "ttl"}, 2, 2);
-    const auto [key, response, ttl] = parser.parse(args, count, keywords);
+    const auto [key, response, ttl] = put_parser.parse(args, count, keywords);
     CacheCall call(state_of(self));
     return py::bool_(call.put(key_from(key, call.cache().store_id), response,
                               ttl_from(ttl, call.cache().ttl_ns)));
@@ -136,13 +137,12 @@ PyObject* cache_put(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
 PyObject* cache_delete(PyObject* self, PyObject* const* args, Py_ssize_t count,
                        PyObject* keywords) {
   return translate_errors([&] {
-    static const ArgumentParser<1> parser("delete", {"key"}, 1, 1);
-    const auto [key] = parser.parse(args, count, keywords);
+    const auto [key] = delete_parser.parse(args, count, keywords);
     const CacheCall call(state_of(self));
     Store& store = call.store();
     const Key& removed = key_from(key, call.cache().store_id).key;
     // Delete the remote copy first, or a concurrent lookup could fetch it back into the store.
-    const py::object remote = call.cache().remote;
+    const py::handle remote = call.cache().remote();
     const bool was_remote = remote && remote.attr("delete")(py::handle(key)).cast<bool>();
     const bool was_here = without_gil_if(store.is_locked(), [&] { return store.erase(removed); });
     return py::bool_(was_here || was_remote);
@@ -192,6 +192,10 @@ CacheState& cache_from(py::handle object) {
 }
 
 void init_cache(py::module_& module) {
+  key_parser = {"key", {"request", "model", "version"}, 2, 1};
+  get_parser = {"get", {"key", "default", "copy"}, 1, 2};
+  put_parser = {"put", {"key", "response", "ttl"}, 2, 2};
+  delete_parser = {"delete", {"key"}, 1, 1};
   constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
   static std::array<PyMethodDef, 9> methods{{
       {"key", as_method(cache_key), kFast, kKeyDoc},

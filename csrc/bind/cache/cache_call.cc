@@ -33,7 +33,7 @@ template <class Operation>
 }
 
 py::object CacheCall::get(const Key& key, Store::Lookup lookup) {
-  return timed(cache_->lookups, key.stamp, &Counters::lookup_ns,
+  return timed(thread_->lookups, key.stamp, &Counters::lookup_ns,
                [&] { return fetch(key, lookup); });
 }
 
@@ -42,7 +42,8 @@ py::object CacheCall::get(const Key& key, Store::Lookup lookup) {
       key.request.size() >= kReleaseGilBytes || (lookup.lend && store_->is_locked());
   Pin own_pin = without_gil_if(is_slow, [&] { return store_->find(key, lookup); });
   if (!own_pin) return {};
-  const py::object lease = own_pin.lent() ? new_lease(std::move(own_pin), owner_) : py::object();
+  const py::object lease =
+      own_pin.lent() ? new_lease(std::move(own_pin), cache_->store_owner()) : py::object();
   const Pin& pin = lease ? pin_of(lease) : own_pin;
   const Encoded encoded{.head = pin.head(), .body = pin.body()};
   py::object response;
@@ -77,7 +78,7 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
 }
 
 // Passes the remote tier each response that the local store does not already hold.
-[[gnu::noinline]] void CacheCall::write_to_remote(py::object remote,
+[[gnu::noinline]] void CacheCall::write_to_remote(py::handle remote,
                                                   std::span<const Insertion> insertions,
                                                   Store::Lifetime lifetime) {
   for (const auto& [key, response] : insertions) {
@@ -102,9 +103,9 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
 // and all of the same model.
 std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetime lifetime) {
   const Stamp& stamp = insertions.front().key.stamp;
-  const std::size_t stored = timed(cache_->inserts, stamp, &Counters::insert_ns, [&] {
-    if (cache_->remote) [[unlikely]]
-      write_to_remote(cache_->remote, insertions, lifetime);
+  const std::size_t stored = timed(cache_->this_thread().inserts, stamp, &Counters::insert_ns, [&] {
+    if (const py::handle remote = cache_->remote()) [[unlikely]]
+      write_to_remote(remote, insertions, lifetime);
     const auto on_device = [](const Insertion& one) {
       return !one.response->device_buffers().empty();
     };
@@ -121,8 +122,7 @@ std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetim
 }
 
 bool CacheCall::put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns) {
-  const Store::Lifetime lifetime{.ttl_ns = ttl_ns,
-                                 .cost_ns = key.missed_ns == 0 ? 0 : now_ns() - key.missed_ns};
+  const Store::Lifetime lifetime{.ttl_ns = ttl_ns, .cost_ns = key.ns_since_miss()};
   ResponseEncoder encoder;
   encoder.tree(response, [] { return "response"; });
   const Insertion insertion{.key = key.key, .response = &encoder};

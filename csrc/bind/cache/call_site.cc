@@ -18,10 +18,12 @@ bool contains(PyObject* set, PyObject* name) {
   return found != 0;
 }
 
-py::object name_for(PyObject* name, PyObject* instance) {
+// A fixed name is borrowed, so that threads do not share its count. `holder` owns a computed one.
+PyObject* name_for(PyObject* name, PyObject* instance, py::object& holder) {
   if (PyCallable_Check(name) == 0) [[likely]]
-    return keep(name);
-  return own(PyObject_CallOneArg(name, instance));
+    return name;
+  holder = own(PyObject_CallOneArg(name, instance));
+  return holder.ptr();
 }
 
 auto named(PyObject* name) {
@@ -69,6 +71,8 @@ PyObject* site_look_up(PyObject* self, PyObject* const* args, Py_ssize_t count) 
     if (site == nullptr || count != 2 || !PyTuple_Check(args[0]) || !PyDict_Check(args[1])) {
       throw py::type_error("look_up takes a call's args and kwargs");
     }
+    if (site->sharing.became_shared()) [[unlikely]]
+      py::handle(self).attr("on_second_thread")();
     return site->look_up(args[0], args[1]);
   });
 }
@@ -82,25 +86,23 @@ PyObject* site_digest(PyObject* self, PyObject* arguments) {
 
 PyObject* site_counts(PyObject* self, PyObject* /*unused*/) {
   return translate_errors([&] {
-    const CallSite& site = call_site_from(self);
-    return py::make_tuple(site.hits, site.misses);
+    const auto [hits, misses] = call_site_from(self).counts();
+    return py::make_tuple(hits, misses);
   });
 }
 
 PyObject* site_count_as_hits(PyObject* self, PyObject* given) {
   return translate_errors([&] {
     CallSite& site = call_site_from(self);
-    const auto misses = std::min(py::handle(given).cast<std::uint64_t>(), site.misses);
-    site.misses -= misses;
-    site.hits += misses;
+    const auto misses = std::min(py::handle(given).cast<std::int64_t>(), site.counts().misses);
+    site.count({.hits = misses, .misses = -misses});
     return py::none();
   });
 }
 
 PyObject* site_reset_counts(PyObject* self, PyObject* /*unused*/) {
   return translate_errors([&] {
-    CallSite& site = call_site_from(self);
-    site.hits = site.misses = 0;
+    call_site_from(self).reset_counts();
     return py::none();
   });
 }
@@ -119,7 +121,9 @@ CallSite::CallSite(py::handle cache, py::handle spec)
       instance_token_(field(spec, "instance_token")),
       key_function_(field(spec, "key")),
       is_method_(spec.attr("is_method").cast<bool>()),
-      lend_(!spec.attr("copy").cast<bool>()) {
+      lend_(!spec.attr("copy").cast<bool>()),
+      encodes_args_(args_name_ != Py_None && !contains(ignore_, args_name_)),
+      encodes_kwargs_(kwargs_name_ != Py_None && !contains(ignore_, kwargs_name_)) {
   for (const py::handle parameter : spec.attr("parameters")) {
     PyObject* name = field(parameter, "name");
     const bool has_default = parameter.attr("has_default").cast<bool>();
@@ -175,24 +179,26 @@ void CallSite::encode_matched(RequestEncoder& encoder, PyObject* args, PyObject*
       encoder.tree(values[i], named(parameter.name));
     }
   }
-  if (args_name_ != Py_None && !contains(ignore_, args_name_)) {
+  if (encodes_args_) {
     const py::object rest = own(PyTuple_GetSlice(args, positional_, PY_SSIZE_T_MAX));
     encoder.tree(rest.ptr(), named(args_name_));
   }
-  if (kwargs_name_ != Py_None && !contains(ignore_, kwargs_name_)) {
+  if (encodes_kwargs_) {
     encoder.sorted_tree(extra_kwargs ? extra_kwargs.ptr() : Py_None,
                         py::handle(kwargs_name_).cast<std::string_view>());
   }
 }
 
 Stamp CallSite::encode_owner(const CacheCall& call, RequestEncoder& encoder, PyObject* instance) {
-  const py::object model = name_for(model_, instance);
-  const py::object version = name_for(version_, instance);
-  if (version.is_none() && version_ != Py_None) {
+  py::object computed_model;
+  py::object computed_version;
+  PyObject* model = name_for(model_, instance, computed_model);
+  PyObject* version = name_for(version_, instance, computed_version);
+  if (version == Py_None && version_ != Py_None) {
     throw py::type_error("version= returned None, which would let all instances share answers");
   }
-  const Stamp stamp =
-      prefix_.write(encoder.head(), call.store(), model.ptr(), version.ptr(), contents(identity_));
+  const Stamp stamp = threads_.local().prefix.write(encoder.head(), call.store(), model, version,
+                                                    contents(identity_));
   if (instance_token_ != Py_None) {
     encoder.head().put_framed(contents(own(PyObject_CallOneArg(instance_token_, instance))));
   }
@@ -230,12 +236,12 @@ py::object CallSite::look_up(PyObject* args, PyObject* kwargs) {
   RequestEncoder encoder = call.new_request();
   const Key key = encoder.key(encode(call, encoder, args, kwargs));
   if (py::object response = call.get(key, {.lend = lend_})) {
-    ++hits;
+    count({.hits = 1});
     return response;
   }
-  ++misses;
+  count({.misses = 1});
   py::object missed = new_key(key, cache_->store_id, &encoder.head());
-  key_from(missed, cache_->store_id).missed_ns = now_ns();
+  key_from(missed, cache_->store_id).note_miss();
   return missed;
 }
 
@@ -244,6 +250,20 @@ Digest CallSite::digest(PyObject* args, PyObject* kwargs) {
   RequestEncoder encoder = call.new_request();
   const Key key = encoder.key(encode(call, encoder, args, kwargs));
   return with_epoch(key.digest, key.stamp.epoch);  // mixing the epoch in again removes it
+}
+
+CallSite::Counts CallSite::counts() {
+  Counts total;
+  threads_.for_each([&](const ThreadState& thread) {
+    total.hits += thread.hits;
+    total.misses += thread.misses;
+  });
+  total.misses = std::max<std::int64_t>(total.misses, 0);  // a recount may overlap a reset
+  return total;
+}
+
+void CallSite::reset_counts() {
+  threads_.for_each([](ThreadState& thread) { thread.hits = thread.misses = 0; });
 }
 
 CallSite& call_site_from(py::handle object) {

@@ -29,10 +29,29 @@ class CallSite {
   // The digest of a call, which an invalidation does not change. Looks nothing up.
   Digest digest(PyObject* args, PyObject* kwargs);
 
-  std::uint64_t hits = 0;
-  std::uint64_t misses = 0;
+  struct Counts {
+    std::int64_t hits = 0;
+    std::int64_t misses = 0;
+  };
+
+  // A negative amount takes back what was counted.
+  void count(Counts added) {
+    ThreadState& thread = threads_.local();
+    if (added.hits != 0) thread.hits += added.hits;
+    if (added.misses != 0) thread.misses += added.misses;
+  }
+  Counts counts();
+  void reset_counts();
+
+  SharingDetector sharing;
 
  private:
+  struct ThreadState {
+    Count hits = 0;
+    Count misses = 0;
+    KeyPrefix prefix;
+  };
+
   struct Parameter {
     PyObject* name;
     PyObject* fallback;  // the default, or null
@@ -62,7 +81,9 @@ class CallSite {
   PyObject* key_function_;    // or None
   bool is_method_;
   bool lend_;
-  KeyPrefix prefix_;
+  bool encodes_args_;
+  bool encodes_kwargs_;
+  PerThread<ThreadState> threads_;
 };
 
 // Throws TypeError unless the object is an initialised call site.

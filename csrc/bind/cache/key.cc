@@ -4,6 +4,7 @@
 #include <array>
 
 #include "bind/codec/digest.h"
+#include "bind/python/threading.h"
 
 namespace servecore::bind {
 namespace {
@@ -11,7 +12,8 @@ namespace {
 PyTypeObject* key_type = nullptr;
 
 // A key that holds 1 KiB of data is too large for Python's allocator and for malloc's fast path. So
-// keys of about that size all get this capacity, and one freed key is kept for reuse.
+// keys of about that size all get this capacity, and one freed key is kept for reuse. A
+// free-threaded build keeps none, since its allocator has such a list for each thread.
 constexpr Py_ssize_t kRecycledCapacity = 1280;
 KeyObject* spare_key = nullptr;
 
@@ -36,7 +38,7 @@ std::byte* request_storage(KeyObject& key) { return reinterpret_cast<std::byte*>
 KeyObject& as_key(PyObject* object) { return *reinterpret_cast<KeyObject*>(object); }
 
 void dealloc_key(PyObject* self) {
-  if (Py_SIZE(self) == kRecycledCapacity && spare_key == nullptr) {
+  if (!kFreeThreaded && Py_SIZE(self) == kRecycledCapacity && spare_key == nullptr) {
     spare_key = &as_key(self);
     spare_key->missed_ns = 0;
     Py_DECREF(key_type);

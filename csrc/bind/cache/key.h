@@ -6,6 +6,8 @@
 #include "bind/codec/cursor.h"
 #include "bind/codec/format.h"
 #include "bind/python/c_api.h"
+#include "core/base/atomic.h"
+#include "core/base/clock.h"
 #include "core/store.h"
 
 namespace servecore::bind {
@@ -16,6 +18,13 @@ struct KeyObject {
   std::uint64_t store_id;   // the id of the store that made the key
   std::uint64_t missed_ns;  // time of its last miss, or zero; a put's cost counts from it
   std::byte* adopted;       // malloc'd request bytes; null if they follow this struct
+
+  // Threads may share a key, and `missed_ns` is all that changes in it.
+  void note_miss() { store(missed_ns, now_ns(), std::memory_order_relaxed); }
+  [[nodiscard]] std::uint64_t ns_since_miss() const {
+    const std::uint64_t missed = load(missed_ns, std::memory_order_relaxed);
+    return missed == 0 ? 0 : now_ns() - missed;
+  }
 };
 
 // Makes a servecore.Key. If `frame` holds exactly the request, the key may take over the frame's

@@ -65,7 +65,9 @@ void KeyPrefix::set_names(Store& store, PyObject* model, PyObject* version, Byte
   Scope scope{};
   write_model(encoded, model);
   scope.model = id_of(store, encoded.bytes());
-  note_model_name(store, scope.model, model);
+  if (encoded_.empty() || scope.model != stamp_.scope.model) {
+    note_model_name(store, scope.model, model);
+  }
   write_version(encoded, version);
   scope.version = id_of(store, encoded.bytes());
   encoded.put_framed(identity);

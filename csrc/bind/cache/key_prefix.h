@@ -18,7 +18,7 @@ void check_names(py::handle model, py::handle version);
 NameId function_id(const Store& store, Bytes identity);
 
 // Caches the encoding and stamp of the last model and version that it saw, since callers repeat
-// them. Use each KeyPrefix with only one store and one function identity.
+// them. Use each KeyPrefix with only one thread, one store and one function identity.
 class KeyPrefix {
  public:
   // Writes the names, and returns the stamp for their current epoch.

@@ -1,7 +1,10 @@
 #include "bind/cache/model_log.h"
 
+#include <mutex>
+#include <optional>
 #include <unordered_map>
-#include <utility>
+
+#include "bind/codec/encoder.h"
 
 namespace servecore::bind {
 namespace {
@@ -10,7 +13,7 @@ constexpr std::size_t kMaxModels = 1024;
 constexpr Py_ssize_t kMaxNameLength = 200;
 
 struct Model {
-  py::object name;  // null for the models beyond kMaxModels
+  std::optional<std::string> name;  // nullopt for the models beyond kMaxModels
   bool logged_too_large = false;
   bool logged_unreadable = false;
 };
@@ -20,20 +23,34 @@ struct Models {
   Model others;
 };
 
-// Never destroyed, since it holds Python objects and would outlive the interpreter.
+std::mutex models_mutex;
+
+// Never destroyed, since a store may outlive static destructors. Requires: models_mutex.
 std::unordered_map<const Store*, Models>& models_by_store() {
   static auto* all = new std::unordered_map<const Store*, Models>();
   return *all;
 }
 
+// Sets one of a model's flags, and returns the model as it was before.
+Model mark(const Store& store, NameId id, bool Model::* logged) {
+  const std::scoped_lock lock(models_mutex);
+  Models& models = models_by_store()[&store];
+  const auto found = models.named.find(id);
+  Model& model = found == models.named.end() ? models.others : found->second;
+  Model before = model;
+  model.*logged = true;
+  return before;
+}
+
 void log_once(const Store& store, const Stamp& stamp, bool Model::* logged, const char* message,
               const std::string& cause) {
-  Models& models = models_by_store()[&store];
-  const auto found = models.named.find(stamp.scope.model);
-  Model& model = found == models.named.end() ? models.others : found->second;
-  if (std::exchange(model.*logged, true)) return;
-  const py::str name = model.name ? py::str("model {!r}").format(model.name)
-                                  : py::str("a model beyond the first {}").format(kMaxModels);
+  const Model model = mark(store, stamp.scope.model, logged);
+  if (model.*logged) return;
+  const py::str name = model.name
+                           ? py::str("model {!r}")
+                                 .format(own(PyUnicode_DecodeUTF8(
+                                     model.name->data(), std::ssize(*model.name), "surrogatepass")))
+                           : py::str("a model beyond the first {}").format(kMaxModels);
   const py::object text = own(PyUnicode_DecodeUTF8(cause.data(), std::ssize(cause), "replace"));
   py::module_::import("logging")
       .attr("getLogger")("servecore")
@@ -43,13 +60,18 @@ void log_once(const Store& store, const Stamp& stamp, bool Model::* logged, cons
 }  // namespace
 
 void note_model_name(const Store& store, NameId model, py::handle name) {
+  const py::object start = own(PyUnicode_Substring(name.ptr(), 0, kMaxNameLength));
+  py::object holder;
+  const std::string_view text = as_text(utf8_of(start.ptr(), holder));
+  const std::scoped_lock lock(models_mutex);
   auto& named = models_by_store()[&store].named;
-  if (named.size() < kMaxModels && !named.contains(model)) {
-    named[model].name = own(PyUnicode_Substring(name.ptr(), 0, kMaxNameLength));
-  }
+  if (named.size() < kMaxModels && !named.contains(model)) named[model].name = text;
 }
 
-void forget_model_names(const Store& store) { models_by_store().erase(&store); }
+void forget_model_names(const Store& store) {
+  const std::scoped_lock lock(models_mutex);
+  models_by_store().erase(&store);
+}
 
 void log_too_large(const Store& store, const Stamp& stamp, const std::string& cause) {
   log_once(store, stamp, &Model::logged_too_large,

@@ -2,7 +2,7 @@
 // logged once for each model of a store, on the "servecore" logger. A hit never gets here.
 //
 // A key has only a hash of its model's name, so the names are noted as keys are made. A store notes
-// a bounded number of them, and any further models count as one. Requires: the GIL.
+// a bounded number of them, and any further models count as one. Any Python thread may call these.
 #pragma once
 
 #include <string>

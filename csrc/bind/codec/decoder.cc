@@ -7,6 +7,7 @@
 #include "bind/codec/tensor.h"
 #include "bind/codec/torch.h"
 #include "bind/python/gil.h"
+#include "bind/python/threading.h"
 
 namespace servecore::bind {
 namespace {
@@ -15,10 +16,13 @@ py::object decode_text(Bytes bytes) {
   return own(PyUnicode_DecodeUTF8(as_text(bytes).data(), std::ssize(bytes), "surrogatepass"));
 }
 
+using RecentNames = PerThread<std::array<PyObject*, 256>>;
+RecentNames& recent_names = *new RecentNames();  // never destroyed, since threads may outlive it
+
 // Responses repeat a few dict keys. Reusing their str objects saves an allocation and a hash for
 // each. Requires: `bytes` is not empty.
 [[gnu::always_inline]] inline py::object recent_name(Bytes bytes) {
-  static std::array<PyObject*, 256> recent{};
+  auto& recent = recent_names.local();
   const auto ends =
       static_cast<std::size_t>(bytes.front()) + (31 * static_cast<std::size_t>(bytes.back()));
   PyObject*& known = recent[((ends * 7) + bytes.size()) % recent.size()];

@@ -74,7 +74,7 @@ cuda::Device& device_at(int ordinal) {
   if (!cuda::is_installed()) [[unlikely]] {
     const auto addresses =
         setup().attr("resolve_driver")(cuda_function_names()).cast<std::vector<std::uintptr_t>>();
-    if (!cuda::is_installed()) cuda::install(addresses);
+    cuda::install(addresses);
   }
   cuda::Device& device = cuda::Device::get(ordinal);
   if (!device.has_kernels()) [[unlikely]] {

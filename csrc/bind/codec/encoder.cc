@@ -5,6 +5,7 @@
 
 #include "bind/codec/device_tensor.h"
 #include "bind/python/gil.h"
+#include "bind/python/threading.h"
 #include "cuda/device_digest.h"
 
 namespace servecore::bind {
@@ -77,6 +78,7 @@ void Encoder::value(PyObject* object, std::size_t depth) {
   } else if (type == &PyArray_Type && try_plain_array(object)) {
     return;
   } else if (type == &PyDict_Type) {
+    const ContainerLock lock(object);
     mapping(object, depth);
   } else if (type == &PyLong_Type) {
     integer(object);
@@ -150,6 +152,7 @@ void Encoder::value(PyObject* object, std::size_t depth) {
 }
 
 [[gnu::noinline]] void Encoder::sequence(Kind kind, PyObject* items, std::size_t depth) {
+  const ContainerLock lock(items);
   const Py_ssize_t count = Py_SIZE(items);
   head_.put_counted(kind, static_cast<std::uint64_t>(count));
   for (Py_ssize_t index = 0; index < count; ++index) {
@@ -219,6 +222,7 @@ void Encoder::value(PyObject* object, std::size_t depth) {
 
 void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
   if (!PyDict_CheckExact(object)) return value(object, 0);
+  const ContainerLock lock(object);
   if (PyDict_GET_SIZE(object) < 2 || !has_text_names(object)) return mapping(object, 0);
   sorted_mapping(object);
 } catch (const EncodeError& error) {

@@ -89,8 +89,10 @@ class Encoder {
   bool try_plain_array(PyObject* object);
   bool try_tensor(PyObject* object);
   void sequence(Kind kind, PyObject* items, std::size_t depth);
+  // These two require a ContainerLock on the dict.
   void mapping(PyObject* dict, std::size_t depth);
   void sorted_mapping(PyObject* dict);
+
   void item(PyObject* dict, PyObject* name, PyObject* child, std::size_t depth);
   void node(PyObject* object, std::size_t depth);
 };

@@ -1,8 +1,10 @@
 #include "bind/codec/torch.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <memory>
+#include <mutex>
 
 #include "bind/codec/dlpack.h"
 #include "bind/codec/hooks.h"
@@ -45,10 +47,11 @@ struct Torch {
   std::array<py::handle, kTorchDtypes.size()> dtypes;
 };
 
-Torch torch;
+Torch torch;  // written once, before `has_torch` is set
+std::atomic<bool> has_torch = false;
 
 bool find_torch() {
-  if (torch.tensor_type) return true;
+  if (has_torch) return true;
   const py::object module = hooks.find_torch();
   if (module.is_none()) return false;
   const py::object tensor_type = module.attr("Tensor");
@@ -65,7 +68,9 @@ bool find_torch() {
     found.dtypes[code] = forever(py::getattr(module, kTorchDtypes[code].name, py::none()));
   }
   found.exchange = exchange_api_of(tensor_type);
-  torch = found;
+  static std::once_flag once;
+  std::call_once(once, [&] { torch = found; });
+  has_torch = true;
   return true;
 }
 
@@ -144,7 +149,9 @@ void free_unless_consumed(PyObject* capsule) {
 }  // namespace
 
 bool is_torch_tensor(PyObject* object) {
-  if (!torch.tensor_type && std::string_view(Py_TYPE(object)->tp_name) == "Tensor") find_torch();
+  if (!has_torch && (std::string_view(Py_TYPE(object)->tp_name) != "Tensor" || !find_torch())) {
+    return false;
+  }
   return reinterpret_cast<PyObject*>(Py_TYPE(object)) == torch.tensor_type.ptr();
 }
 

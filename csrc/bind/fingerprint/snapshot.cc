@@ -1,10 +1,12 @@
 // The loops that compare live objects with a snapshot of them, on every call to a function that has
 // dependencies. cache/fingerprint/snapshot.py makes the records. Each is a tuple, which keeps its
-// objects alive, so an equal address means the same object.
+// objects alive, so an equal address means the same object. The lists of records do not change
+// once another thread can see them.
 #include <algorithm>
 #include <span>
 
 #include "bind/python/c_api.h"
+#include "bind/python/threading.h"
 
 namespace servecore::bind {
 namespace {
@@ -44,6 +46,7 @@ bool dict_holds(PyObject* dict, SnapshotRecord expected) {
 // A record is (dict, key, value, key, value...) or (list, item, item...).
 bool same_items(const py::list& records) {
   return all_records(records, [](PyObject* container, SnapshotRecord expected) {
+    const ContainerLock lock(container);
     if (PyDict_Check(container)) return dict_holds(container, expected);
     return PyList_Check(container) && std::ranges::equal(items_in(container), expected);
   });

@@ -12,6 +12,8 @@ namespace servecore::bind {
 template <std::size_t kCount>
 class ArgumentParser {
  public:
+  ArgumentParser() = default;
+
   // The first `required` parameters must be given, and the first `positional` may be by position.
   ArgumentParser(const char* method, const std::array<const char*, kCount>& names,
                  std::size_t required, std::size_t positional)
@@ -63,9 +65,9 @@ class ArgumentParser {
     throw py::error_already_set();
   }
 
-  const char* method_;
-  std::size_t required_;
-  std::size_t positional_;
+  const char* method_ = nullptr;
+  std::size_t required_ = 0;
+  std::size_t positional_ = 0;
   std::array<PyObject*, kCount> names_{};
 };
 

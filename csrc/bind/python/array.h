@@ -22,12 +22,17 @@ inline bool has_code(PyArray_Descr* dtype) {
          PyDataType_METADATA(dtype) == nullptr && !PyDataType_HASFIELDS(dtype);
 }
 
-// The dtype for a code. It is cached, and never released. Requires: has_code(code).
-inline PyArray_Descr* coded_dtype(std::uint8_t code) {
-  static std::array<PyArray_Descr*, NPY_HALF + 1> dtypes{};
-  if (dtypes[code] == nullptr) dtypes[code] = PyArray_DescrFromType(code);
-  return dtypes[code];
+// Filled on import, and never released.
+inline std::array<PyArray_Descr*, NPY_HALF + 1> coded_dtypes{};
+
+inline void load_coded_dtypes() {
+  for (int code = 0; code <= NPY_HALF; ++code) {
+    if (has_code(code)) coded_dtypes[code] = PyArray_DescrFromType(code);
+  }
 }
+
+// Requires: has_code(code).
+inline PyArray_Descr* coded_dtype(std::uint8_t code) { return coded_dtypes[code]; }
 
 inline std::byte* data_of(py::handle array) {
   return static_cast<std::byte*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr())));

@@ -123,6 +123,10 @@ PyType_Slot slot(int id, Target* target) {
 // Adds a type to the module. The result lives as long as the process.
 inline PyTypeObject* add_type(py::module_& module, PyType_Spec spec) {
   py::object type = own(PyType_FromSpec(&spec));
+#ifdef Py_GIL_DISABLED
+  // This makes it immortal, or else every thread would write to its count to free an instance.
+  Py_SET_REFCNT(type.ptr(), Py_ssize_t{UINT32_MAX} + 1);
+#endif
   module.attr(type.attr("__name__")) = type;
   return reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }

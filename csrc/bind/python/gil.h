@@ -7,6 +7,7 @@
 #include <cstddef>
 
 #include "bind/python/c_api.h"
+#include "bind/python/threading.h"
 #include "core/base/clock.h"
 #include "core/memory/strided_view.h"
 
@@ -15,15 +16,18 @@ namespace servecore::bind {
 // Copying or hashing fewer bytes than this takes less time than releasing and retaking the GIL.
 inline constexpr std::size_t kReleaseGilBytes = std::size_t{128} << 10U;
 
-// Releases the GIL for a scope, in which no Python object may be touched.
+// Releases the GIL for a scope, in which no Python object may be touched. A free-threaded build
+// needs this too, or a garbage collection would stop every other thread until the scope ends.
 class ReleasedGil {
  public:
-  ReleasedGil() : thread_(PyEval_SaveThread()) { held_.store(false, std::memory_order_relaxed); }
+  ReleasedGil() : thread_(PyEval_SaveThread()) {
+    if (!kFreeThreaded) held_.store(false, std::memory_order_relaxed);
+  }
   ReleasedGil(const ReleasedGil&) = delete;
   ReleasedGil& operator=(const ReleasedGil&) = delete;
 
   ~ReleasedGil() {
-    spin_while_held();
+    if (!kFreeThreaded) spin_while_held();
     restore();
   }
 

@@ -1,6 +1,6 @@
 // One call to a function that is memoized by rows. Constructing the RowBatch hashes each row, looks
 // it up, and copies the hits into the output. Python then computes the missing rows and passes them
-// to fill() and store().
+// to fill() and store(). A batch belongs to its call, so only one thread uses it at a time.
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -139,8 +139,8 @@ class RowBatch {
       Group group = hash_group(input, shared, frames, stamp, next);
       const std::size_t looked_up = group.size;
       look_up(group, reads);
-      site.hits += looked_up - group.size;
-      site.misses += group.size;
+      site.count({.hits = static_cast<std::int64_t>(looked_up - group.size),
+                  .misses = static_cast<std::int64_t>(group.size)});
       for (std::size_t i = 0; i < group.size; ++i) add_missing(group.keys[i], group.rows[i]);
       next += looked_up;
     }

@@ -37,8 +37,8 @@ class Audit:
         self, site: CallSite, audits: int, mismatches: int, *, what: str, why: str, stacklevel: int
     ) -> None:
         """Count audits, and warn of any mismatch. `stacklevel` counts from this method's caller."""
-        site.audits += audits
-        site.mismatches += mismatches
+        site.audits.add(audits)
+        site.mismatches.add(mismatches)
         if mismatches:
             warnings.warn(
                 f"{site.spec.name} gave another answer for {what}, beyond rtol={self.rtol} and "

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,8 @@ class CallSite(_core.CallSite):
             if spec.instance_token is not None:  # a method whose first parameter is `cls`
                 token = functools.partial(_class_token, self.spec, token)
             spec = dataclasses.replace(spec, instance_token=token)
-        self.audits = self.mismatches = 0
+        self.audits, self.mismatches = _core.Counter(), _core.Counter()
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         super().__init__(cache, spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,10 +63,18 @@ class CallSite(_core.CallSite):
             spec = dataclasses.replace(spec, depends_on=copies)
         return CallSite(memo.get(id(self.cache), self.cache), spec)
 
+    def on_second_thread(self) -> None:
+        """Without a GIL, keep threads from contending for the counts of what each call loads."""
+        for wrapper in self.wrappers:
+            cells = getattr(wrapper, "__closure__", None) or ()
+            for each in (wrapper, *cells, *(cell.cell_contents for cell in cells)):
+                _core.defer_refcount(each)
+
     def cache_info(self) -> CacheInfo:
         """Return this function's counts in this process."""
         hits, misses = self.counts()
-        return CacheInfo(hits=hits, misses=misses, audits=self.audits, mismatches=self.mismatches)
+        audits, mismatches = self.audits.value, self.mismatches.value
+        return CacheInfo(hits=hits, misses=misses, audits=audits, mismatches=mismatches)
 
     def cache_clear(self) -> None:
         """Remove this function's answers, for every instance, and reset `cache_info`."""
@@ -72,7 +82,7 @@ class CallSite(_core.CallSite):
         if self.dependencies is not None:
             self.dependencies.forget()
         self.reset_counts()
-        self.audits = self.mismatches = 0
+        self.audits, self.mismatches = _core.Counter(), _core.Counter()
 
 
 def _class_token(spec: CallSpec, token: Callable[[object], bytes], cls: object) -> bytes:
@@ -88,10 +98,12 @@ def decorate(site: CallSite, function: Callable[..., Any], wrap: Wrap) -> Any:
     """Return `wrap(site, function)`, made to look like `function` and to survive pickling."""
     site.set_function(function)
     wrapper: Any = wrap(site, function)
+    site.wrappers.add(wrapper)
     # With the @ syntax, the wrapper is about to take the function's name, so pickle will find it
     # by that name. In every other case the wrapper must say how to pickle it.
     if not inspect.isfunction(function) or is_found_by_name(function):
         wrapper = _PicklableWrapper(wrapper)
+        site.wrappers.add(wrapper)
         wrapper._decorate_args = site, function, wrap
     # The __dict__ of a callable object is that object's state, and is not copied to the wrapper.
     updated = functools.WRAPPER_UPDATES if inspect.isfunction(function) else ()

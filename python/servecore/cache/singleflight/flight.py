@@ -73,7 +73,7 @@ class Flight:
         if error is not None:
             error = original_error(error)
             if isinstance(error, Exception) and self.close():
-                self.error, self._traceback = error, error.__traceback__
+                self._traceback, self.error = error.__traceback__, error
         self.finish()
         try:  # noqa: SIM105  (contextlib.suppress would slow a miss by 10%)
             _enclosing.reset(self._token)

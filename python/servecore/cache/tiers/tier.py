@@ -4,7 +4,7 @@ import abc
 from typing import Any
 
 from servecore import _core
-from servecore._core import CallSite, Key
+from servecore._core import CallSite, Counter, Key
 from servecore.cache.tiers.sealing import TierValue
 
 
@@ -46,7 +46,7 @@ class Tier(abc.ABC):
     def keep(self, key: Key, value: TierValue, site: CallSite | None, misses: int = 1) -> None:
         """Store a readable value locally, and recount the misses that it answers as hits."""
         _core.insert_encoded(self._store, key, value.encoding, value.ttl_ns, value.cost_ns, misses)
-        self._hits += 1
+        self._hits.add(1)
         if site is not None:
             site.count_as_hits(misses)
 
@@ -54,8 +54,8 @@ class Tier(abc.ABC):
         """Count an error, and log its cause. Give no cause if it has been logged already."""
         if cause is not None:
             _core.log_unreadable(self._store, key, cause)
-        self._errors += 1
+        self._errors.add(1)
         _core.count_error(self._store, key)
 
     def _reset_counts(self) -> None:
-        self._lookups = self._hits = self._errors = 0
+        self._lookups, self._hits, self._errors = Counter(), Counter(), Counter()

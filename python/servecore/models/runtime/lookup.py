@@ -2,6 +2,7 @@
 
 from time import perf_counter_ns
 
+from servecore._core import add_counts
 from servecore.cache.cache import get_local
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime.pending_request import PendingRequest
@@ -49,7 +50,6 @@ def look_up(
     outputs.version, outputs.cached, outputs.insert_ns = loaded.version, True, 0
     outputs.lookup_ns = elapsed = perf_counter_ns() - start
     counters = model.counters
-    counters[HITS] += 1
-    counters[HIT_NS] += elapsed
+    add_counts(counters, HITS, 1, HIT_NS, elapsed)
     counters[LAST_AT] = start
     return outputs

@@ -2,6 +2,7 @@
 
 from time import perf_counter_ns
 
+from servecore._core import add_counts
 from servecore.cache import Cache, Key
 from servecore.cache.singleflight.compute import (
     async_compute_once,
@@ -78,9 +79,9 @@ class PendingRequest:
     async def async_run(self, queue_limit: int | None = None) -> Outputs:
         """Raises QueueFull if `queue_limit` requests to this version are waiting or running."""
         model: Servable = self.loaded.model
-        model.queued += 1
+        model.queued.add(1)
         try:
-            if queue_limit is not None and model.queued > queue_limit:
+            if queue_limit is not None and model.queued.value > queue_limit:
                 raise QueueFull(
                     f"model {model.name!r} has {queue_limit} requests waiting; try again later"
                 )
@@ -93,17 +94,16 @@ class PendingRequest:
             self._count_failure(error)
             raise
         finally:
-            model.queued -= 1
+            model.queued.add(-1)
 
     def _compute(self) -> Tensors:
         model: Servable = self.loaded.model
         began_at = perf_counter_ns()
         tensors, rows = model.run(self.inputs, *self.options, self._members, self.fresh)
         self._computed_at = perf_counter_ns()
-        model.counters[stat.EXECUTIONS] += 1
-        model.counters[stat.ROWS] += rows
-        model.counters[stat.QUEUE_NS] += began_at - self._started_at - self._lookup_ns
-        model.counters[stat.COMPUTE_NS] += self._computed_at - began_at
+        queue_ns = began_at - self._started_at - self._lookup_ns
+        add_counts(model.counters, stat.EXECUTIONS, 1, stat.ROWS, rows, stat.QUEUE_NS, queue_ns)
+        add_counts(model.counters, stat.COMPUTE_NS, self._computed_at - began_at)
         return tensors
 
     async def _async_compute(self) -> Tensors:
@@ -132,19 +132,16 @@ class PendingRequest:
         outputs.insert_ns = now - self._computed_at if stored else 0
         counters[stat.LAST_AT] = self._started_at
         if outputs.cached:
-            counters[stat.HITS] += 1
-            counters[stat.HIT_NS] += now - self._started_at
+            add_counts(counters, stat.HITS, 1, stat.HIT_NS, now - self._started_at)
             return outputs
-        counters[stat.COMPUTED] += 1
-        counters[stat.COMPUTED_NS] += now - self._started_at
+        add_counts(counters, stat.COMPUTED, 1, stat.COMPUTED_NS, now - self._started_at)
         if stored and not self.fresh:
-            counters[stat.MISSES] += 1
-            counters[stat.MISS_NS] += outputs.lookup_ns + outputs.insert_ns
+            miss_ns = outputs.lookup_ns + outputs.insert_ns
+            add_counts(counters, stat.MISSES, 1, stat.MISS_NS, miss_ns)
         return outputs
 
     def _count_failure(self, error: BaseException) -> None:
         reasons: dict[type, int] = {QueueFull: stat.REJECTED, InferenceError: stat.BACKEND}
         otherwise = stat.OTHER if isinstance(error, Exception) else stat.CANCELED
         counters, elapsed = self.loaded.model.counters, perf_counter_ns() - self._started_at
-        counters[reasons.get(type(error), otherwise)] += 1
-        counters[stat.FAILURE_NS] += elapsed
+        add_counts(counters, reasons.get(type(error), otherwise), 1, stat.FAILURE_NS, elapsed)

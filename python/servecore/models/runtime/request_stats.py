@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 # Indexes into a version's counters. A hit changes only the first three.
 # COMPUTED counts the successful requests that ran the model. MISSES counts those among them that
@@ -25,7 +24,7 @@ _LAYOUT = struct.Struct("17q")
 # How many of a model's retired versions keep their counters. Another worker may still serve them.
 _MAX_RETIRED_VERSIONS = 16
 
-Counters = Any  # a list of ints, or a view of a mapped file; one `+=` is atomic under the GIL
+Counters = memoryview  # of int64s; add to them with `_core.add_counts`, which is thread-safe
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -99,7 +98,7 @@ class StatsRegistry:
 
     def _new(self, name: str, version: int) -> Counters:
         if not self._folder:
-            return list(_LAYOUT.unpack(bytes(_LAYOUT.size)))
+            return memoryview(bytearray(_LAYOUT.size)).cast("q")
         folder = self._folder_of(name, version)
         folder.mkdir(exist_ok=True)
         # A file outlives its worker, so that the totals never fall.

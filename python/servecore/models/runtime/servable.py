@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from servecore._core import Counter
 from servecore.cache import Cache
 from servecore.models import forks
 from servecore.models.agents.chain import AgentChain
@@ -42,7 +43,7 @@ class Servable(abc.ABC):
         self.cache = context.cache if config.get("response_cache", {}).get("enable") else None
         self.is_ensemble = is_ensemble(config)
         self.signature = Signature(config)
-        self.queued = 0  # async requests that are waiting or running
+        self.queued = Counter()  # async requests that are waiting or running
         # Runs async requests. Each version has its own threads, so a slow model starves no other.
         self._executor = ThreadPoolExecutor(threads, "servecore-infer")
         self._pid = os.getpid()

@@ -60,7 +60,8 @@ class Buffer:
     def drop(self, cursor: Cursor, why: str) -> None:
         with self.lock:
             self.cursors.discard(cursor)
-            cursor.position, cursor.why_dropped = None, why
+            cursor.why_dropped = why  # first, since the reader looks without the lock
+            cursor.position = None
 
     def add(self, encoding: bytes) -> None:
         """Append an item. Drop the readers that are more than the limit behind the one before."""

@@ -77,7 +77,7 @@ class RedisTier(Tier):
         _open_tiers.add(self)
 
     def fetch(self, keys: list[Key]) -> dict[Key, TierValue]:
-        self._lookups += len(keys)
+        self._lookups.add(len(keys))
         return self._fetch(keys)
 
     def _fetch(self, keys: list[Key]) -> dict[Key, TierValue]:
@@ -121,7 +121,7 @@ class RedisTier(Tier):
     async def async_fetch(self, keys: list[Key]) -> dict[Key, TierValue]:
         import asyncio  # here, to keep `import servecore` quick
 
-        self._lookups += len(keys)
+        self._lookups.add(len(keys))
         if not any(map(self._readable_remote_key, keys)):
             return {}
         deadline = time.monotonic() + self._settings.timeout
@@ -175,11 +175,12 @@ class RedisTier(Tier):
         )
 
     def stats(self) -> RemoteStats:
+        hits = self._hits.value  # before the lookups, so that the misses are never negative
         return RemoteStats(
             connected=self._is_synced() and self._servers.are_healthy(),
-            hits=self._hits,
-            misses=self._lookups - self._hits,
-            errors=self._errors,
+            hits=hits,
+            misses=self._lookups.value - hits,
+            errors=self._errors.value,
             writes=self._write_queue.written,
             dropped_writes=self._write_queue.dropped,
             queued_bytes=self._write_queue.queued_bytes,
