@@ -11,7 +11,7 @@
 //    that the holder is dead, and sets the word to kOwnerDied. The next holder then recovers.
 //
 // A robust pthread mutex would name its holder by thread id, which two containers that share
-// /dev/shm can both have. tests/model/lock.pml checks this protocol.
+// /dev/shm can both have. tests/native/spin/lock.pml checks this protocol.
 #pragma once
 
 #include <atomic>

@@ -9,7 +9,7 @@
 // Readers take no lock. An entry enters or leaves the index by one write to the link that points
 // at it, so no half-made change, and no rollback of one, hides any other entry. A reader announces
 // an entry in a hazard pointer, and may read it if the link still points at it afterwards.
-// tests/model/hits.pml checks this protocol.
+// tests/native/spin/hits.pml checks this protocol.
 #pragma once
 
 #include <array>
