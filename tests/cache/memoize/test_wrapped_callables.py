@@ -141,3 +141,4 @@ def test_methods_of_built_in_types(cache, options):
         memoized = cache.memoize(method, **options)
         assert memoized(argument) == memoized(argument) == expected
         assert memoized.cache_info().hits == 1
+        assert memoized(argument * 2) == method(argument * 2)

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import os
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import MethodDescriptorType, MethodType, WrapperDescriptorType
 from typing import Any
 
 from servecore import _core
@@ -197,6 +197,8 @@ def _token_function(first: str, is_shareable: bool) -> Callable[[object], bytes]
 
 def _is_method(function: Callable[..., Any], positional: list[str]) -> bool:
     """Whether the first parameter is `self` or `cls`, which is keyed by identity, not by value."""
+    if isinstance(function, MethodDescriptorType | WrapperDescriptorType):
+        return False  # the `self` of `str.upper` is a value
     scope = getattr(function, "__qualname__", "").rpartition(".")[0]
     in_class = scope != "" and not scope.endswith("<locals>")
     return in_class and not inspect.ismethod(function) and positional[:1] in (["self"], ["cls"])
