@@ -1,6 +1,7 @@
 """A computation whose leader is interrupted, stalled or left behind holds nobody up."""
 
 import asyncio
+import contextvars
 import gc
 import os
 import random
@@ -75,6 +76,39 @@ def test_threads_do_not_starve_the_task_that_they_wait_for(cache, monkeypatch):
 
     with ThreadPoolExecutor(1) as pool:
         assert asyncio.run(main(pool)) == 5
+
+
+def test_pool_thread_that_a_computation_started_may_ask_for_its_key(cache, monkeypatch):
+    monkeypatch.setattr(flight, "_THREAD_TIMEOUT_SECONDS", 0.01)
+    key = cache.key(1, model="m")
+
+    async def main(pool):
+        started, done = asyncio.Event(), asyncio.Event()
+
+        async def compute():
+            pool.submit(int).result()  # the thread starts here, and may inherit this context
+            started.set()
+            await done.wait()
+            return 5
+
+        leader = asyncio.create_task(cache.aget_or_compute(key, compute))
+        await started.wait()
+        other = await asyncio.wrap_future(pool.submit(cache.get_or_compute, key, lambda: 5))
+        done.set()
+        return other, await leader
+
+    with ThreadPoolExecutor(1) as pool:
+        assert asyncio.run(main(pool)) == (5, 5)
+
+
+def test_recursion_through_threads_is_an_error(cache):
+    @cache.memoize
+    def forever():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(contextvars.copy_context().run, forever).result()
+
+    with pytest.raises(RecursionError, match="called itself"):
+        forever()
 
 
 def test_batch_may_call_itself_on_some_of_its_rows(cache):

@@ -9,14 +9,17 @@ through other flights, on the follower's own computation or on the thread that t
 import contextlib
 import contextvars
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from servecore._core import Key
 from servecore.cache.singleflight.steps import original_error
 from servecore.extras import imported
+
+T = TypeVar("T")
 
 # How often a follower checks that its leader's event loop is still running.
 _LOOP_CHECK_SECONDS = 0.25
@@ -32,6 +35,8 @@ _blocked_threads: dict[int, "Flight"] = {}  # the flight that each blocked threa
 _enclosing: contextvars.ContextVar[tuple["Flight", ...]] = contextvars.ContextVar(
     "servecore_flights", default=()
 )
+# If so, a pool's thread keeps the flights that started it while it runs other callers' work.
+_THREADS_INHERIT_FLIGHTS = getattr(sys.flags, "thread_inherit_context", False)
 
 
 def _reset_after_fork() -> None:
@@ -45,6 +50,15 @@ def _reset_after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)
+
+
+def _under_lock(action: Callable[[], T]) -> T:
+    """On Python 3.14, an exception from a signal handler could leave `with _lock` holding it."""
+    try:
+        _lock.acquire()
+        return action()
+    finally:
+        _lock.release()
 
 
 class Flight:
@@ -85,8 +99,12 @@ class Flight:
 
         A private flight leads all the keys, and other callers cannot follow it.
         """
+        may_be_unrelated = _THREADS_INHERIT_FLIGHTS
         for flight in _enclosing.get():
             if flight.keys and not flight._finished and flight.keys.keys() <= set(keys):
+                if may_be_unrelated and flight._thread != self._thread:
+                    may_be_unrelated = False  # real recursion will repeat the call once more
+                    continue
                 raise RecursionError(
                     "a cached function called itself with the same arguments, and would wait for "
                     "its own answer for ever"
@@ -105,12 +123,14 @@ class Flight:
     def close(self) -> bool:
         """Stop accepting followers, and return whether there are any."""
         if not self._closed:
-            with _lock:
-                for key in self.keys:
-                    if _flights.get(key) is self:
-                        del _flights[key]
-                self._closed = True
+            _under_lock(self._release_keys)
         return self._has_followers
+
+    def _release_keys(self) -> None:
+        for key in self.keys:
+            if _flights.get(key) is self:
+                del _flights[key]
+        self._closed = True
 
     def finish(self) -> None:
         """Close the flight and wake its followers. It is safe to call this again."""
@@ -164,23 +184,28 @@ class Flight:
     def _waiting(self, wake: Callable[[], object], blocked_thread: int | None) -> Iterator[bool]:
         """Register a follower for the length of the block. Yields False if it would deadlock."""
         enclosing = _enclosing.get()
+
+        def register() -> bool:
+            if self._depends_on(enclosing, blocked_thread):
+                return False
+            self._wakers[wake] = None
+            for flight in enclosing:
+                flight._waiting_for[wake] = self
+            if blocked_thread is not None:
+                _blocked_threads[blocked_thread] = self
+            return True
+
+        def unregister() -> None:
+            self._wakers.pop(wake, None)
+            for flight in enclosing:
+                flight._waiting_for.pop(wake, None)
+            if blocked_thread is not None:
+                _blocked_threads.pop(blocked_thread, None)
+
         try:
-            with _lock:
-                may_wait = not self._depends_on(enclosing, blocked_thread)
-                if may_wait:
-                    self._wakers[wake] = None
-                    for flight in enclosing:
-                        flight._waiting_for[wake] = self
-                    if blocked_thread is not None:
-                        _blocked_threads[blocked_thread] = self
-            yield may_wait
+            yield _under_lock(register)
         finally:
-            with _lock:
-                self._wakers.pop(wake, None)
-                for flight in enclosing:
-                    flight._waiting_for.pop(wake, None)
-                if blocked_thread is not None:
-                    _blocked_threads.pop(blocked_thread, None)
+            _under_lock(unregister)
 
     def _depends_on(self, flights: tuple["Flight", ...], thread: int | None) -> bool:
         """Whether this flight needs one of `flights`, or `thread`, through any chain of waits."""
