@@ -18,6 +18,7 @@ BENCHMARKS = {
     "threads": "cache.threads",
     "free_threads": "cache.free_threads",
     "shared": "cache.shared",
+    "stalls": "cache.stalls",
     "remote": "cache.remote",
     "scale": "cache.scale",
     "large_put": "cache.large_put",

@@ -25,7 +25,7 @@ def measure() -> Iterator[Row]:
     small = random_workload(KIB, KIB)
     yield from small_copying_hit(small)
     yield small_borrowing_hit(small)
-    yield from large_hit("64 KiB", random_workload(64 * KIB, 64 * KIB))
+    yield from large_hit("64 KiB", random_workload(64 * KIB, 64 * KIB), over_floor=1.15)
     yield from large_hit(IMAGE_LABEL, random_workload(IMAGE_BYTES, LOGITS_BYTES))
     yield from large_hit("4 MiB", random_workload(4 * MIB, 4 * MIB))
 
@@ -34,8 +34,8 @@ def small_copying_hit(workload: Workload) -> Iterator[Row]:
     peers = contenders.peers(workload)
     ours = {OURS: contenders.ours(workload), "memoize": contenders.memoized(workload)}
     medians = compare(ours | peers, workload.requests)
-    yield speed_up("hit, 1 KiB", medians[OURS], fastest(medians, peers), at_least=2.5)
-    yield speed_up("hit, 1 KiB, memoize", medians["memoize"], fastest(medians, peers))
+    yield speed_up("hit, 1 KiB", medians[OURS], fastest(medians, peers), at_least=3)
+    yield speed_up("hit, 1 KiB, memoize", medians["memoize"], fastest(medians, peers), at_least=2.6)
 
 
 def small_borrowing_hit(workload: Workload) -> Row:
@@ -44,8 +44,8 @@ def small_borrowing_hit(workload: Workload) -> Row:
     return speed_up("hit, 1 KiB, copy=False", medians[OURS], fastest(medians, peers), at_least=1.4)
 
 
-def large_hit(label: str, workload: Workload) -> Iterator[Row]:
+def large_hit(label: str, workload: Workload, over_floor: float = 1.03) -> Iterator[Row]:
     peers, floors = contenders.peers(workload), contenders.floors(workload)
     medians = compare({OURS: contenders.ours(workload)} | peers | floors, workload.requests)
     yield speed_up(f"hit, {label}", medians[OURS], fastest(medians, peers), at_least=1)
-    yield overhead(f"hit, {label}", medians[OURS], fastest(medians, floors), at_most=1.15)
+    yield overhead(f"hit, {label}", medians[OURS], fastest(medians, floors), at_most=over_floor)

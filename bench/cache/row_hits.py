@@ -51,7 +51,7 @@ def measure() -> Iterator[Row]:
 
     medians = compare(snippets, [batch])
     label = f"{ROWS} rows, all hits"
-    yield speed_up(label, medians[OURS], fastest(medians, STACKING), at_least=4)
+    yield speed_up(label, medians[OURS], fastest(medians, STACKING), at_least=4.5)
     yield speed_up(label, medians[OURS], fastest(medians, OTHER_GATHERS))
 
 

@@ -35,10 +35,12 @@ def speed_up(measure: str, ours: float, peer: Timing, *, at_least: float | None 
     return Row(*cells, f">= {at_least:g}x", ratio >= at_least)
 
 
-def overhead(measure: str, ours: float, floor: Timing, *, at_most: float) -> Row:
+def overhead(measure: str, ours: float, floor: Timing, *, at_most: float | None = None) -> Row:
     """Returns a row that says how many times longer servecore takes than `floor`."""
     ratio = ours / floor.seconds
     cells = (measure, duration(ours), str(floor), f"{ratio:.2f}x as long")
+    if at_most is None:
+        return Row(*cells)
     return Row(*cells, f"<= {at_most:g}x", ratio <= at_most)
 
 
