@@ -4,7 +4,8 @@ BIN := .venv/bin
 NATIVE_SOURCES := $(shell find csrc cmake -type f) CMakeLists.txt
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 # A test that hangs prints every thread's stack and fails.
-PYTEST := $(BIN)/python -m pytest -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
+PYTEST_OPTIONS := -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
+PYTEST := $(BIN)/python -m pytest $(PYTEST_OPTIONS)
 # The tests start many interpreters, which would each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -14,8 +15,13 @@ PYTEST_ARGS := $(or $(ARGS),--numprocesses auto --maxprocesses 8 --dist workstea
 QUICK_NATIVE := $(if $(ARGS),,native-undefined)
 SLOW_NATIVE := $(if $(ARGS),,native-address native-thread native-none)
 
+FREE_THREADED := build/free-threaded
+# polars has no free-threaded wheels, and these tests need it.
+NEEDS_POLARS := tests/cache/wrap tests/cache/memoize/rows/test_table_rows.py
+FREE_THREADED_TESTS := tests/cache tests/ps/test_threads.py $(addprefix --ignore=,$(NEEDS_POLARS))
+
 .PHONY: demo test test-slow test-all test-native test-frameworks fuzz bench gpu
-.PHONY: lint format install clean
+.PHONY: test-free-threaded bench-free-threaded lint format install clean
 .PRECIOUS: .venv/%.group build/%/build.ninja
 
 demo: install .venv/demo.group
@@ -42,6 +48,11 @@ native-%: build/%/build.ninja
 test-frameworks: install .venv/frameworks.group
 	$(PYTEST) tests/frameworks $(ARGS)
 
+# Some packages that the tests import would turn the GIL on, but for PYTHON_GIL=0.
+test-free-threaded: $(FREE_THREADED)/installed
+	PYTHON_GIL=0 $(FREE_THREADED)/bin/python -m pytest $(PYTEST_OPTIONS) -m "not slow" \
+	    $(if $(ARGS),,$(FREE_THREADED_TESTS)) $(PYTEST_ARGS)
+
 # ASan can intercept C++ exceptions only if libstdc++ is preloaded with it. Leak detection is off
 # because Python does not free everything at exit.
 fuzz: .venv/test.group build/fuzz/build.ninja
@@ -53,6 +64,9 @@ fuzz: .venv/test.group build/fuzz/build.ninja
 
 bench: install .venv/bench.group
 	$(BIN)/python -m bench $(ARGS)
+
+bench-free-threaded: $(FREE_THREADED)/installed
+	$(FREE_THREADED)/bin/python -m bench free_threads
 
 # With OFFLINE=1 nothing is downloaded, so $(PYTHON) must have the packages that docs/gpu.md lists.
 ifdef OFFLINE
@@ -101,6 +115,15 @@ INSTALL_TIME = $(if $(filter $*,build demo lint),under a minute,several minutes 
 	@echo "Compiling the C++ extension (two to five minutes, with no output until it ends)."
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable . \
 	    -C build-dir=build/extension -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
+	touch $@
+
+$(FREE_THREADED)/installed: $(NATIVE_SOURCES) pyproject.toml .venv/created
+	@echo "Installing servecore on free-threaded Python 3.14 (several minutes the first time)."
+	"$$(.ci/find-python 3.14t)" -m venv --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D) install --quiet --no-compile --only-binary :all: \
+	    --group free-threaded
+	$(BIN)/python -m pip --python $(@D) install --quiet --no-build-isolation --editable . \
+	    -C build-dir=$(@D)/extension -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 	touch $@
 
 build/offline/installed: $(NATIVE_SOURCES) $(shell find python -name '*.py')

@@ -91,6 +91,8 @@ def assert_steady(call, watched, rounds):
     def measure(calls):
         for _ in range(calls):
             call()
+        if sys.version_info >= (3, 13):
+            sys._clear_internal_caches()  # without a GIL, they keep many attribute names
         gc.collect(1)
         return np.array([sys.getrefcount(item) for item in watched])
 
