@@ -3,6 +3,8 @@
 The reader repeats one hit and times each. In the control, the same work is done on another cache,
 so the reader has the same competition for the cores and for memory, and shares no data with it. A
 figure is the median over the rounds of each round's slowest hit. A miss stops the benchmark.
+
+It needs 2 GiB of /dev/shm.
 """
 
 import contextlib

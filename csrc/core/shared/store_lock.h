@@ -52,6 +52,10 @@ class StoreLock {
   // Only a hint.
   [[nodiscard]] bool is_held() const { return word_->load(std::memory_order_relaxed) != 0; }
 
+  [[nodiscard]] bool has_sleepers() const {
+    return (word_->load(std::memory_order_relaxed) & kSleepers) != 0;
+  }
+
   // Returns whether the lock is now held.
   bool acquire(Wait wait) {
     if (wait == Wait::kNever && is_held()) return false;
@@ -63,12 +67,9 @@ class StoreLock {
     return wait == Wait::kNever || !membership_->needs_catch_up() || catch_up();
   }
 
-  // Returns whether another thread was waiting.
-  bool release() {
-    if ((word_->exchange(0, std::memory_order_release) & kSleepers) == 0) [[likely]]
-      return false;
-    wake_one();
-    return true;
+  void release() {
+    if ((word_->exchange(0, std::memory_order_release) & kSleepers) != 0) [[unlikely]]
+      wake_one();
   }
 
   // Long enough for a waiting writer to wake, or for a reader to finish.
@@ -118,7 +119,10 @@ class LockGuard {
   // Gives waiting writers a turn. With `sleep`, it sleeps even if none is waiting. Returns whether
   // the lock is held again. Requires: the lock is held.
   [[nodiscard]] bool yield(bool sleep = false) {
-    if (lock_->release() || sleep) StoreLock::sleep_briefly();
+    // A needless release would let in a reader, which could lose its core by waking this thread.
+    if (!sleep && !lock_->has_sleepers()) return true;
+    lock_->release();
+    StoreLock::sleep_briefly();
     return lock();
   }
 
