@@ -66,7 +66,7 @@ def two_threads(label: str, new_snippet: Callable[[], Snippet]) -> Row:
 
 
 def prepare(make: Callable[[], Snippet], index: int) -> Callable[[int], float]:
-    """Runs in the thread that will be timed, since an object is quickest in the one that made it."""
+    """Runs in the thread to be timed, since an object is quickest in the one that made it."""
     snippet, request = make(), random_workload(KIB, KIB).requests[index]
     for _ in ("miss", "hit"):
         answer = snippet.answer(request)["output"]

@@ -1,4 +1,4 @@
-"""Races in the bindings. They are far likelier on a free-threaded Python, where CI also runs them."""
+"""Races in the bindings. They are far likelier without the GIL, and CI runs them so too."""
 
 import gc
 import logging
