@@ -53,7 +53,11 @@ def huge_invalidation(cache: sc.Cache) -> Callable[[], object]:
 
 
 def kills(cache: sc.Cache) -> Callable[[], object]:
-    return lambda: [run_workers(cache, count=1, seconds=0.02, writing=True) for _ in range(50)]
+    def kill_in_turn() -> None:
+        for _ in range(50):
+            run_workers(cache, count=1, seconds=0.02, writing=True)
+
+    return kill_in_turn
 
 
 def many_workers(cache: sc.Cache) -> Callable[[], object]:
