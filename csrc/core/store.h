@@ -134,6 +134,7 @@ class Store {
   struct Lifetime {
     std::uint64_t ttl_ns = 0;   // zero: no limit
     std::uint64_t cost_ns = 0;  // added to saved_ns by each hit
+    bool cost_is_stated = false;  // by the caller, and not measured
   };
 
   // Throws std::invalid_argument unless the sizes are from StoreState::kMinBytes to kMaxBytes. The

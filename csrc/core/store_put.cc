@@ -82,6 +82,7 @@ bool Store::allocate(LockGuard& lock, std::size_t granules, std::size_t arena_gr
 Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::size_t body_size,
                                   ReserveOptions options) {
   if (find(key, {.count_hit = false, .count_miss = false})) return {.pin = {}, .held = true};
+  state_.policy().prefetch(key.digest);
   const std::size_t granules = granules_for(Entry::body_offset(key.request.size(), head_size)) +
                                granules_for(std::min(body_size, StoreState::kMaxBytes));
   const std::size_t arena_granules = (options.arena_size + kArenaGranule - 1) / kArenaGranule;
@@ -129,7 +130,7 @@ bool Store::publish(const Key& key, Pin pin, Lifetime lifetime) {
     entry.ttl_class = ExpiryLists::class_of(lifetime.ttl_ns);
     entry.cost_ns = static_cast<float>(lifetime.cost_ns);
     state_.drain_all();
-    state_.list(pin.token_.entry);
+    state_.list(pin.token_.entry, lifetime.cost_is_stated);
   } else {
     count(key.stamp, &Counters::rejected, 1);
   }

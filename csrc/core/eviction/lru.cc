@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "core/store/entry_list.h"
+#include "core/store/state.h"
 
 namespace servecore {
 namespace {
@@ -14,10 +14,10 @@ class Lru final : public Policy {
     std::uint32_t tick;  // counts uses; it wraps, so compare ages
   };
 
-  Lru(Base base, const Index& index, Table& table)
-      : base_(base), index_(index), table_(&table), recency_(base, table.recency) {}
+  Lru(const StoreState& store, Table& table)
+      : base_(store.base()), index_(store.index()), table_(&table), recency_(base_, table.recency) {}
 
-  void add(Ref ref, std::size_t /*bytes*/) override {
+  void add(Ref ref, bool /*cost_is_stated*/) override {
     recency_.push(ref);
     entry(ref).used_at = ++table_->tick;
   }
@@ -62,8 +62,8 @@ class Lru final : public Policy {
     return count;
   }
 
-  [[nodiscard]] double worth(const Entry& listed) const override {
-    return 1 / (static_cast<double>(table_->tick - listed.used_at) + 1);
+  [[nodiscard]] double worth(Ref ref) const override {
+    return 1 / (static_cast<double>(table_->tick - entry(ref).used_at) + 1);
   }
 
   [[nodiscard]] bool worth_adds_up() const override { return false; }
@@ -87,10 +87,8 @@ class Lru final : public Policy {
 }  // namespace
 
 const PolicyType kLru{.table_bytes = [](std::size_t) { return sizeof(Lru::Table); },
-                      .attach = [](Base base, const Index& index,
-                                   std::span<std::byte> table) -> std::unique_ptr<Policy> {
-                        return std::make_unique<Lru>(base, index,
-                                                     *reinterpret_cast<Lru::Table*>(table.data()));
-                      }};
+                      .attach = [](const StoreState& store, std::size_t, std::byte* table) -> std::unique_ptr<Policy> {
+return std::make_unique<Lru>(store, *reinterpret_cast<Lru::Table*>(table));
+}};
 
 }  // namespace servecore

@@ -82,8 +82,8 @@ Ref Placement::choose_seed(Ref hole) {
 double Placement::worth(Ref block) const {
   if (block == kNone) return kUnevictable;
   if (heap_.is_free(block)) return 0;
-  const Entry& entry = state_.entry(entry_at(block));
-  return entry.is_held() ? kUnevictable : state_.policy().worth(entry);
+  const Ref entry = entry_at(block);
+  return state_.entry(entry).is_held() ? kUnevictable : state_.policy().worth(entry);
 }
 
 // The block is kNone if neither neighbour can be evicted.

@@ -40,7 +40,7 @@ struct Entry {
   Links by_policy;  // this and the next three belong to the eviction policy
   std::uint32_t used_at;
   std::uint8_t uses;
-  std::uint8_t weight;
+  std::uint8_t cost_code;
   std::uint16_t pins;
   Links by_model;  // in its model's list, or in the list of retired entries
   Links by_expiry;

@@ -2,6 +2,7 @@
 // share kOverflowSlot. A slot is never freed. Finding or adding a model takes no lock.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdint>
@@ -51,6 +52,10 @@ class ModelStatsTable {
     ListEnds entries;
     std::atomic<std::uint64_t> owner;  // the model's NameId plus one, or zero if the slot is free
   };
+
+  static constexpr std::size_t slots_for(std::size_t region_bytes) {
+    return std::clamp<std::size_t>(region_bytes >> 14U, 16, 4096);
+  }
 
   explicit ModelStatsTable(std::span<Slot> slots) : slots_(slots) {}
 

@@ -13,12 +13,17 @@
 
 namespace servecore {
 
+class StoreState;
+
 class Policy {
  public:
   virtual ~Policy() = default;
 
-  // These two are part of the caller's transaction. `bytes` is what the entry counts as using.
-  virtual void add(Ref entry, std::size_t bytes) = 0;
+  // Starts fetching what add() will touch for this digest.
+  virtual void prefetch(const Digest& /*digest*/) const {}
+
+  // These two are part of the caller's transaction.
+  virtual void add(Ref entry, bool cost_is_stated) = 0;
   virtual void remove(Ref entry, bool evicted) = 0;
 
   // The rest commit their own changes.
@@ -33,7 +38,7 @@ class Policy {
   virtual std::size_t candidates(std::span<Ref> entries) = 0;
 
   // What keeping a listed entry is worth, for each of its bytes. It is more than zero.
-  [[nodiscard]] virtual double worth(const Entry& entry) const = 0;
+  [[nodiscard]] virtual double worth(Ref entry) const = 0;
 
   // Whether a range of entries is worth the sum of its bytes, or else as much as its best entry.
   [[nodiscard]] virtual bool worth_adds_up() const = 0;
@@ -42,7 +47,7 @@ class Policy {
 struct PolicyType {
   // The size of the policy's table in a region of this size. The table starts as all zeros.
   std::size_t (*table_bytes)(std::size_t region_bytes);
-  std::unique_ptr<Policy> (*attach)(Base base, const Index& index, std::span<std::byte> table);
+  std::unique_ptr<Policy> (*attach)(const StoreState& store, std::size_t region_bytes, std::byte* table);
 };
 
 }  // namespace servecore

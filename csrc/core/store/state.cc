@@ -27,7 +27,7 @@ struct StoreState::Layout {
         epochs{.begin = journal.end(), .count = std::max<std::size_t>(bytes >> 17U, 4)},
         name_counts{.begin = epochs.end(), .count = epochs.count},
         models{.begin = name_counts.end(),
-               .count = std::clamp<std::size_t>(bytes >> 14U, 16, 4096)},
+               .count = ModelStatsTable::slots_for(bytes)},
         pins{.begin = models.end(), .count = std::clamp<std::size_t>(bytes >> 12U, 128, 65535)},
         readers{.begin = pins.end(),
                 .count = std::clamp<std::size_t>(bytes >> (shared ? 15U : 17U), 2, 1024)},
@@ -73,7 +73,7 @@ StoreState::StoreState(const Region& region, const Layout& layout, const PolicyT
       index_(base_, layout.index.in(base_)),
       expiry_(base_, header_->expiry),
       retired_(base_, header_->retired),
-      policy_(policy.attach(base_, index_, layout.policy.in(base_))),
+      policy_(policy.attach(*this, region.size(), layout.policy.in(base_).data())),
       heap_(header_->free_lists, base_, layout.arena_end, layout.end) {
   for (FreeLists& lists : layout.arena_lists.in(base_)) {
     arena_.emplace(lists, base_, layout.arena_lists.end(), layout.arena_end);
@@ -160,18 +160,17 @@ bool StoreState::free_retired() {
   return any;
 }
 
-void StoreState::list(Ref ref) {
+void StoreState::list(Ref ref, bool cost_is_stated) {
   Entry& added = entry(ref);
   Counters& model = counters(added.model_slot);
-  const std::int64_t bytes = bytes_of(ref);
   base_.set(added.state, Entry::State::kListed);
   base_.add(model.inserts, 1);
   base_.add(model.entries, 1);
-  base_.add(model.used_bytes, bytes);
+  base_.add(model.used_bytes, bytes_of(ref));
   entries_of(added.model_slot).push(ref);
   name_counts_.add(added);
   expiry_.add(ref);
-  policy_->add(ref, bytes);
+  policy_->add(ref, cost_is_stated);
   index_.insert(ref);
   base_.commit();
 }
@@ -231,12 +230,6 @@ StoreState::Holes StoreState::free_or_retire(Ref ref) {
 [[gnu::noinline]] StoreState::Holes StoreState::free(Ref ref) {
   const Ref in_arena = release_in_arena(ref);
   return {.in_heap = heap_.release(ref), .in_arena = in_arena};
-}
-
-std::int64_t StoreState::bytes_of(Ref ref) const {
-  if (!arena_) return static_cast<std::int64_t>(heap_.size_of(ref) * kGranule);
-  const Ref block = entry(ref).arena_block;
-  return block == kNone ? 0 : static_cast<std::int64_t>(arena_->size_of(block) * kArenaGranule);
 }
 
 }  // namespace servecore

@@ -70,6 +70,7 @@ class StoreState {
 
   // These need no lock, though what they return may.
   [[nodiscard]] bool has_arena() const { return arena_.has_value(); }
+  [[nodiscard]] Base base() const { return base_; }
   [[nodiscard]] Header& header() const { return *header_; }
   [[nodiscard]] Entry& entry(Ref ref) const { return base_.at<Entry>(ref); }
   [[nodiscard]] Counters& counters(std::uint16_t slot) const { return models_[slot].counters; }
@@ -88,6 +89,14 @@ class StoreState {
     return base_.at<ArenaTag>(arena_block).entry;
   }
   ModelStatsTable& models() { return models_; }
+
+  // What the entry counts towards `used_bytes`: its arena block in a store with an arena, and
+  // otherwise its heap block.
+  [[nodiscard]] std::int64_t bytes_of(Ref ref) const {
+    if (!arena_) return static_cast<std::int64_t>(heap_.size_of(ref) * kGranule);
+    const Ref block = entry(ref).arena_block;
+    return block == kNone ? 0 : static_cast<std::int64_t>(arena_->size_of(block) * kArenaGranule);
+  }
 
   // Needs no lock.
   [[nodiscard]] Epoch epoch_of(const Scope& scope) const;
@@ -142,7 +151,7 @@ class StoreState {
   bool free_retired();
 
   // Makes a filled entry visible, and counts an insert.
-  void list(Ref ref);
+  void list(Ref ref, bool cost_is_stated);
 
   // Unlists an entry, and frees it unless it is pinned or being read.
   Holes drop(Ref ref) { return unlist(ref, false); }
@@ -173,10 +182,6 @@ class StoreState {
   bool readers_release(Ref ref);
   Holes free_or_retire(Ref ref);
   Holes free(Ref ref);
-
-  // What the entry counts towards `used_bytes`: its arena block in a store with an arena, and
-  // otherwise its heap block.
-  [[nodiscard]] std::int64_t bytes_of(Ref ref) const;
 
   Journal* journal_;
   Base base_;
