@@ -30,7 +30,7 @@ MAY_IMPORT = {
 }
 # A part's folders, lowest first. None may import a later one.
 FOLDER_ORDER = {
-    "cache": ["shared", "tiers", "singleflight", "fingerprint", "memoize", "wrap"],
+    "cache": ["shared", "trace", "tiers", "singleflight", "fingerprint", "memoize", "wrap"],
     "models": ["config", "backends", "agents", "lifecycle", "runtime", "ensemble", "repository"],
     "serve": ["http", "process"],
     "rpc": ["transport", "client", "server"],

@@ -21,6 +21,7 @@ void init_call_site(py::module_& module);  // cache/call_site.cc
 void init_batch(py::module_& module);      // rows/batch.cc
 void init_snapshot(py::module_& module);   // fingerprint/snapshot.cc
 void init_remote(py::module_& module);     // cache/remote.cc
+void init_trace(py::module_& module);      // cache/trace.cc
 void init_sparse(py::module_& module);     // sparse/bindings.cc
 
 }  // namespace servecore::bind
@@ -42,5 +43,6 @@ PYBIND11_MODULE(_core, module, py::mod_gil_not_used()) {
   init_batch(module);
   init_snapshot(module);
   init_remote(module);
+  init_trace(module);
   init_sparse(module);
 }

@@ -88,7 +88,7 @@ Pin Store::find_with_lock(const Key& key, Lookup lookup) {
     const Ref ref = find_live(key);
     if (ref != kNone && (!state_.pins().full() || membership_.reclaim_dead_pins())) {
       state_.drain_all();
-      state_.policy().use({&ref, 1});
+      state_.use({&ref, 1});
       attach(pin, ref, lookup.lend);
     }
   }
@@ -198,20 +198,26 @@ Counters Store::stats(std::optional<NameId> model) {
   if (model && !slot) return {};
   const LockGuard lock(lock_);  // on a timeout, the counters are read without it
   if (lock) reclaim();
+  if (slot) return stats_of_slot(*slot);
 
-  // A recount subtracts from the model's counters what a tally has counted. So those are read
-  // first, or the sum could be below zero.
   Counters total{};
-  if (slot) {
-    total += state_.counters(*slot);
-  } else {
-    for (const ModelStatsTable::Slot& each : state_.models().all()) total += each.counters;
-    const Heap& heap = state_.has_arena() ? state_.arena() : state_.heap();
-    total.used_bytes =
-        (heap.granules() - heap.free_granules()) * (state_.has_arena() ? kArenaGranule : kGranule);
-  }
+  for (const ModelStatsTable::Slot& each : state_.models().all()) total += each.counters;
+  const Heap& heap = state_.has_arena() ? state_.arena() : state_.heap();
+  total.used_bytes =
+      (heap.granules() - heap.free_granules()) * (state_.has_arena() ? kArenaGranule : kGranule);
   for (const Reader& reader : state_.readers().active()) {
-    reader.add_tallies(total, [&](std::uint16_t each) { return !slot || each == *slot; });
+    reader.add_tallies(total, [](std::uint16_t) { return true; });
+  }
+  return total;
+}
+
+// A recount subtracts from the model's counters what a tally has counted. So here and in stats(),
+// those are read first, or the sum could be below zero.
+Counters Store::stats_of_slot(std::uint16_t model_slot) {
+  Counters total{};
+  total += state_.counters(model_slot);
+  for (const Reader& reader : state_.readers().active()) {
+    reader.add_tallies(total, [&](std::uint16_t each) { return each == model_slot; });
   }
   return total;
 }

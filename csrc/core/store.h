@@ -103,6 +103,7 @@ class Pin {
   [[nodiscard]] bool release_would_wait() const;
 
  private:
+  friend class Recording;
   friend class Store;
 
   void swap(Pin& other) noexcept {
@@ -132,8 +133,8 @@ class Store {
   };
 
   struct Lifetime {
-    std::uint64_t ttl_ns = 0;   // zero: no limit
-    std::uint64_t cost_ns = 0;  // added to saved_ns by each hit
+    std::uint64_t ttl_ns = 0;     // zero: no limit
+    std::uint64_t cost_ns = 0;    // added to saved_ns by each hit
     bool cost_is_stated = false;  // by the caller, and not measured
   };
 
@@ -225,6 +226,11 @@ class Store {
   // The counters of one model, or with nullopt the totals. The total `used_bytes` includes entries
   // that are evicted but still in use.
   Counters stats(std::optional<NameId> model);
+  Counters stats_of_slot(std::uint16_t model_slot);
+
+  // The slots of the models, and their names.
+  [[nodiscard]] std::size_t model_slots() { return state_.models().all().size(); }
+  [[nodiscard]] const ModelNames& model_names() const { return state_.model_names(); }
 
   [[nodiscard]] bool is_shared() const { return membership_.is_shared(); }
   ProcessLocks& process_locks() { return process_locks_; }
@@ -237,6 +243,7 @@ class Store {
 
  private:
   friend class Pin;
+  friend class Recording;
 
   static bool same_request(Entry& entry, const Key& key) {
     return same_bytes(entry.request(), key.request);

@@ -9,9 +9,10 @@ constexpr std::size_t kMaxReaders = 1024;
 
 }  // namespace
 
-DeviceStore::DeviceStore(std::size_t bytes, const Secret& secret, Device* device, Segment segment)
+DeviceStore::DeviceStore(std::size_t bytes, const Secret& secret, Device* device, Segment segment,
+                         const PolicyType& policy)
     : Store(device == nullptr ? bytes : host_bytes_for(bytes), secret,
-            device == nullptr ? 0 : bytes, segment),
+            device == nullptr ? 0 : bytes, segment, policy),
       device_(device) {
   if (device == nullptr) return;
   const Device::Current current(*device);

@@ -17,7 +17,8 @@ namespace servecore::cuda {
 class DeviceStore : public Store {
  public:
   // With a device, `bytes` is the arena's size, and the region is host_bytes_for(bytes).
-  DeviceStore(std::size_t bytes, const Secret& secret, Device* device, Segment segment);
+  DeviceStore(std::size_t bytes, const Secret& secret, Device* device, Segment segment,
+              const PolicyType& policy);
   ~DeviceStore();
 
   // The region's size for an arena. An eighth of `arena_bytes` is for the arena's tags, and the

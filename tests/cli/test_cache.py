@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import signal
 import subprocess
 import sys
 import uuid
@@ -10,6 +11,7 @@ import pytest
 from waiting import DEADLINE
 
 import servecore as sc
+from servecore.cache.trace.format import read_trace
 from servecore.cli import main
 
 SIZE = 1 << 20
@@ -79,7 +81,7 @@ def test_unlink_frees_the_name_and_spares_a_running_process(run, name, shared, o
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]], ids=str)
-@pytest.mark.parametrize("command", ["stats", "clear", "unlink"])
+@pytest.mark.parametrize("command", ["stats", "record", "clear", "unlink"])
 @pytest.mark.parametrize("suffix", ["", "/malformed"])
 def test_unknown_name_is_one_line_and_creates_nothing(capsys, name, suffix, command, options):
     assert main(["cache", command, name + suffix, *options]) == 1
@@ -101,3 +103,45 @@ def test_module_runs_as_a_program_and_exits_with_its_status(name, shared, tmp_pa
     assert (found.returncode, json.loads(found.stdout)["entries"]) == (0, 2)
     sc.Cache.unlink(name)
     assert stats().returncode == 1
+
+
+def test_stats_show_each_model(run, name, shared):
+    long, odd = "a" * 50 + "z" * 50, "two\nlines"
+    for model in (long, odd):
+        shared.put(shared.key(1, model=model), bytes(2000), cost=1.5)
+    shared.get(shared.key(1, model=odd))
+    models = run("stats", name, "--json", "--models")["models"]
+    assert [model.pop("name") for model in models] == [odd, "a" * 30 + "..." + "z" * 30, "m"]
+    assert models == [dataclasses.asdict(shared.stats(model)) for model in (odd, long, "m")]
+    rows = [line.split() for line in run("stats", name).splitlines()]
+    assert rows[-3] == [r"'two\nlines'", "1", "2.188KiB", "100.0%", "1.500", "s"]
+
+
+def test_models_beyond_the_table_are_shown_as_one(run, name, shared):
+    for model in range(100):
+        shared.put(shared.key(1, model=str(model)), 1)
+    models = run("stats", name, "--json", "--models")["models"]
+    assert sum(model["entries"] for model in models) == len(shared) == 102
+    assert run("stats", name).count("(others)") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_record_writes_a_running_caches_trace_when_it_is_stopped(name, shared, tmp_path, number):
+    command = [sys.executable, "-m", "servecore", "cache", "record", name]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as recorder:
+        try:
+            assert recorder.stderr.readline().startswith("Recording")
+            for _ in range(5):
+                shared.get(shared.key(1, model="m"))
+            recorder.send_signal(number)
+            assert recorder.wait(DEADLINE) == 0
+        finally:
+            recorder.kill()
+    with open(tmp_path / f"{name}.trace", "rb") as file:
+        assert len(read_trace(file).records) == 5
+
+
+def test_record_ends_after_its_seconds(name, shared, tmp_path):
+    assert main(["cache", "record", name, "--seconds=0.01", f"--output={tmp_path / 'out'}"]) == 0
+    with open(tmp_path / "out", "rb") as file:
+        assert read_trace(file).cache_size == SIZE

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "check.h"
+#include "core/eviction/learned.h"
 #include "core/store.h"
 
 using namespace servecore;
@@ -17,6 +18,17 @@ inline Secret test_secret() {
   for (std::size_t i = 0; i < secret.size(); ++i) secret[i] = std::byte((i * 167) + (i >> 3U));
   return secret;
 }
+
+inline const PolicyType* test_policy = &kLru;
+
+// Registers a test twice. Its stores must be made with *test_policy.
+#define TEST_EACH_POLICY(name)           \
+  static void name();                    \
+  TEST(name##_with_the_learned_policy) { \
+    test_policy = &kLearned;             \
+    name();                              \
+  }                                      \
+  TEST(name)
 
 // Request `number` belongs to one of three models, and is answered by bytes of that number.
 class Request {
@@ -151,6 +163,7 @@ inline void check_invariants(Store& store) {
       ++names[&cell];
     }
   }
+  CHECK(header.trace == kNone || (used.contains(header.trace) && !listed.contains(header.trace)));
   CHECK(held_granules == header.held_granules);
   for (const auto& [cell, count] : names) CHECK(cell->names == count);
 
@@ -166,8 +179,13 @@ inline void check_invariants(Store& store) {
     CHECK(entries.size() == model.counters.entries && bytes == model.counters.used_bytes);
     by_model.merge(entries);
   }
-  std::vector<Ref> candidates(listed.size() + 1);
-  candidates.resize(state.policy().candidates(candidates));
-  CHECK(std::set(candidates.begin(), candidates.end()) == listed);
+  // A policy that samples must come round to every entry.
+  std::vector<Ref> sample(listed.size() + 64);
+  std::set<Ref> sampled;
+  for (std::size_t round = 0; round <= listed.size() && (round == 0 || sampled != listed);
+       ++round) {
+    sampled.insert(sample.data(), sample.data() + state.policy().candidates(sample));
+  }
+  CHECK(sampled == listed);
   CHECK(by_expiry == with_ttl && by_model == listed);
 }

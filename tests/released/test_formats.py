@@ -1,9 +1,10 @@
 """Stored data keeps opening.
 
-Commit 49d4ee9 wrote everything in formats/. Never write those files again: a new format version
-gets a new folder and a new test.
+Commit 49d4ee9 wrote everything in formats/ but the trace. Never write those files again: a new
+format version gets a new folder and a new test.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from waiting import DEADLINE
 
 import servecore as sc
 from servecore import fl, rpc
+from servecore.cli import main
 
 
 @pytest.fixture
@@ -66,3 +68,10 @@ def test_key_files_of_format_1_admit_a_client(stored):
         server.register("double", lambda x: 2 * x)
         with rpc.Client(server.address, keys=secret, server_key=public, transport="tcp") as client:
             assert client.call("double", 21, timeout=DEADLINE) == 42
+
+
+def test_a_trace_of_format_1_is_simulated(stored, capsys):
+    """The requests are 1, 2, 1 and 1, and each costs its number in seconds."""
+    assert main(["simulate", str(stored / "trace-1/traffic.trace"), "--json"]) == 0
+    last = json.loads(capsys.readouterr().out)["sizes"][-1]
+    assert (last["size"], last["lru"]) == (1 << 20, {"hit_rate": 0.5, "compute_saved": 0.4})

@@ -17,7 +17,7 @@ struct CacheObject {
 PyTypeObject* cache_type = nullptr;
 ArgumentParser<3> key_parser;
 ArgumentParser<3> get_parser;
-ArgumentParser<3> put_parser;
+ArgumentParser<4> put_parser;
 ArgumentParser<1> delete_parser;
 
 CacheState& state_of(PyObject* self) { return reinterpret_cast<CacheObject*>(self)->state; }
@@ -115,22 +115,24 @@ PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
   });
 }
 
-// Looks the key up again without counting, for a caller whose miss is already counted. Returns the
-// key itself on a miss.
+// Looks the key up again without counting, for a caller whose miss is already counted. On a miss it
+// returns the key itself, whose cost counts from now, since the caller's waiting is over.
 PyObject* cache_peek(PyObject* self, PyObject* key) {
   return translate_errors([&] {
     CacheCall call(state_of(self));
-    const py::object response = call.get(key_from(key, call.cache().store_id).key, kUncounted);
-    return response ? response : keep(key);
+    KeyObject& wanted = key_from(key, call.cache().store_id);
+    if (py::object response = call.get(wanted.key, kUncounted)) return response;
+    wanted.note_miss();
+    return keep(key);
   });
 }
 
 PyObject* cache_put(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return translate_errors([&] {
-    const auto [key, response, ttl] = put_parser.parse(args, count, keywords);
+    const auto [key, response, ttl, cost] = put_parser.parse(args, count, keywords);
     CacheCall call(state_of(self));
     return py::bool_(call.put(key_from(key, call.cache().store_id), response,
-                              ttl_from(ttl, call.cache().ttl_ns)));
+                              ttl_from(ttl, call.cache().ttl_ns), cost));
   });
 }
 
@@ -164,12 +166,13 @@ Return the response for a key, or `default` on a miss.
 
 With `copy=False`, NumPy arrays are read-only views that keep their entry's memory in use.)";
 
-constexpr const char* kPutDoc = R"(put($self, /, key, response, *, ttl=None)
+constexpr const char* kPutDoc = R"(put($self, /, key, response, *, ttl=None, cost=None)
 --
 
 Store a copy of a response, and return whether the cache now holds one for the key.
 
-A key that is already held keeps its first response. `ttl`, in seconds, overrides the cache's.)";
+A key that is already held keeps its first response. `ttl`, in seconds, overrides the cache's.
+`cost` is the seconds that a hit saves. By default it is the time since the key missed.)";
 
 constexpr const char* kDeleteDoc = R"(delete($self, /, key)
 --
@@ -194,7 +197,7 @@ CacheState& cache_from(py::handle object) {
 void init_cache(py::module_& module) {
   key_parser = {"key", {"request", "model", "version"}, 2, 1};
   get_parser = {"get", {"key", "default", "copy"}, 1, 2};
-  put_parser = {"put", {"key", "response", "ttl"}, 2, 2};
+  put_parser = {"put", {"key", "response", "ttl", "cost"}, 2, 2};
   delete_parser = {"delete", {"key"}, 1, 1};
   constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
   static std::array<PyMethodDef, 9> methods{{

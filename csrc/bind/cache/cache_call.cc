@@ -6,13 +6,31 @@
 #include "bind/python/gil.h"
 
 namespace servecore::bind {
+namespace {
+
+double ns_from(PyObject* seconds, const char* option) {
+  if (PyBool_Check(seconds) || !PyNumber_Check(seconds)) {
+    throw py::type_error(std::string(option) + " must be a number of seconds or None, not " +
+                         type_name(seconds));
+  }
+  return py::float_(keep(seconds)).cast<double>() * 1e9;
+}
+
+std::uint64_t cost_from(PyObject* seconds) {
+  constexpr double kMaxNs = 1e15;
+  const double ns = ns_from(seconds, "cost");
+  if (!(ns >= 0 && ns <= kMaxNs)) {
+    throw py::value_error("cost must be from 0 to 1,000,000 seconds, not " +
+                          std::string(py::str(seconds)));
+  }
+  return static_cast<std::uint64_t>(ns);
+}
+
+}  // namespace
 
 std::uint64_t ttl_from(PyObject* seconds, std::uint64_t fallback) {
   if (seconds == nullptr || seconds == Py_None) return fallback;
-  if (PyBool_Check(seconds) || !PyNumber_Check(seconds)) {
-    throw py::type_error("ttl must be a number of seconds or None, not " + type_name(seconds));
-  }
-  const double ns = py::float_(keep(seconds)).cast<double>() * 1e9;
+  const double ns = ns_from(seconds, "ttl");
   if (!(ns > 0)) {
     throw py::value_error("ttl must be more than 0 seconds, not " + std::string(py::str(seconds)));
   }
@@ -121,8 +139,12 @@ std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetim
   return stored;
 }
 
-bool CacheCall::put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns) {
-  const Store::Lifetime lifetime{.ttl_ns = ttl_ns, .cost_ns = key.ns_since_miss()};
+bool CacheCall::put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns,
+                    PyObject* cost) {
+  const bool is_stated = cost != nullptr && cost != Py_None;
+  const Store::Lifetime lifetime{.ttl_ns = ttl_ns,
+                                 .cost_ns = is_stated ? cost_from(cost) : key.cost_ns(),
+                                 .cost_is_stated = is_stated};
   ResponseEncoder encoder;
   encoder.tree(response, [] { return "response"; });
   const Insertion insertion{.key = key.key, .response = &encoder};

@@ -54,7 +54,7 @@ class CacheCall {
                       [&](const std::string& cause) { log_unreadable(*store_, key.stamp, cause); });
   }
 
-  bool put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns);
+  bool put(const KeyObject& key, PyObject* response, std::uint64_t ttl_ns, PyObject* cost);
   std::size_t put(std::span<const Insertion> insertions, Store::Lifetime lifetime);
 
  private:

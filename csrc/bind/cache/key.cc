@@ -28,7 +28,7 @@ py::object allocate_key(Py_ssize_t capacity) {
   auto* key =
       PyObject_NewVar(KeyObject, key_type, is_recycled(capacity) ? kRecycledCapacity : capacity);
   if (key == nullptr) raise_current();
-  key->missed_ns = 0;
+  key->cost = 0;
   key->adopted = nullptr;
   return own(&key->header.ob_base);
 }
@@ -37,10 +37,22 @@ std::byte* request_storage(KeyObject& key) { return reinterpret_cast<std::byte*>
 
 KeyObject& as_key(PyObject* object) { return *reinterpret_cast<KeyObject*>(object); }
 
+// Sets the cost that a put will record, in nanoseconds. With None, it will count from now.
+PyObject* set_cost(PyObject* self, PyObject* ns) {
+  return translate_errors([&] {
+    if (ns == Py_None) {
+      as_key(self).note_miss();
+    } else {
+      as_key(self).set_cost(std::max<std::int64_t>(py::handle(ns).cast<std::int64_t>(), 0));
+    }
+    return py::none();
+  });
+}
+
 void dealloc_key(PyObject* self) {
   if (!kFreeThreaded && Py_SIZE(self) == kRecycledCapacity && spare_key == nullptr) {
     spare_key = &as_key(self);
-    spare_key->missed_ns = 0;
+    spare_key->cost = 0;
     Py_DECREF(key_type);
     return;
   }
@@ -109,6 +121,7 @@ KeyObject& key_from(py::handle object, std::uint64_t store_id) {
 }
 
 void init_key(py::module_& module) {
+  static std::array<PyMethodDef, 2> methods{{{"_set_cost", set_cost, METH_O, nullptr}}};
   static std::array<PyGetSetDef, 2> properties{
       {{"_digest", key_digest, nullptr, nullptr, nullptr}}};
   std::array slots{
@@ -116,6 +129,7 @@ void init_key(py::module_& module) {
       slot(Py_tp_dealloc, dealloc_key),
       slot(Py_tp_hash, hash_key),
       slot(Py_tp_richcompare, compare_keys),
+      slot(Py_tp_methods, methods.data()),
       slot(Py_tp_getset, properties.data()),
       PyType_Slot{}};
   key_type = add_type(

@@ -15,15 +15,18 @@ namespace servecore::bind {
 struct KeyObject {
   PyVarObject header;
   Key key;
-  std::uint64_t store_id;   // the id of the store that made the key
-  std::uint64_t missed_ns;  // time of its last miss, or zero; a put's cost counts from it
-  std::byte* adopted;       // malloc'd request bytes; null if they follow this struct
+  std::uint64_t store_id;  // the id of the store that made the key
+  std::int64_t cost;       // the time of its last miss, or minus a cost that was set, or zero
+  std::byte* adopted;      // malloc'd request bytes; null if they follow this struct
 
-  // Threads may share a key, and `missed_ns` is all that changes in it.
-  void note_miss() { store(missed_ns, now_ns(), std::memory_order_relaxed); }
-  [[nodiscard]] std::uint64_t ns_since_miss() const {
-    const std::uint64_t missed = load(missed_ns, std::memory_order_relaxed);
-    return missed == 0 ? 0 : now_ns() - missed;
+  // Threads may share a key, and `cost` is all that changes in it.
+  void note_miss() { store(cost, static_cast<std::int64_t>(now_ns()), std::memory_order_relaxed); }
+  void set_cost(std::int64_t ns) { store(cost, -ns, std::memory_order_relaxed); }
+
+  // What computing the response cost, if a put says nothing. Zero if that is unknown.
+  [[nodiscard]] std::uint64_t cost_ns() const {
+    const std::int64_t noted = load(cost, std::memory_order_relaxed);
+    return noted <= 0 ? -noted : now_ns() - noted;
   }
 };
 

@@ -65,9 +65,8 @@ void KeyPrefix::set_names(Store& store, PyObject* model, PyObject* version, Byte
   Scope scope{};
   write_model(encoded, model);
   scope.model = id_of(store, encoded.bytes());
-  if (encoded_.empty() || scope.model != stamp_.scope.model) {
-    note_model_name(store, scope.model, model);
-  }
+  const bool is_another_model = encoded_.empty() || scope.model != stamp_.scope.model;
+  if (is_another_model) note_model_name(store, scope.model, model);
   write_version(encoded, version);
   scope.version = id_of(store, encoded.bytes());
   encoded.put_framed(identity);
@@ -80,6 +79,9 @@ void KeyPrefix::set_names(Store& store, PyObject* model, PyObject* version, Byte
       (version == Py_None || PyUnicode_CheckExact(version) || PyLong_CheckExact(version));
   encoded_ = as_text(encoded.bytes());
   stamp_ = store.stamp(scope);
+  if (py::object holder; is_another_model && store.is_shared()) {
+    store.model_names().set(stamp_.model_slot, as_text(utf8_of(model, holder)));
+  }
   model_ = plain ? keep(model) : py::object();
   version_ = plain ? keep(version) : py::object();
 }

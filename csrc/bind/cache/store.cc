@@ -12,6 +12,7 @@
 #include "bind/codec/device_tensor.h"
 #include "bind/codec/digest.h"
 #include "bind/python/gil.h"
+#include "core/eviction/policies.h"
 #include "cuda/device_store.h"
 
 namespace servecore::bind {
@@ -27,10 +28,10 @@ struct DeleteWithoutGil {
 using OwnedStore = std::unique_ptr<cuda::DeviceStore, DeleteWithoutGil>;
 
 OwnedStore new_store(std::size_t size, const py::bytes& secret, std::optional<int> device, int fd,
-                     bool is_new) try {
+                     bool is_new, std::size_t policy) try {
   return OwnedStore(new cuda::DeviceStore(size, secret_from(secret),
                                           device ? &device_at(*device) : nullptr,
-                                          {.fd = fd, .is_new = is_new}));
+                                          {.fd = fd, .is_new = is_new}, *kPolicies.at(policy)));
 } catch (const std::system_error& error) {
   PyErr_SetString(PyExc_MemoryError, error.what());
   throw py::error_already_set();
@@ -44,11 +45,8 @@ std::size_t evict(cuda::DeviceStore& store, std::size_t count) {
   return without_gil([&] { return store.evict(count); });
 }
 
-py::dict counters(cuda::DeviceStore& store, py::handle model) {
+py::dict as_dict(const Store& store, const Counters& counted) {
   using namespace py::literals;
-  if (store.has_readers()) without_gil([&] { store.reap(); });
-  const auto name = model.is_none() ? std::nullopt : std::optional(model_id(store, model));
-  const Counters counted = without_gil_if(store.is_locked(), [&] { return store.stats(name); });
   return py::dict("capacity"_a = store.capacity(), "used_bytes"_a = counted.used_bytes,
                   "entries"_a = counted.entries, "hits"_a = counted.hits,
                   "misses"_a = counted.misses, "inserts"_a = counted.inserts,
@@ -56,6 +54,25 @@ py::dict counters(cuda::DeviceStore& store, py::handle model) {
                   "expirations"_a = counted.expirations, "errors"_a = counted.errors,
                   "lookup_ns"_a = counted.lookup_ns, "insert_ns"_a = counted.insert_ns,
                   "saved_ns"_a = counted.saved_ns);
+}
+
+py::dict counters(cuda::DeviceStore& store, py::handle model) {
+  if (store.has_readers()) without_gil([&] { store.reap(); });
+  const auto name = model.is_none() ? std::nullopt : std::optional(model_id(store, model));
+  return as_dict(store, without_gil_if(store.is_locked(), [&] { return store.stats(name); }));
+}
+
+// The name and counters of each model that has been looked up or stored. A name may be None.
+py::list model_counters(cuda::DeviceStore& store) {
+  py::list found;
+  for (std::size_t slot = 0; slot < store.model_slots(); ++slot) {
+    const Counters counted = store.stats_of_slot(slot);
+    if (counted.hits + counted.misses + counted.inserts + counted.rejected == 0) continue;
+    const std::optional<std::string> name = store.model_names().get(slot);
+    found.append(
+        py::make_tuple(name ? py::object(py::bytes(*name)) : py::none(), as_dict(store, counted)));
+  }
+  return found;
 }
 
 }  // namespace
@@ -72,6 +89,7 @@ void init_store(py::module_& module) {
   module.attr("TRAILER_BYTES") = Segment::kTrailerBytes;
   module.attr("MIN_SIZE") = StoreState::kMinBytes;
   module.attr("MAX_SIZE") = StoreState::kMaxBytes;
+  module.attr("POLICIES") = py::tuple(py::cast(kPolicyNames));
   module.attr("SECRET_BYTES") = kSecretBytes;
   py::class_<cuda::DeviceStore, OwnedStore>(module, "Store")
       .def(py::init(&new_store))
@@ -97,7 +115,8 @@ void init_store(py::module_& module) {
            [](cuda::DeviceStore& store, std::uint64_t id) {
              return store.process_locks().is_claimed_elsewhere(id);
            })
-      .def("counters", &counters);
+      .def("counters", &counters)
+      .def("model_counters", &model_counters);
 }
 
 }  // namespace servecore::bind

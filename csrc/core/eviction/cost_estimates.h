@@ -1,9 +1,9 @@
 // Estimates what computing a response again would cost, from one noisy measurement of it.
 //
 // Costs are handled as base-2 logarithms. Each model has a typical cost, and a measurement deviates
-// from it. The estimate is the typical cost plus the part of the deviation that is trusted. Trust is
-// learned from keys that are computed twice: it is the slope of one deviation on the other.
-// So noise earns none, and a key that is always slow earns all of it.
+// from it. The estimate is the typical cost plus the part of the deviation that is trusted. Trust
+// is learned from keys that are computed twice: it is the slope of one deviation on the other. So
+// noise earns none, and a key that is always slow earns all of it.
 //
 // Until there is such evidence, a deviation within a factor of two is taken for noise. A larger one
 // is trusted if the caller stated it, or once it has been measured several times.
@@ -66,7 +66,8 @@ class CostEstimates {
   Code add(std::uint16_t model, float ns, bool stated, Code earlier) {
     if (ns == 0 && !stated) return kUnknown;
     const float thirds = 3 * std::log2(std::max(ns, stated ? 2.F : kLeastMeasuredNs));
-    const auto code = static_cast<Code>((std::min(std::lround(thirds), 127L) * 2) + (stated ? 1 : 0));
+    const auto code =
+        static_cast<Code>((std::min(std::lround(thirds), 127L) * 2) + (stated ? 1 : 0));
     Typical& typical = models_[model];
     typical.add(log_of(code));
     state_->of_all.add(log_of(code));

@@ -43,7 +43,8 @@ class Ghosts {
   // Returns the ghost that was forgotten to make room, if any.
   Ghost add(const Digest& digest, Ghost ghost) {
     Bucket& bucket = bucket_of(digest);
-    Ghost* last = &*std::ranges::min_element(bucket.rbegin(), bucket.rbegin() + 3, {}, &Ghost::uses);
+    Ghost* last =
+        &*std::ranges::min_element(bucket.rbegin(), bucket.rbegin() + 3, {}, &Ghost::uses);
     const Ghost forgotten = *last;
     std::shift_right(bucket.begin(), last + 1, 1);
     bucket.front() = ghost;

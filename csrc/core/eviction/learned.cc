@@ -16,6 +16,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <utility>
 
 #include "core/eviction/cost_estimates.h"
 #include "core/eviction/ghosts.h"
@@ -68,7 +69,7 @@ class Learned final : public Policy {
     std::uint32_t updated_at;  // by the clock
     std::uint32_t period;      // until the next update
     std::uint32_t inserts_at_update;
-    float censuses;  // how many the tables' samples add up to
+    float censuses;    // how many the tables' samples add up to
     float first_uses;  // this and the next fade quickly
     float second_uses;
     float new_key_factor;  // see update_new_key_factor()
@@ -95,7 +96,9 @@ class Learned final : public Policy {
         base_(store.base()),
         state_(reinterpret_cast<State*>(table)),
         tables_(reinterpret_cast<LifeTable*>(state_ + 1), layout.classes),
-        costs_(state_->costs, {reinterpret_cast<CostEstimates::Typical*>(table + layout.typical_costs), layout.models}),
+        costs_(state_->costs,
+               {reinterpret_cast<CostEstimates::Typical*>(table + layout.typical_costs),
+                layout.models}),
         ghosts_({reinterpret_cast<Ghosts::Bucket*>(table + layout.ghosts), layout.ghost_buckets}) {}
 
   void prefetch(const Digest& digest) const override {
@@ -174,7 +177,8 @@ class Learned final : public Policy {
 
   [[nodiscard]] float worth_of(Ref ref) const {
     const Entry& listed = entry(ref);
-    const float density = table_of(listed).density(age_of(listed)) * (listed.uses == 1 ? state_->new_key_factor : 1);
+    const float density =
+        table_of(listed).density(age_of(listed)) * (listed.uses == 1 ? state_->new_key_factor : 1);
     const float size = static_cast<float>(std::max<std::int64_t>(store_->bytes_of(ref), kGranule));
     return density * costs_.estimate(listed.model_slot, listed.cost_code) / size;
   }
@@ -256,9 +260,12 @@ class Learned final : public Policy {
     State& state = *state_;
     float entries = 0;
     for (const List& list : state.lists) entries += static_cast<float>(list.length);
-    const auto requests = static_cast<float>(state.clock - std::exchange(state.updated_at, state.clock));
-    const auto inserts = static_cast<float>(state.inserts - std::exchange(state.inserts_at_update, state.inserts));
-    state.period = std::clamp(static_cast<std::uint32_t>(entries / 8), std::min(state.inserts, kMinPeriod), kMaxPeriod);
+    const auto requests =
+        static_cast<float>(state.clock - std::exchange(state.updated_at, state.clock));
+    const auto inserts =
+        static_cast<float>(state.inserts - std::exchange(state.inserts_at_update, state.inserts));
+    state.period = std::clamp(static_cast<std::uint32_t>(entries / 8),
+                              std::min(state.inserts, kMinPeriod), kMaxPeriod);
 
     const float decay = std::exp(-requests / (kMemory * std::max(entries, 1024.F)));
     const float census_decay = std::exp(-inserts / std::max(entries / 8, 256.F));
@@ -294,7 +301,7 @@ class Learned final : public Policy {
 
 }  // namespace
 
-const PolicyType kLearned{
+constexpr PolicyType kLearned{
     .table_bytes = [](std::size_t region_bytes) { return Learned::Layout(region_bytes).end; },
     .attach = [](const StoreState& store, std::size_t region_bytes,
                  std::byte* table) -> std::unique_ptr<Policy> {

@@ -1,5 +1,6 @@
 // Learns how soon keys of one class are used again, and from that what holding one is worth at each
-// age. The measure is LHD's hit density (Beckmann, Chen and Cidon, 2018): hits per unit of time held.
+// age. The measure is LHD's hit density (Beckmann, Chen and Cidon, 2018): hits per unit of time
+// held.
 //
 // A key that has not come back yet says only that its wait is at least its age. As in an actuary's
 // life table, it counts as being at risk up to that age, and for nothing after it.
@@ -58,7 +59,8 @@ class LifeTable {
       const float exposed = at_risk - (censored / 2) + 1;
       const float hazard = std::min(((reused_[bucket] + kPseudoCount) / exposed) + prior, 0.99F);
       never *= 1 - reused_[bucket] / exposed;
-      Span span{.hits = hazard, .time = (1 - (hazard / 2)) * width_of(bucket), .survival = 1 - hazard};
+      Span span{
+          .hits = hazard, .time = (1 - (hazard / 2)) * width_of(bucket), .survival = 1 - hazard};
       for (; depth > 0; --depth) {
         const Span& next = spans[depth - 1];
         if (next.hits * span.time <= span.hits * next.time) break;

@@ -15,7 +15,10 @@ class Lru final : public Policy {
   };
 
   Lru(const StoreState& store, Table& table)
-      : base_(store.base()), index_(store.index()), table_(&table), recency_(base_, table.recency) {}
+      : base_(store.base()),
+        index_(store.index()),
+        table_(&table),
+        recency_(base_, table.recency) {}
 
   void add(Ref ref, bool /*cost_is_stated*/) override {
     recency_.push(ref);
@@ -86,9 +89,11 @@ class Lru final : public Policy {
 
 }  // namespace
 
-const PolicyType kLru{.table_bytes = [](std::size_t) { return sizeof(Lru::Table); },
-                      .attach = [](const StoreState& store, std::size_t, std::byte* table) -> std::unique_ptr<Policy> {
-return std::make_unique<Lru>(store, *reinterpret_cast<Lru::Table*>(table));
-}};
+constexpr PolicyType kLru{.table_bytes = [](std::size_t) { return sizeof(Lru::Table); },
+                          .attach = [](const StoreState& store, std::size_t,
+                                       std::byte* table) -> std::unique_ptr<Policy> {
+                            return std::make_unique<Lru>(store,
+                                                         *reinterpret_cast<Lru::Table*>(table));
+                          }};
 
 }  // namespace servecore

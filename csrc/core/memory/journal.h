@@ -38,7 +38,8 @@ class Journal {
   void roll_back() {
     for (; count_ > 0; set_count(count_ - 1)) {
       const auto [place, old] = records_[count_ - 1];
-      std::byte* field = reinterpret_cast<std::byte*>(this) + (place >> 4);
+      std::byte* field =
+          reinterpret_cast<std::byte*>(this) + (place >> 4);  // NOLINT(*-signed-bitwise)
       const auto size = static_cast<std::uint64_t>(place) % 16;
       if (size == 1) restore<std::uint8_t>(field, old);
       if (size == 2) restore<std::uint16_t>(field, old);

@@ -30,7 +30,7 @@ class ExpiryLists {
   // Two classes to each doubling, from 2 ms to 78 days.
   static std::uint8_t class_of(std::uint64_t ttl_ns) {
     const std::uint64_t ms = std::max<std::uint64_t>(ttl_ns >> 20U, 2);
-    const auto shift = static_cast<unsigned>(std::bit_width(ms)) - 2;
+    const auto shift = static_cast<std::uint64_t>(std::bit_width(ms)) - 2;
     return std::min<std::uint64_t>((2 * shift) + ((ms >> shift) & 1U), kClasses - 1);
   }
 

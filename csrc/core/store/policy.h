@@ -47,7 +47,8 @@ class Policy {
 struct PolicyType {
   // The size of the policy's table in a region of this size. The table starts as all zeros.
   std::size_t (*table_bytes)(std::size_t region_bytes);
-  std::unique_ptr<Policy> (*attach)(const StoreState& store, std::size_t region_bytes, std::byte* table);
+  std::unique_ptr<Policy> (*attach)(const StoreState& store, std::size_t region_bytes,
+                                    std::byte* table);
 };
 
 }  // namespace servecore

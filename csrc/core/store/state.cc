@@ -5,6 +5,8 @@
 #include <span>
 #include <utility>
 
+#include "core/store/trace_ring.h"
+
 namespace servecore {
 
 // Where each table lies in the region. The tables scale with the region, so that a small cache is
@@ -26,9 +28,10 @@ struct StoreState::Layout {
       : journal{.begin = granules_for(sizeof(Header)), .count = shared ? 1U : 0U},
         epochs{.begin = journal.end(), .count = std::max<std::size_t>(bytes >> 17U, 4)},
         name_counts{.begin = epochs.end(), .count = epochs.count},
-        models{.begin = name_counts.end(),
-               .count = ModelStatsTable::slots_for(bytes)},
-        pins{.begin = models.end(), .count = std::clamp<std::size_t>(bytes >> 12U, 128, 65535)},
+        models{.begin = name_counts.end(), .count = ModelStatsTable::slots_for(bytes)},
+        model_names{.begin = models.end(), .count = shared ? models.count : 0},
+        pins{.begin = model_names.end(),
+             .count = std::clamp<std::size_t>(bytes >> 12U, 128, 65535)},
         readers{.begin = pins.end(),
                 .count = std::clamp<std::size_t>(bytes >> (shared ? 15U : 17U), 2, 1024)},
         policy{.begin = readers.end(), .count = policy_type.table_bytes(bytes)},
@@ -41,6 +44,7 @@ struct StoreState::Layout {
   Table<Epochs::Set> epochs;
   Table<NameCounts::Cell> name_counts;
   Table<ModelStatsTable::Slot> models;
+  Table<ModelNames::Name> model_names;
   Table<PinTable::Record> pins;
   Table<Reader> readers;
   Table<std::byte> policy;
@@ -68,6 +72,7 @@ StoreState::StoreState(const Region& region, const Layout& layout, const PolicyT
       epochs_(layout.epochs.in(base_)),
       name_counts_(base_, layout.name_counts.in(base_)),
       models_(layout.models.in(base_)),
+      model_names_(layout.model_names.in(base_)),
       pins_(base_, header_->pins, layout.pins.in(base_)),
       readers_(header_->readers_used, layout.readers.in(base_)),
       index_(base_, layout.index.in(base_)),
@@ -100,8 +105,29 @@ void StoreState::recover() {
   header_->latest_epoch = header_->issued_epoch.load();
 }
 
+void StoreState::use(std::span<const Ref> refs) {
+  policy_->use(refs);
+  if (header_->trace != kNone) [[unlikely]]
+    trace(refs, false);
+}
+
+[[gnu::noinline]] void StoreState::trace(std::span<const Ref> refs, bool cost_is_stated) {
+  TraceRing ring(entry(header_->trace));
+  const std::uint64_t now = now_ns();
+  for (const Ref ref : refs) {
+    if (ref == kNone) continue;
+    ring.add(entry(ref), cost_is_stated, now,
+             [&] { return static_cast<std::uint32_t>(bytes_of(ref) / kGranule); });
+  }
+}
+
+void StoreState::trace_to(Ref ring) {
+  base_.set(header_->trace, ring);
+  base_.commit();
+}
+
 [[gnu::noinline]] void StoreState::drain(Reader& reader) {
-  reader.drain([&](std::span<const Ref> uses) { policy_->use(uses); });
+  reader.drain([&](std::span<const Ref> uses) { use(uses); });
 }
 
 void StoreState::drain_all() {
@@ -173,6 +199,8 @@ void StoreState::list(Ref ref, bool cost_is_stated) {
   policy_->add(ref, cost_is_stated);
   index_.insert(ref);
   base_.commit();
+  if (header_->trace != kNone) [[unlikely]]
+    trace({&ref, 1}, cost_is_stated);
 }
 
 StoreState::Holes StoreState::evict(Ref ref) {
@@ -228,6 +256,7 @@ StoreState::Holes StoreState::free_or_retire(Ref ref) {
 }
 
 [[gnu::noinline]] StoreState::Holes StoreState::free(Ref ref) {
+  if (ref == header_->trace) base_.set(header_->trace, kNone);
   const Ref in_arena = release_in_arena(ref);
   return {.in_heap = heap_.release(ref), .in_arena = in_arena};
 }

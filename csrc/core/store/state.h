@@ -1,8 +1,8 @@
 // The store's bookkeeping: which entries exist, where they are, and who is using them. It divides
 // the region as follows:
 //
-//   | header | journal | epochs | name counts | models | pins | readers | policy | index |
-//   | arena's tags | heap of entries |
+//   | header | journal | epochs | name counts | models | model names | pins | readers | policy |
+//   | index | arena's tags | heap of entries |
 //
 // Invariants, between transactions:
 //  - Every allocated block is an Entry that is listed, pinned or retired.
@@ -28,6 +28,7 @@
 #include "core/store/epochs.h"
 #include "core/store/expiry.h"
 #include "core/store/index.h"
+#include "core/store/model_names.h"
 #include "core/store/model_stats_table.h"
 #include "core/store/name_counts.h"
 #include "core/store/pin_table.h"
@@ -45,7 +46,7 @@ class StoreState {
   // to those.
   static constexpr int kLayoutVersion = 2;
 
-  struct Header {
+  struct Header {  // NOLINT(*.Padding): the lock has a cache line to itself
     // Hits read this cache line, and it seldom changes.
     std::uint64_t store_id;           // random, and never changes
     std::atomic<Epoch> latest_epoch;  // of the last invalidation that finished
@@ -56,6 +57,7 @@ class StoreState {
     alignas(kGranule) std::atomic<std::uint32_t> lock;  // see StoreLock
 
     alignas(kGranule) ListEnds retired;
+    Ref trace;                  // the pinned entry that holds a TraceRing, or kNone
     std::uint32_t held_blocks;  // entries that are pinned or retired
     std::uint32_t held_granules;
     PinTable::State pins;
@@ -78,6 +80,7 @@ class StoreState {
   [[nodiscard]] const PinTable& pins() const { return pins_; }
   [[nodiscard]] const ReaderTable& readers() const { return readers_; }
   [[nodiscard]] const NameCounts& name_counts() const { return name_counts_; }
+  [[nodiscard]] const ModelNames& model_names() const { return model_names_; }
   [[nodiscard]] Policy& policy() const { return *policy_; }
   [[nodiscard]] std::size_t heap_bytes() const { return heap_.granules() * kGranule; }
   [[nodiscard]] std::size_t arena_bytes() const {
@@ -107,9 +110,12 @@ class StoreState {
   // Restores the invariants after a process died while it held the lock, even inside this function.
   void recover();
 
-  // Passes recorded uses on to the policy.
+  // Passes uses on to the policy, and to the trace if there is one.
+  void use(std::span<const Ref> refs);
   void drain(Reader& reader);
   void drain_all();
+
+  void trace_to(Ref ring);
 
   // Makes the front of a hole an unlisted entry. Does not commit: pin() must follow.
   Ref allocate(Ref hole, std::uint32_t granules);
@@ -176,6 +182,7 @@ class StoreState {
   }
 
   Holes unlist(Ref ref, bool evicted);
+  void trace(std::span<const Ref> refs, bool cost_is_stated);
 
   // These do not commit.
   void count_held(Ref ref, std::int64_t sign);
@@ -189,6 +196,7 @@ class StoreState {
   Epochs epochs_;
   NameCounts name_counts_;
   ModelStatsTable models_;
+  ModelNames model_names_;
   PinTable pins_;
   ReaderTable readers_;
   Index index_;

@@ -1,11 +1,12 @@
 """`Cache`, which ties together the native store, memoization, sharing and the remote tier."""
 
+import contextlib
 import copyreg
 import operator
 import os
 import re
 import sys
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
@@ -34,6 +35,8 @@ from servecore.cache.size import parse_size
 from servecore.cache.stats import RemoteStats, Stats, stats_from
 from servecore.cache.tiers.redis.settings import Redis, fleet_id
 from servecore.cache.tiers.sealing import check_secret, hash_secret
+from servecore.cache.trace.recorder import record
+from servecore.cache.trace.sampler import DEFAULT_MAX_SIZE
 from servecore.cache.wrap.cached_model import WrapOptions
 from servecore.cache.wrap.proxy import wrap
 
@@ -52,7 +55,10 @@ def _parse_device(device: object) -> int:
 
 
 class Cache(_core.CacheBase):
-    """An LRU cache of model responses, in one buffer of `size` bytes. It is thread-safe.
+    """A cache of model responses, in one buffer of `size` bytes. It is thread-safe.
+
+    `policy` chooses what to evict: "lru" the least recently used entry, and "learned" the one that
+    is expected to save the least compute for each byte.
 
     `size` is a number of bytes, or a string such as "512MB" or "2GiB". `ttl` is the default
     lifetime of an entry, in seconds. Requests of up to 1 KiB are stored and compared byte for byte;
@@ -71,6 +77,7 @@ class Cache(_core.CacheBase):
         "_device",
         "_exact",
         "_flight_timeout",
+        "_policy",
         "_redis",
         "_secret",
         "_shared",
@@ -82,6 +89,7 @@ class Cache(_core.CacheBase):
         self,
         size: int | str,
         *,
+        policy: str = "lru",
         ttl: float | None = None,
         exact: bool = False,
         shared: str | None = None,
@@ -94,6 +102,11 @@ class Cache(_core.CacheBase):
         self._device = None if device is None else _parse_device(device)
         self._shared, self._flight_timeout = shared, flight_timeout
         self._redis, self._secret = remote, None if secret is None else check_secret(secret)
+        self._policy = policy
+        if policy not in _core.POLICIES:
+            raise ValueError(
+                f"policy must be {' or '.join(map(repr, _core.POLICIES))}, not {policy!r}"
+            )
         if device is not None and (shared is not None or remote is not None):
             raise ValueError(
                 "device= cannot be combined with shared= or remote=: GPU memory is not shared"
@@ -116,10 +129,11 @@ class Cache(_core.CacheBase):
         if redis and secret:
             make_secret, fleet = partial(hash_secret, secret), fleet_id(redis, secret)
         if self._shared is None:
-            store = _core.Store(self._size, make_secret(), self._device, -1, True)
+            policy = _core.POLICIES.index(self._policy)
+            store = _core.Store(self._size, make_secret(), self._device, -1, True, policy)
         else:
             ttl = None if self._ttl is None else float(self._ttl)
-            settings = segment.Settings(self._size, ttl, self._exact, fleet)
+            settings = segment.Settings(self._size, ttl, self._exact, self._policy, fleet)
             store = segment.open_store(self._shared, settings, make_secret)
             invalidations_offset = settings.invalidations_offset
         tier = None
@@ -183,7 +197,7 @@ class Cache(_core.CacheBase):
         return response
 
     def evict(self, count: int = 1) -> int:
-        """Remove up to `count` of the least recently used entries, and return how many."""
+        """Remove up to `count` entries, which the policy chooses, and return how many."""
         if operator.index(count) < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
         return self._store.evict(min(count, sys.maxsize))
@@ -209,6 +223,18 @@ class Cache(_core.CacheBase):
     def stats(self, model: str | None = None) -> Stats:
         """Return the counters of the whole cache, or of one model."""
         return stats_from(self._store.counters(model))
+
+    @contextlib.contextmanager
+    def record(
+        self, path: str | os.PathLike[str], *, max_size: int | str = DEFAULT_MAX_SIZE
+    ) -> Iterator[None]:
+        """Record the cache's traffic during a `with` block, for `servecore simulate`.
+
+        The file has digests, sizes and costs, and nothing of a request's contents. It is written
+        when the block ends. To keep it within `max_size`, only a sample of the keys may be in it.
+        """
+        with record(self._store, path, parse_size(max_size, "max_size")):
+            yield
 
     def remote_stats(self) -> RemoteStats | None:
         """Return this process's counters for the remote tier, or None if there is no such tier."""
@@ -387,6 +413,7 @@ class Cache(_core.CacheBase):
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         attributes, slots = state
+        self._policy = "lru"  # an earlier release's pickle has none
         for name, value in ((attributes or {}) | slots).items():
             setattr(self, name, value)
         self._open_store()
@@ -407,7 +434,9 @@ class Cache(_core.CacheBase):
         device = "" if self._device is None else f", device='cuda:{self._device}'"
         shared = "" if self._shared is None else f", shared={self._shared!r}"
         remote = "" if self._redis is None else f", remote={self._redis!r}"
-        return f"Cache({self._size}, ttl={self._ttl}, exact={self._exact}{shared}{device}{remote})"
+        policy = "" if self._policy == "lru" else f", policy={self._policy!r}"
+        options = f"ttl={self._ttl}, exact={self._exact}{policy}{shared}{device}{remote}"
+        return f"Cache({self._size}, {options})"
 
 
 _core.define_methods(Cache)

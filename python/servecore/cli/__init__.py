@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import servecore
-from servecore.cli import cache, keygen, ps, serve
+from servecore.cli import cache, keygen, ps, serve, simulate
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="servecore")
     parser.add_argument("--version", action="version", version=servecore.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for subcommand in (serve, cache, ps, keygen):
+    for subcommand in (serve, cache, simulate, ps, keygen):
         subcommand.add_to(commands)
     args = parser.parse_args(argv)
     try:

@@ -6,13 +6,14 @@ from collections import defaultdict
 from typing import Any
 from urllib.parse import quote
 
+from servecore._core import POLICIES
 from servecore.cache import Redis
 from servecore.cache.size import parse_size
 
 _SECRET_VARIABLE = "SERVECORE_CACHE_SECRET"
 _DEFAULT_SIZE_WITH_REDIS = "256MiB"
 _CACHE_SETTINGS = {
-    "local": ("size", "ttl"),
+    "local": ("size", "ttl", "policy"),
     "redis": ("host", "port", "user", "password", "db", "url"),
 }
 _BOOLEANS = dict.fromkeys(("true", "on", "1"), True) | dict.fromkeys(("false", "off", "0"), False)
@@ -42,7 +43,7 @@ def add_to(commands: Any) -> None:
     option(
         "--cache-config",
         "KIND,NAME=VALUE",
-        f"local,size=N or redis,host=H,port=P; Redis needs {_SECRET_VARIABLE}",
+        f"local,size=N[,policy=learned] or redis,host=H,port=P; Redis needs {_SECRET_VARIABLE}",
         **many,
     )
     option("--backend-config", "BACKEND,NAME=VALUE", "a backend's setting", **many)
@@ -185,6 +186,10 @@ def _cache_options(given: list[str]) -> dict[str, Any] | None:
         raise ValueError("--cache-config local needs size=N")
     size = parse_size(local.get("size", _DEFAULT_SIZE_WITH_REDIS), "--cache-config local,size")
     options: dict[str, Any] = {"size": size, "ttl": float(local["ttl"]) if "ttl" in local else None}
+    if "policy" in local:
+        if local["policy"] not in POLICIES:
+            raise ValueError(f"--cache-config local,policy must be {' or '.join(POLICIES)}")
+        options["policy"] = local["policy"]
     if redis := kinds.get("redis"):
         if not (secret := os.environb.get(_SECRET_VARIABLE.encode())):
             raise ValueError(

@@ -96,3 +96,13 @@ def test_copy_has_an_empty_arena_of_its_own(full_arena, clone):
     with fake_driver.counting() as calls:
         other = clone(full_arena)
     assert (calls["live device bytes"], len(other), len(full_arena)) == (4 * QUARTER, 0, 4)
+
+
+def test_learned_policy_keeps_the_hot_tensors_through_a_scan():
+    with sc.Cache(4 * QUARTER, device="cuda:0", policy="learned") as cache:
+        for request in [*range(10)] * 20 + [*range(10, 200)]:
+            if get(cache, request) is None:
+                assert put(cache, request, on_device(random_array(4 * KIB, seed=request)))
+        assert cache.stats().evictions > 100
+        for request in range(10):
+            assert_holds(get(cache, request), random_array(4 * KIB, seed=request))

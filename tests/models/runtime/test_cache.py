@@ -4,6 +4,7 @@ import asyncio
 import functools
 import importlib
 import os
+import time
 
 import numpy as np
 import pytest
@@ -28,6 +29,24 @@ def test_hit_equals_the_models_answer(repo, cache, probe, assert_same):
     assert (miss.cached, hit.cached, hit.version) == (False, True, 1)
     assert min(miss.lookup_ns, miss.insert_ns, hit.lookup_ns) > 0 == hit.insert_ns
     assert (cache.stats("m").hits, cache.stats("m").misses, probe.count("infer m/1")) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_cost_leaves_out_the_wait_for_an_instance(repo, cache, probe, threads, is_async):
+    pause = probe.pause_at("infer m/1")
+    threads.start(repo.infer, "m", {"x": -X})
+    pause.wait_until_reached()
+    infer = (lambda *args: asyncio.run(repo.ainfer(*args))) if is_async else repo.infer
+    started_at = time.monotonic_ns()
+    queued = threads.start(infer, "m", {"x": X})
+    with repo.acquire("m") as handle:
+        eventually(lambda: handle._loaded_version().model._instances._waiting)
+    threads.settle()
+    time.sleep(0.1)
+    pause.resume()
+    queued.result()
+    assert repo.infer("m", {"x": X}).cached
+    assert 0 < cache.stats().saved_ns <= time.monotonic_ns() - started_at - 100_000_000
 
 
 def test_infer_ainfer_and_handles_share_answers(repo, probe):

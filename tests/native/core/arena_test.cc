@@ -17,8 +17,8 @@ bool put_in_arena(Store& store, const Request& request, std::size_t size) {
 
 }  // namespace
 
-TEST(arena_blocks_never_overlap_and_stay_put_while_pinned) {
-  Store store(256 * kKiB, test_secret(), kArenaBytes);
+TEST_EACH_POLICY(arena_blocks_never_overlap_and_stay_put_while_pinned) {
+  Store store(256 * kKiB, test_secret(), kArenaBytes, {}, *test_policy);
   std::mt19937 random(6);
   std::vector<std::pair<Pin, std::size_t>> readers(6);
   std::size_t blocks_checked = 0;

@@ -5,8 +5,8 @@
 
 #include "fixtures.h"
 
-TEST(keys_and_hits_need_no_lock_and_are_counted_exactly) {
-  Store store(256 * kKiB, test_secret());
+TEST_EACH_POLICY(keys_and_hits_need_no_lock_and_are_counted_exactly) {
+  Store store(256 * kKiB, test_secret(), 0, {}, *test_policy);
   CHECK(Request(store, 0).put(10, {.cost_ns = 5}));
   {
     const LockGuard lock(store.lock());  // a lookup that waited for it would never return
@@ -112,8 +112,8 @@ TEST(a_chained_entry_always_hits_while_its_neighbours_come_and_go) {
   check_invariants(store);
 }
 
-TEST(large_puts_succeed_among_readers_and_small_writers) {
-  Store store(4096 * kKiB, test_secret());
+TEST_EACH_POLICY(large_puts_succeed_among_readers_and_small_writers) {
+  Store store(4096 * kKiB, test_secret(), 0, {}, *test_policy);
   std::atomic<std::uint64_t> written = 0;
   std::jthread writer([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) Request(store, 1000 + written++).put(10);

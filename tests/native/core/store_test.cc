@@ -27,8 +27,8 @@ TEST(equal_entries_leave_in_exact_lru_order) {
   check_invariants(store);
 }
 
-TEST(random_operations_keep_the_invariants_and_the_pinned_bytes) {
-  Store store(512 * kKiB, test_secret());
+TEST_EACH_POLICY(random_operations_keep_the_invariants_and_the_pinned_bytes) {
+  Store store(512 * kKiB, test_secret(), 0, {}, *test_policy);
   std::mt19937 random(5);
   std::vector<std::pair<Pin, std::byte>> views(12);
   for (int step = 0; step < 20'000; ++step) {
@@ -68,8 +68,8 @@ TEST(random_operations_keep_the_invariants_and_the_pinned_bytes) {
   CHECK(store.stats({}).used_bytes == 0);
 }
 
-TEST(a_put_fits_exactly_when_pins_leave_a_wide_enough_gap) {
-  Store store(1024 * kKiB, test_secret());
+TEST_EACH_POLICY(a_put_fits_exactly_when_pins_leave_a_wide_enough_gap) {
+  Store store(1024 * kKiB, test_secret(), 0, {}, *test_policy);
   std::vector<Pin> pinned;
   for (std::uint64_t number = 0; number < 200; ++number) {
     Request request(store, number);
@@ -132,8 +132,8 @@ TEST(views_cannot_use_up_the_pins_that_puts_need) {
   check_invariants(store);
 }
 
-TEST(expired_entries_go_before_live_ones) {
-  Store store(1024 * kKiB, test_secret());
+TEST_EACH_POLICY(expired_entries_go_before_live_ones) {
+  Store store(1024 * kKiB, test_secret(), 0, {}, *test_policy);
   std::mt19937 random(7);
   for (std::uint64_t number = 0; number < 100; ++number) {
     CHECK(Request(store, number).put(kKiB, {.ttl_ns = number % 4 * kHourNs}));

@@ -33,8 +33,8 @@ void use_at_random(Store& store, std::mt19937& random, Pin& view) {
 
 }  // namespace
 
-TEST(threads_never_see_a_torn_or_foreign_answer) {
-  Store store(256 * kKiB, test_secret());
+TEST_EACH_POLICY(threads_never_see_a_torn_or_foreign_answer) {
+  Store store(256 * kKiB, test_secret(), 0, {}, *test_policy);
   std::vector<std::jthread> threads;
   for (unsigned seed = 0; seed < 6; ++seed) {
     threads.emplace_back([&store, seed] {

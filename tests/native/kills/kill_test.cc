@@ -10,6 +10,7 @@
 
 #include <functional>
 
+#include "core/recording.h"
 #include "kills/shared_store_fixture.h"
 #include "kills/stepped_process.h"
 
@@ -95,7 +96,7 @@ void kill_at_each_step(const Change& change) {
 // Leaves behind the pins of a process slot that nobody holds, as a dead process would: one on a
 // listed entry, and one on a reservation.
 void leave_a_dead_process(const Store& store) {
-  Store other(SharedStoreFixture::kBytes, test_secret(), 0,
+  Store other(SharedStoreFixture::size(), test_secret(), 0,
               {.fd = store.region().fd(), .is_new = false});
   Request listed(other, 7);
   Request unlisted(other, 50);
@@ -138,7 +139,7 @@ TEST(a_kill_while_adding_a_model_does_no_harm) {
   }});
 }
 
-TEST(a_kill_while_reserving_with_eviction_does_no_harm) {
+TEST_EACH_POLICY(a_kill_while_reserving_with_eviction_does_no_harm) {
   kill_at_each_step({[](Store& store) {
     Request request(store, SharedStoreFixture::kNew);
     Store::Reservation reservation;
@@ -149,7 +150,7 @@ TEST(a_kill_while_reserving_with_eviction_does_no_harm) {
   }});
 }
 
-TEST(a_kill_while_filling_and_publishing_leaves_all_of_an_answer_or_none) {
+TEST_EACH_POLICY(a_kill_while_filling_and_publishing_leaves_all_of_an_answer_or_none) {
   kill_at_each_step(
       {.run =
            [](Store& store) {
@@ -177,12 +178,23 @@ TEST(a_kill_while_finding_and_releasing_does_no_harm) {
   }});
 }
 
-TEST(a_kill_while_draining_uses_does_no_harm) {
+TEST_EACH_POLICY(a_kill_while_draining_uses_does_no_harm) {
   kill_at_each_step({[](Store& store) {
     for (const std::uint64_t number : {3, 15, 0, 3}) CHECK(Request(store, number).get());
     SteppedProcess::trace([&] {
       const LockGuard lock(store.lock());
       store.state().drain_all();
+    });
+  }});
+}
+
+TEST(a_kill_while_recording_does_no_harm_and_frees_the_ring) {
+  kill_at_each_step({.run = [](Store& store) {
+    Request request(store, SharedStoreFixture::kNew);
+    store.stats({});
+    SteppedProcess::trace([&] {
+      Recording recording(store);
+      CHECK(request.put(200) && request.get() && recording.take(0).records.size() == 2);
     });
   }});
 }
@@ -239,7 +251,7 @@ TEST(a_kill_while_releasing_the_last_pin_between_two_holes_does_no_harm) {
   }});
 }
 
-TEST(a_kill_while_erasing_does_no_harm) {
+TEST_EACH_POLICY(a_kill_while_erasing_does_no_harm) {
   // Entry 15 is in the middle of the bucket's chain.
   for (const std::uint64_t number : {3UL, 15UL, SharedStoreFixture::kViewed}) {
     kill_at_each_step({.run =
@@ -252,7 +264,7 @@ TEST(a_kill_while_erasing_does_no_harm) {
   }
 }
 
-TEST(a_kill_while_evicting_does_no_harm) {
+TEST_EACH_POLICY(a_kill_while_evicting_does_no_harm) {
   kill_at_each_step({[](Store& store) {
     store.stats({});
     SteppedProcess::trace([&] { CHECK(store.evict(5) == 5); });
@@ -302,7 +314,7 @@ TEST(a_kill_while_recovering_from_a_kill_does_no_harm) {
                            const Pin view = Request(store, 3).get(true);
                            leave_a_dead_process(store);
                            {  // leaves the lock held, in the middle of a transaction
-                             Store other(SharedStoreFixture::kBytes, test_secret(), 0,
+                             Store other(SharedStoreFixture::size(), test_secret(), 0,
                                          {.fd = store.region().fd(), .is_new = false});
                              CHECK(other.lock().acquire(StoreLock::Wait::kLong));
                              other.state().allocate(other.state().heap().largest_hole(), 2);

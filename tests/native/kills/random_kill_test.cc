@@ -60,7 +60,7 @@ void kill_at_random(bool evicting) {
   const std::uint64_t kills = setting == nullptr ? 1000 : std::stoull(setting);
   const int fd = memfd_create("store", 0);
   CHECK(ftruncate(fd, kStoreBytes) == 0);
-  Store store(kStoreBytes, test_secret(), 0, {.fd = fd});
+  Store store(kStoreBytes, test_secret(), 0, {.fd = fd}, *test_policy);
   Request::share_a_bucket = true;
   for (std::uint64_t number = 0; number < kKept; ++number) CHECK(Request(store, number).put(100));
   const std::byte filler = Request(store, 0).filler();
@@ -93,6 +93,8 @@ void kill_at_random(bool evicting) {
 
 }  // namespace
 
-TEST(random_kills_lose_no_entry_that_was_not_being_changed) { kill_at_random(false); }
+TEST_EACH_POLICY(random_kills_lose_no_entry_that_was_not_being_changed) { kill_at_random(false); }
 
-TEST(random_kills_during_evictions_harm_no_answer_and_leak_no_memory) { kill_at_random(true); }
+TEST_EACH_POLICY(random_kills_during_evictions_harm_no_answer_and_leak_no_memory) {
+  kill_at_random(true);
+}

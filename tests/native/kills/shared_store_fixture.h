@@ -14,14 +14,16 @@
 
 class SharedStoreFixture {
  public:
-  static constexpr std::size_t kBytes = 35 * kKiB;
   static constexpr std::uint64_t kEntries = 18;
   static constexpr std::uint64_t kNew = kEntries;  // a request that has no entry
   static constexpr std::uint64_t kViewed = 4;      // the survivor has a view of it
   static constexpr std::uint64_t kErased = 10;     // viewed too, but erased from the index
   static constexpr std::uint64_t kReserved = 100;
 
-  SharedStoreFixture() : store_(kBytes, test_secret(), 0, {.fd = file_.fd}) {
+  // Either policy leaves the same room for entries.
+  static std::size_t size() { return (36 * kKiB) + (test_policy->table_bytes(40 * kKiB) & ~63U); }
+
+  SharedStoreFixture() : store_(size(), test_secret(), 0, {.fd = file_.fd}, *test_policy) {
     Request::share_a_bucket = true;
     // Fill every set of the epoch table, so that each further invalidation must forget a name.
     for (NameId name = 1; name <= 64; ++name) store_.invalidate(name * 0x9E3779B1U);
@@ -42,7 +44,7 @@ class SharedStoreFixture {
   }
 
   [[nodiscard]] Store attach() const {
-    return {kBytes, test_secret(), 0, {.fd = file_.fd, .is_new = false}};
+    return {size(), test_secret(), 0, {.fd = file_.fd, .is_new = false}, *test_policy};
   }
 
   [[nodiscard]] std::span<std::byte> bytes() const {
@@ -106,7 +108,7 @@ class SharedStoreFixture {
 
  private:
   struct File {
-    File() { CHECK(fd >= 0 && ftruncate(fd, kBytes) == 0); }
+    File() { CHECK(fd >= 0 && ftruncate(fd, size()) == 0); }
     ~File() { close(fd); }
     int fd = memfd_create("store", 0);
   };

@@ -30,6 +30,7 @@ def is_refusing(server):
         ("--model-repository=other", "give --model-repository once"),
         ("--cache-config=local", "a name, a comma, and then SETTING=VALUE"),
         ("--cache-config=local,size=lots", "--cache-config local,size must be"),
+        ("--cache-config=local,size=1MiB,policy=lfu", "policy must be lru or learned"),
         ("--cache-config=local,ttl=5", "needs size=N"),
         ("--cache-config=disk,size=1GiB", "local or redis, not 'disk'"),
         (f"--cache-config=redis,host={HOST},port=1", f"needs {SECRET}"),

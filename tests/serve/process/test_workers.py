@@ -10,7 +10,7 @@ from serving import Server
 from waiting import eventually
 
 INFER = "/v2/models/m/infer"
-FLAGS = "--workers=2", "--cache-config=local,size=1MiB"
+FLAGS = "--workers=2", "--cache-config=local,size=1MiB,policy=learned"
 COUNTS = (
     ("nv_inference_request_success", "m", "1"),
     ("nv_inference_exec_count", "m", "1"),

@@ -27,7 +27,7 @@ _FOLDER = Path("/dev/shm")
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _PREFIX = f"servecore-{_core.LAYOUT_VERSION}-"  # another layout's segments are never opened
 _MAGIC = b"servecor"
-_TRAILER = struct.Struct(f"<Qd?8s{_core.SECRET_BYTES}s8s")
+_TRAILER = struct.Struct(f"<Qd?B8s{_core.SECRET_BYTES}s8s")
 _CREATION_TIMEOUT_SECONDS = 60
 
 
@@ -38,11 +38,12 @@ class Settings:
     size: int
     ttl: float | None
     exact: bool
+    policy: str
     fleet: bytes | None = None  # identifies the remote tier and its secret; see `fleet_id`
 
     def __str__(self) -> str:
         remote = "" if self.fleet is None else f", remote and secret {self.fleet.hex()}"
-        return f"size={self.size}, ttl={self.ttl}, exact={self.exact}{remote}"
+        return f"size={self.size}, ttl={self.ttl}, exact={self.exact}, policy={self.policy}{remote}"
 
     @property
     def length(self) -> int:
@@ -62,12 +63,13 @@ def open_store(name: str, settings: Settings, new_secret: Callable[[], bytes]) -
                     f"the shared cache {name!r} has {found[0]}, not {settings}. Use its settings "
                     f"or another name, or remove it with Cache.unlink({name!r})."
                 )
-            return _core.Store(settings.size, found[1], None, fd, False)
+            return _store(fd, *found, is_new=False)
         os.fchmod(fd, 0o600)  # regardless of the umask
         _reserve(fd, name, settings.length)
         secret = new_secret()
-        store = _core.Store(settings.size, secret, None, fd, True)
-        fields = settings.size, settings.ttl or 0, settings.exact, settings.fleet or b""
+        store = _store(fd, settings, secret, is_new=True)
+        policy = _core.POLICIES.index(settings.policy)
+        fields = settings.size, settings.ttl or 0, settings.exact, policy, settings.fleet or b""
         os.pwrite(fd, _TRAILER.pack(*fields, secret, b""), settings.length - _TRAILER.size)
         # The magic goes last: a process that sees it may rely on the rest of the segment.
         os.pwrite(fd, _MAGIC, settings.length - len(_MAGIC))
@@ -78,7 +80,7 @@ def attach(name: str) -> tuple[_core.Store, Settings]:
     """Open an existing segment, whatever its settings. Raises FileNotFoundError if it is absent."""
     with contextlib.suppress(FileNotFoundError), _open_finished_or_locked(name, 0) as fd:
         if found := _read_trailer(fd):
-            return _core.Store(found[0].size, found[1], None, fd, False), found[0]
+            return _store(fd, *found, is_new=False), found[0]
     raise FileNotFoundError(f"there is no shared cache named {name!r}")
 
 
@@ -94,6 +96,11 @@ def unlink(name: str) -> bool:
     for path in paths:
         path.unlink(missing_ok=True)
     return bool(paths)
+
+
+def _store(fd: int, settings: Settings, secret: bytes, *, is_new: bool) -> _core.Store:
+    policy = _core.POLICIES.index(settings.policy)
+    return _core.Store(settings.size, secret, None, fd, is_new, policy)
 
 
 def _path(name: str) -> Path:
@@ -143,9 +150,13 @@ def _read_trailer(fd: int) -> tuple[Settings, bytes] | None:
         return None
     # The read is short if a new creator has just truncated the file.
     trailer = os.pread(fd, _TRAILER.size, length - _TRAILER.size).ljust(_TRAILER.size, b"\0")
-    size, ttl, exact, fleet, secret, magic = _TRAILER.unpack(trailer)
-    settings = Settings(size, ttl or None, exact, fleet if any(fleet) else None)
-    return (settings, secret) if (magic, settings.length) == (_MAGIC, length) else None
+    size, ttl, exact, policy, fleet, secret, magic = _TRAILER.unpack(trailer)
+    if magic != _MAGIC:
+        return None
+    settings = Settings(
+        size, ttl or None, exact, _core.POLICIES[policy], fleet if any(fleet) else None
+    )
+    return (settings, secret) if settings.length == length else None
 
 
 def _reserve(fd: int, name: str, size: int) -> None:

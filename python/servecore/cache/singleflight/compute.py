@@ -50,6 +50,7 @@ async def async_compute_once(
 def fetch_remote(remote: Tier, key: Key, site: CallSite | None) -> Steps[Any]:
     """Return the remote tier's response, or the key itself if it has none."""
     found = yield Step(remote.fetch, remote.async_fetch, [key])
+    key._set_cost(None)  # the round trip is no part of it
     return remote.decode_and_keep(key, found, site)
 
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -14,6 +15,13 @@ from servecore.models.backends.device_tensors import host_copies, wait_for
 from servecore.models.backends.streams import Streams
 
 Result = TypeVar("Result")
+
+
+class _Waits(threading.local):
+    total_ns = 0
+
+
+waits = _Waits()  # how long this thread has waited for instances, of any model
 
 
 class Instance:
@@ -111,7 +119,9 @@ class InstancePool:
             ready.acquire()
             self._waiting.append(waiter)
         try:
+            started_at = time.perf_counter_ns()
             ready.acquire()
+            waits.total_ns += time.perf_counter_ns() - started_at
         except BaseException:  # interrupted: leave the queue, or return an instance just received
             with self._lock:
                 if not received:

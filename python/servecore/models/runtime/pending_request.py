@@ -15,6 +15,7 @@ from servecore.models.backends.device_tensors import private_copy
 from servecore.models.backends.streams import Streams
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime import request_stats as stat
+from servecore.models.runtime.instances import waits
 from servecore.models.runtime.request import Inputs, Options, Outputs
 from servecore.models.runtime.resolved_members import ResolvedMembers
 from servecore.models.runtime.servable import Servable
@@ -98,9 +99,13 @@ class PendingRequest:
 
     def _compute(self) -> Tensors:
         model: Servable = self.loaded.model
-        began_at = perf_counter_ns()
+        began_at, waited_ns = perf_counter_ns(), waits.total_ns
         tensors, rows = model.run(self.inputs, *self.options, self._members, self.fresh)
         self._computed_at = perf_counter_ns()
+        if self._destination:
+            self._destination[1]._set_cost(
+                self._computed_at - began_at - (waits.total_ns - waited_ns)
+            )
         queue_ns = began_at - self._started_at - self._lookup_ns
         add_counts(model.counters, stat.EXECUTIONS, 1, stat.ROWS, rows, stat.QUEUE_NS, queue_ns)
         add_counts(model.counters, stat.COMPUTE_NS, self._computed_at - began_at)

@@ -38,8 +38,9 @@ class Call:
             entry = yield from fetch_remote(remote, self.key, self.site)
         return entry
 
-    def store(self, items: list[bytes], result: bytes, ttl: float) -> None:
+    def store(self, items: list[bytes], result: bytes, ttl: float, cost_ns: int) -> None:
         entry = list(map(_core.decode, items)), _core.decode(result)
+        self.key._set_cost(cost_ns)
         store_unless_closed(self.site.cache, self.key, entry, ttl)
 
     def log_too_large(self, size: int) -> None:

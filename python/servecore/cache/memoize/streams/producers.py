@@ -84,7 +84,7 @@ class ThreadStream(Stream):
         with flight:
             flight.take_keys((self._call.key,), private=True)
             try:
-                item = next(self._generator)
+                item = next(self._resume())
             except StopIteration as stop:
                 self._finish(stop.value)
             else:
@@ -166,11 +166,11 @@ class TaskStream(Stream):
             except asyncio.CancelledError as cancelled:
                 if self.buffer.ended:
                     return
-                step = self._generator.athrow(cancelled)  # it may be the generator's own timeout
+                step = self._resume().athrow(cancelled)  # it may be the generator's own timeout
             else:
                 if self._generator.ag_frame is None:  # the loop has closed all its generators
                     raise asyncio.CancelledError
-                step = anext(self._generator)
+                step = anext(self._resume())
             try:
                 item, record = await step, self._add
             except StopAsyncIteration:
@@ -213,7 +213,7 @@ class InlineStream(Stream):
 
     async def wait_for_item(self, cursor: Cursor) -> None:
         try:
-            item = await anext(self._generator)
+            item = await anext(self._resume())
         except StopAsyncIteration:
             self._finish(None)
         else:

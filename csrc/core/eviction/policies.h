@@ -1,0 +1,16 @@
+// The eviction policies, by the names that users give.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "core/eviction/learned.h"
+#include "core/eviction/lru.h"
+
+namespace servecore {
+
+// A shared segment records its policy by its position here.
+inline constexpr std::array<std::string_view, 2> kPolicyNames{"lru", "learned"};
+inline constexpr std::array kPolicies{&kLru, &kLearned};
+
+}  // namespace servecore

@@ -1,0 +1,1 @@
+"""Records a cache's traffic, and replays it at other sizes."""
