@@ -23,6 +23,8 @@ BENCHMARKS = {
     "scale": "cache.scale",
     "large_put": "cache.large_put",
     "hit_rate": "cache.hit_rate",
+    "eviction": "cache.eviction",
+    "sampling": "cache.sampling",
     "memory": "cache.memory",
     "row_hits": "cache.row_hits",
     "depends_on": "cache.depends_on",

@@ -19,7 +19,6 @@ from bench.harness.workloads import blank_response, put_numbered
 
 SIZE = 32 * MIB  # Ten times this in 16-byte responses is already 21 million puts.
 TURNOVERS = 10
-MIN_FILLED = 0.9
 MAX_GROWTH = 1.05
 
 
@@ -31,9 +30,11 @@ class Footprint:
 
 def measure() -> Iterator[Row]:
     pages, tiny = in_fresh_process(4 * KIB), in_fresh_process(16)
-    filled = pages.response_bytes
-    met = filled >= SIZE * MIN_FILLED
-    yield share_of_size("filled by 4 KiB responses", filled, f">= {MIN_FILLED:.0%}", met)
+    learned = in_fresh_process(4 * KIB, "learned")
+    for label, footprint, least in ("", pages, 0.9), (", learned", learned, 0.88):
+        filled = footprint.response_bytes
+        met = filled >= SIZE * least
+        yield share_of_size(f"filled by 4 KiB responses{label}", filled, f">= {least:.0%}", met)
     for label, growth in ("4 KiB", pages.rss_growth), ("16 B", tiny.rss_growth):
         met = growth <= SIZE * MAX_GROWTH
         yield share_of_size(f"RSS growth, {label} responses", growth, f"<= {MAX_GROWTH:.0%}", met)
@@ -44,15 +45,15 @@ def share_of_size(label: str, count: int, target: str, met: bool) -> Row:
     return Row(label, byte_size(count), size, f"{count / SIZE:.1%}", target, met)
 
 
-def in_fresh_process(response_size: int) -> Footprint:
+def in_fresh_process(response_size: int, policy: str = "lru") -> Footprint:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(churn, response_size).result()
+        return pool.submit(churn, response_size, policy).result()
 
 
-def churn(response_size: int) -> Footprint:
+def churn(response_size: int, policy: str) -> Footprint:
     response, count = blank_response(response_size), TURNOVERS * SIZE // response_size
     before = resident_bytes()
-    cache = sc.Cache(SIZE)
+    cache = sc.Cache(SIZE, policy=policy)
     put_numbered(cache, range(count), response)
     growth = resident_bytes() - before
     require(cache.stats().inserts == count, "every response passes through the cache")

@@ -1,13 +1,16 @@
 """Whether hits and inserts slow down when the cache holds a thousand times as many entries.
 
 Two caches are sized by trial to be full at 1,000 and at 1,000,000 entries. Requests and responses
-are 16 bytes, so that bookkeeping dominates. Hits cycle through 1,000 of the stored keys, picked at
-random. A stored key cannot be inserted again, so each round of inserts uses 1,000 new keys, and
-each insert evicts. Both operations include making the key.
+are 16 bytes, so that bookkeeping dominates. Hits cycle through up to 1,000 of the stored keys,
+picked at random. A stored key cannot be inserted again, so each round of inserts uses 1,000 new
+keys, and each insert evicts. Both operations include making the key.
+
+The learned policy is timed in the same way, in caches of the same sizes, and compared with LRU.
 """
 
 import random
 from collections.abc import Iterator
+from itertools import islice
 
 import servecore as sc
 from bench.harness.table import Row, Timing, overhead
@@ -21,13 +24,22 @@ KEY = 'cache.key(request, model="m", version=1)'
 
 
 def measure() -> Iterator[Row]:
-    caches = {f"{count:,} held": full_cache(count) for count in (FEW, MANY)}
+    caches = {}
+    for count in (FEW, MANY):
+        caches[count, "lru"] = cache, _ = full_cache(count)
+        learned = sc.Cache(cache.stats().capacity, policy="learned")
+        caches[count, "learned"] = learned, fill(learned, RESPONSE)
     hits = interleave({name: hit_round(*full) for name, full in caches.items()})
     inserts = interleave({name: insert_round(*full) for name, full in caches.items()})
-    few, many = caches
-    for operation, medians in ("hit", hits), ("evicting insert", inserts):
-        baseline = Timing(f"ours, {few}", medians[few])
-        yield overhead(f"{operation}, {many}", medians[many], baseline, at_most=1.5)
+    for operation, medians, over_lru in ("hit", hits, 1.1), ("evicting insert", inserts, 5):
+        few = Timing(f"ours, {FEW:,} held", medians[FEW, "lru"])
+        yield overhead(f"{operation}, {MANY:,} held", medians[MANY, "lru"], few, at_most=1.5)
+        for count in (FEW, MANY):
+            label, lru = (
+                f"{operation}, {count:,} held, learned",
+                Timing("LRU", medians[count, "lru"]),
+            )
+            yield overhead(label, medians[count, "learned"], lru, at_most=over_lru)
 
 
 def full_cache(count: int) -> tuple[sc.Cache, range]:
@@ -44,9 +56,10 @@ def full_cache(count: int) -> tuple[sc.Cache, range]:
 
 
 def hit_round(cache: sc.Cache, held: range) -> Round:
-    requests = [numbered_request(n) for n in random.Random(0).sample(held, WORKING_SET)]
     snippet = Snippet(f"answer = cache.get({KEY})", {"cache": cache})
-    require(all(snippet.answer(r) is not None for r in requests), "the working set is held")
+    shuffled = map(numbered_request, random.Random(0).sample(range(held.stop), held.stop))
+    requests = list(islice((r for r in shuffled if snippet.answer(r) is not None), WORKING_SET))
+    require(len(requests) > WORKING_SET * 0.8, "the working set is held")
     return snippet.round(requests)
 
 
