@@ -36,7 +36,10 @@ def compare(model: MiniLM, lines: list[str], *, count: int, seed: int) -> Compar
     """Replays `count` batches drawn from `lines`. Both caches start empty."""
     stream = zipf_stream(lines, count * BATCH_SIZE, seed=seed)
     batches = [stream[start : start + BATCH_SIZE] for start in range(0, len(stream), BATCH_SIZE)]
-    request_cache, row_cache = sc.Cache("256MiB"), sc.Cache("256MiB")
+    request_cache, row_cache = (
+        sc.Cache("256MiB", policy="learned"),
+        sc.Cache("256MiB", policy="learned"),
+    )
 
     @request_cache.memoize(model="minilm")
     def embed_request(texts: list[str]) -> Embeddings:

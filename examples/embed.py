@@ -20,7 +20,7 @@ from zipf import zipf_stream
 
 def show_single_requests(model: minilm.MiniLM, stream: list[str]) -> bool:
     """Sends one line per request. Returns whether the cache left every answer unchanged."""
-    cache = sc.Cache("64MiB")
+    cache = sc.Cache("64MiB", policy="learned")
 
     @cache.memoize(model="minilm")
     def embed(texts: list[str]) -> minilm.Embeddings:

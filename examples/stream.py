@@ -19,7 +19,7 @@ NAME = "distilbert/distilgpt2"
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME)
-cache = sc.Cache("64Mi")
+cache = sc.Cache("64Mi", policy="learned")
 
 
 @cache.memoize(depends_on=[model])

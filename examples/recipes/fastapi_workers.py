@@ -11,7 +11,7 @@ from fastapi import Body, FastAPI
 import servecore as sc
 from minilm import MiniLM
 
-cache = sc.Cache("32MiB", shared=os.getenv("CACHE_NAME", "fastapi-recipe"))
+cache = sc.Cache("32MiB", policy="learned", shared=os.getenv("CACHE_NAME", "fastapi-recipe"))
 
 
 @contextlib.asynccontextmanager

@@ -8,7 +8,7 @@ import litserve
 import servecore as sc
 from minilm import MiniLM
 
-cache = sc.Cache("32MiB", shared=os.getenv("CACHE_NAME", "litserve-recipe"))
+cache = sc.Cache("32MiB", policy="learned", shared=os.getenv("CACHE_NAME", "litserve-recipe"))
 
 
 class Embedder(litserve.LitAPI):

@@ -11,7 +11,7 @@ import servecore as sc
 from local_ray import local_ray
 from minilm import MiniLM
 
-cache = sc.Cache("32MiB", shared=os.getenv("CACHE_NAME", "ray-recipe"))
+cache = sc.Cache("32MiB", policy="learned", shared=os.getenv("CACHE_NAME", "ray-recipe"))
 
 
 @serve.deployment(num_replicas=2, max_ongoing_requests=16)

@@ -4,7 +4,7 @@ from sentence_transformers import SentenceTransformer
 
 import servecore as sc
 
-cache = sc.Cache("32MiB")
+cache = sc.Cache("32MiB", policy="learned")
 model = cache.wrap(SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2"))
 
 if __name__ == "__main__":
