@@ -142,7 +142,7 @@ class Learned final : public Policy {
   Ref victim(bool unpinned) override {
     Sample least{.worth = std::numeric_limits<float>::infinity(), .ref = kNone};
     sample([&](Sample next) {
-      if (next.worth < least.worth && !(unpinned && entry(next.ref).pins > 0)) least = next;
+      if (next.worth < least.worth && (!unpinned || entry(next.ref).pins == 0)) least = next;
     });
     return least.ref;
   }

@@ -11,6 +11,9 @@ from servecore.cache.singleflight.rules import single_flight
 from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
 from servecore.cache.tiers.tier import Tier
 
+# `set_cost(key, ns)` is for a `compute` that knows how much of its time was spent waiting.
+set_cost = Key._set_cost
+
 
 def compute_once(
     cache: CacheBase,

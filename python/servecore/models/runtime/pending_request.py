@@ -7,6 +7,7 @@ from servecore.cache import Cache, Key
 from servecore.cache.singleflight.compute import (
     async_compute_once,
     compute_once,
+    set_cost,
     store_unless_closed,
 )
 from servecore.errors import InferenceError, ModelUnavailable
@@ -99,13 +100,12 @@ class PendingRequest:
 
     def _compute(self) -> Tensors:
         model: Servable = self.loaded.model
-        began_at, waited_ns = perf_counter_ns(), waits.total_ns
+        began_at, earlier_waits_ns = perf_counter_ns(), waits.total_ns
         tensors, rows = model.run(self.inputs, *self.options, self._members, self.fresh)
         self._computed_at = perf_counter_ns()
         if self._destination:
-            self._destination[1]._set_cost(
-                self._computed_at - began_at - (waits.total_ns - waited_ns)
-            )
+            waited_ns = waits.total_ns - earlier_waits_ns
+            set_cost(self._destination[1], self._computed_at - began_at - waited_ns)
         queue_ns = began_at - self._started_at - self._lookup_ns
         add_counts(model.counters, stat.EXECUTIONS, 1, stat.ROWS, rows, stat.QUEUE_NS, queue_ns)
         add_counts(model.counters, stat.COMPUTE_NS, self._computed_at - began_at)

@@ -34,7 +34,7 @@ class Stream(abc.ABC):
         self._call, self._generator = call, call.new_generator()
         self._started, self._check_seconds = time.monotonic(), 0.0
         self._is_shareable, self._is_closed = True, False
-        self._cost_ns = self._resumed_at = 0  # the time in the generator, without its readers' time
+        self._cost = self._resumed_at = 0.0  # the time in the generator, without its readers' time
 
     @abc.abstractmethod
     def wait_for_item(self, cursor: Cursor) -> Any:
@@ -74,11 +74,11 @@ class Stream(abc.ABC):
 
     def _resume(self) -> Any:
         """Return the generator, which is about to run until `_add` or `_finish`."""
-        self._resumed_at = time.monotonic_ns()
+        self._resumed_at = time.monotonic()
         return self._generator
 
     def _add(self, item: object, /) -> None:
-        self._cost_ns += time.monotonic_ns() - self._resumed_at
+        self._cost += time.monotonic() - self._resumed_at
         buffer, encoding = self.buffer, _core.encode(item)
         if len(buffer.cursors) > 1 or self.first not in buffer.cursors or self._has_time_to_check():
             self._check_arguments()
@@ -89,11 +89,11 @@ class Stream(abc.ABC):
 
     def _finish(self, result: object, /) -> None:
         """The entry is stored before the stream ends, so a new caller always finds one of them."""
-        self._cost_ns += time.monotonic_ns() - self._resumed_at
+        self._cost += time.monotonic() - self._resumed_at
         encoding = _core.encode(result)
         items = self.buffer.recording() if self._check_arguments() else None
         if items is not None and (ttl := self._time_left()) > 0:
-            self._call.store(items, encoding, ttl, self._cost_ns)
+            self._call.store(items, encoding, ttl, round(self._cost * 1e9))
         self.result, self.buffer.ended = encoding, True
         self.buffer.stop_recording()
 
