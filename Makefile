@@ -62,7 +62,7 @@ fuzz: .venv/test.group build/fuzz/build.ninja
 	    ASAN_OPTIONS=detect_leaks=0:handle_abort=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	    PYTHONMALLOC=malloc PYTHONPATH=python $(BIN)/python tests/fuzz/run.py build/fuzz $(ARGS)
 
-bench: install .venv/bench.group
+bench: install .venv/bench.group .venv/simulators.group
 	$(BIN)/python -m bench $(ARGS)
 
 bench-free-threaded: $(FREE_THREADED)/installed

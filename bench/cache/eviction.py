@@ -2,7 +2,8 @@
 
 `size` is 1% and 10% of the bytes of a trace's distinct responses, and servecore's bookkeeping comes
 out of it. theine and moka-py are given as many entries as servecore's LRU holds, so theirs is free.
-Where a trace has sizes, they are left out, since they bound the number of entries.
+Where a trace has sizes, they are left out, since they bound the number of entries. libCacheSim's
+policies, with their defaults, get as many entries too, or else the whole of `size` for responses.
 
 For mixed costs, every tenth key is stated to cost 100 times as much. For noisy costs, each miss is
 stated to cost a random amount, and one in 200 is an outlier, 100 times as slow.
@@ -13,6 +14,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import libcachesim
 import moka_py
 import theine
 
@@ -21,6 +23,7 @@ from bench.cache.traces import RESPONSE_BYTES, Trace, load_traces, misses_in
 from bench.harness.table import MIB, Row
 
 SHARES = (0.01, 0.1)
+SIMULATED = ("S3FIFO", "Sieve", "WTinyLFU", "ARC", "LIRS", "LHD", "GDSF")
 
 
 def measure() -> Iterator[Row]:
@@ -36,6 +39,7 @@ def measure() -> Iterator[Row]:
             spent = sum(map(mixed_cost, learned(trace, size, mixed_cost)))
             cost_ratios.append(sum(map(mixed_cost, by_lru)) / spent)
             peers = {"LRU": lru_rate} | ({} if trace.has_sizes else peer_rates(trace, len(lru)))
+            peers |= simulated_rates(trace, lru)
             shown = ", ".join(f"{rate:.1%} ({name})" for name, rate in peers.items())
             label = f"hit rate, {trace.name}, {share:.0%}"
             yield Row(label, f"{ours:.1%}", shown, points(gains[-1]), ">= 0", gains[-1] >= 0)
@@ -86,6 +90,19 @@ def peer_rates(trace: Trace, entries: int) -> dict[str, float]:
         "moka-py": rate(lambda number: moka.get(number) is not None, moka),
     }
     tiny.close()
+    return rates
+
+
+def simulated_rates(trace: Trace, lru: sc.Cache) -> dict[str, float]:
+    sizes = trace.sizes if trace.has_sizes else dict.fromkeys(trace.sizes, 1)
+    room = lru.stats().capacity if trace.has_sizes else len(lru)
+    rates = {}
+    for name in SIMULATED:
+        simulated, request, hits = getattr(libcachesim, name)(room), libcachesim.Request(), 0
+        for number in trace.ids:
+            request.obj_id, request.obj_size = number + 1, sizes[number]
+            hits += simulated.get(request)
+        rates[name] = hits / len(trace.ids)
     return rates
 
 

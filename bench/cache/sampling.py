@@ -20,7 +20,7 @@ from servecore.cache.trace.format import RECORD, read_trace
 from servecore.cache.trace.simulation import Simulation
 
 POLICIES = ("lru", "learned")
-HITS = 200_000  # in a round, which then spans many polls by the recorder's thread
+HITS = 20_000  # in a round, which then spans several polls by the recorder's thread
 
 
 def measure() -> Iterator[Row]:
@@ -42,7 +42,7 @@ def recorded_hit(path: Path) -> Row:
 
         return run
 
-    medians = interleave({each: round_of(each) for each in (False, True)}, 21)
+    medians = interleave({each: round_of(each) for each in (False, True)}, 151)
     return overhead("hit, 1 KiB, recorded", medians[True], Timing("not recorded", medians[False]))
 
 
