@@ -123,7 +123,7 @@ def test_log_predicts_a_real_cache(simulate, write):
 
 
 @pytest.mark.parametrize(
-    "log", [b"a\nb\na\n", b"\xef\xbb\xbfa\r\n\r\nb\r\na", b"\xe9\nb\n\xe9\n\n"]
+    "log", [b"a\nb\na\n", b"a\r  \rb\ra", b"\xef\xbb\xbfa\r\n\r\nb\r\na", b"\xe9\nb\n\xe9\n\n"]
 )
 def test_log_is_read_as_people_save_it(simulate, write, log):
     report = simulate(write(log), "--response-size=4KiB", "--json")

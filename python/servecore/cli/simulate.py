@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import json
 import os
 import sys
@@ -72,7 +73,8 @@ def _read(path: str, response_size: str | None) -> Trace:
                 "--response-size, such as 1536 for an embedding of 384 floats."
             )
         size = parse_size(response_size, "--response-size", least=0, most=1 << 30)
-        return read_log(file, size, parse_size(DEFAULT_MAX_SIZE))
+        with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape") as lines:
+            return read_log(lines, size, parse_size(DEFAULT_MAX_SIZE))
 
 
 def _replay_all(simulation: Simulation, sizes: list[int]) -> dict[tuple[int, str], Outcome]:

@@ -14,10 +14,10 @@ _ENTRY_OVERHEAD = 176  # an entry's header, its model's name, and the descriptio
 _MAX_STORED_REQUEST = 1024  # a longer request is stored as its digest
 
 
-def read_log(lines: Iterable[bytes], response_size: int, max_size: int) -> Trace:
+def read_log(lines: Iterable[str], response_size: int, max_size: int) -> Trace:
     """Equal lines are the same request, and all requests cost the same. Blank lines are skipped."""
     sampler, total = Sampler(max_size), 0
-    requests = filter(None, map(_request_in, lines))
+    requests = (line.removesuffix("\n") for line in lines if not line.isspace())
     while chunk := [_describe(request) for request in itertools.islice(requests, _LINES_AT_ONCE)]:
         digests, lengths = zip(*chunk, strict=True)
         records = np.zeros(len(chunk), RECORD)
@@ -30,15 +30,12 @@ def read_log(lines: Iterable[bytes], response_size: int, max_size: int) -> Trace
     return sampler.trace()
 
 
-def _request_in(line: bytes) -> bytes:
-    if b"\0" in line:
+def _describe(line: str) -> tuple[bytes, int]:
+    if "\0" in line:
         raise ValueError(
             "the file is not a trace, and not a plain log either: it has NUL bytes. If it is "
             "compressed or in UTF-16, convert it first."
         )
-    return line.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
-
-
-def _describe(request: bytes) -> tuple[bytes, int]:
+    request = line.encode(errors="surrogateescape")
     stored = len(request) if len(request) <= _MAX_STORED_REQUEST else 16
     return hashlib.blake2b(request, digest_size=8).digest(), stored
