@@ -59,7 +59,7 @@ def server(request, examples, model):
     name = f"test-{uuid.uuid4().hex}"
     with contextlib.ExitStack() as stack:
         stack.callback(sc.Cache.unlink, name)
-        cache = stack.enter_context(sc.Cache("32MiB", shared=name))
+        cache = stack.enter_context(sc.Cache("32MiB", policy="learned", shared=name))
         process = subprocess.Popen(
             [sys.executable, "-m", f"recipes.{request.param}"],
             cwd=examples,
