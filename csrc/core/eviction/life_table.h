@@ -10,8 +10,9 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdint>
+
+#include "core/base/log_bucket.h"
 
 namespace servecore {
 
@@ -20,20 +21,15 @@ class LifeTable {
   // Ages are grouped into buckets, two for each doubling.
   static constexpr unsigned kBuckets = 64;
 
-  static constexpr unsigned bucket_of(std::uint32_t age) {
-    const unsigned shift = std::bit_width(age | 2U) - 2;
-    return (2 * shift) + (age >> shift);
-  }
-
-  void count_reuse(std::uint32_t age) { reused_[bucket_of(age)] += 1; }
-  void count_forgotten(std::uint32_t age) { forgotten_[bucket_of(age)] += 1; }
+  void count_reuse(std::uint32_t age) { reused_[log_bucket(age)] += 1; }
+  void count_forgotten(std::uint32_t age) { forgotten_[log_bucket(age)] += 1; }
 
   // A sample of the keys that are still waiting. It stands for `keys` of them.
-  void count_waiting(std::uint32_t age, float keys) { waiting_[bucket_of(age)] += keys; }
+  void count_waiting(std::uint32_t age, float keys) { waiting_[log_bucket(age)] += keys; }
 
   // More than zero, once update() has run. It falls slightly within a bucket, to break ties.
   [[nodiscard]] float density(std::uint32_t age) const {
-    const unsigned bucket = bucket_of(age);
+    const unsigned bucket = log_bucket(age);
     return density_[bucket] * (1 - (static_cast<float>(age) / (256 * width_of(bucket))));
   }
 
@@ -100,7 +96,6 @@ class LifeTable {
   Row density_;
 };
 
-static_assert(LifeTable::bucket_of(3) == 3 && LifeTable::bucket_of(6) == 5 &&
-              LifeTable::bucket_of(UINT32_MAX) == LifeTable::kBuckets - 1);
+static_assert(log_bucket(UINT32_MAX) == LifeTable::kBuckets - 1);
 
 }  // namespace servecore

@@ -8,9 +8,9 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdint>
 
+#include "core/base/log_bucket.h"
 #include "core/store/entry_list.h"
 
 namespace servecore {
@@ -30,8 +30,7 @@ class ExpiryLists {
   // Two classes to each doubling, from 2 ms to 78 days.
   static std::uint8_t class_of(std::uint64_t ttl_ns) {
     const std::uint64_t ms = std::max<std::uint64_t>(ttl_ns >> 20U, 2);
-    const auto shift = static_cast<std::uint64_t>(std::bit_width(ms)) - 2;
-    return std::min<std::uint64_t>((2 * shift) + ((ms >> shift) & 1U), kClasses - 1);
+    return std::min(log_bucket(ms) - log_bucket(2), kClasses - 1);
   }
 
   void add(Ref ref) {
