@@ -9,7 +9,7 @@ and shows what a second core can gain in this interpreter.
 
 import contextlib
 import sys
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +17,7 @@ import numpy as np
 
 import servecore as sc
 from bench.harness.table import KIB, Row, scaling
-from bench.harness.timing import Round, Snippet, interleave, require
+from bench.harness.timing import Snippet, concurrent_round, interleave, require
 from bench.harness.workloads import Tensors, random_workload
 
 HITS = 100_000  # For each thread in a round: enough to hide the time that it takes to wake up.
@@ -59,26 +59,16 @@ def two_threads(label: str, new_snippet: Callable[[], Snippet]) -> Row:
                 for index, thread in enumerate(threads)
             }
             for count in (1, 2):
-                rounds[name, count] = round_of(list(work.items())[:count])
+                rounds[name, count] = concurrent_round(list(work.items())[:count], HITS)
         medians = interleave(rounds, ROUNDS)
     ours, control = ([medians[name, count] for count in (1, 2)] for name in ("ours", "control"))
     return scaling(label, ours, control)
 
 
-def prepare(make: Callable[[], Snippet], index: int) -> Callable[[int], float]:
+def prepare(make: Callable[[], Snippet], index: int) -> timeit.Timer:
     """Runs in the thread to be timed, since an object is quickest in the one that made it."""
     snippet, request = make(), random_workload(KIB, KIB).requests[index]
     for _ in ("miss", "hit"):
         answer = snippet.answer(request)["output"]
         require(np.array_equal(answer, -request["input"]), "servecore answers correctly")
-    return snippet.timer([request]).timeit
-
-
-def round_of(work: list[tuple[ThreadPoolExecutor, Callable[[int], float]]]) -> Round:
-    def run() -> float:
-        start = time.perf_counter()
-        for future in [thread.submit(repeat, HITS) for thread, repeat in work]:
-            future.result()
-        return (time.perf_counter() - start) / (HITS * len(work))
-
-    return run
+    return snippet.timer([request])

@@ -7,14 +7,13 @@ two cores were really free.
 """
 
 import hashlib
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.cache import contenders
 from bench.cache.contenders import OURS
 from bench.harness.table import Row, Timing, speed_up
-from bench.harness.timing import Round, Snippet, fastest, interleave, passes_in
+from bench.harness.timing import Round, Snippet, concurrent_round, fastest, interleave, passes_in
 from bench.harness.workloads import IMAGE_BYTES, LOGITS_BYTES, Tensors, random_workload
 
 THREAD_SECONDS = 0.05  # Long enough to hide the time that a thread takes to wake up.
@@ -44,11 +43,4 @@ def threaded_round(pool: ThreadPoolExecutor, snippet: Snippet, requests: list[Te
     """Returns a round with one thread for each request."""
     timers = [snippet.timer([request]) for request in requests]
     repeats = passes_in(THREAD_SECONDS, timers[0])
-
-    def run() -> float:
-        start = time.perf_counter()
-        for future in [pool.submit(timer.timeit, repeats) for timer in timers]:
-            future.result()
-        return (time.perf_counter() - start) / (repeats * len(timers))
-
-    return run
+    return concurrent_round([(pool, timer) for timer in timers], repeats)

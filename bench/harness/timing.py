@@ -5,8 +5,10 @@ A contender is one implementation under measurement: servecore, or another libra
 
 import random
 import statistics
+import time
 import timeit
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from textwrap import indent
 from typing import Any, TypeVar
@@ -37,6 +39,18 @@ def interleave(contenders: Mapping[Name, Round], rounds: int = ROUNDS) -> dict[N
         for name in rng.sample(list(contenders), len(contenders)):
             samples[name].append(contenders[name]())
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def concurrent_round(work: Sequence[tuple[Executor, timeit.Timer]], repeats: int) -> Round:
+    """Returns a round that runs each timer on its executor, and ends when the last finishes."""
+
+    def run() -> float:
+        start = time.perf_counter()
+        for future in [executor.submit(timer.timeit, repeats) for executor, timer in work]:
+            future.result()
+        return (time.perf_counter() - start) / (repeats * len(work))
+
+    return run
 
 
 def fastest(medians: Mapping[str, float], names: Iterable[str]) -> Timing:
