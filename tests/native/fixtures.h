@@ -1,6 +1,9 @@
 // Numbered requests whose responses can be checked, and the invariants of the structures.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <map>
 #include <set>
@@ -18,6 +21,13 @@ inline Secret test_secret() {
   for (std::size_t i = 0; i < secret.size(); ++i) secret[i] = std::byte((i * 167) + (i >> 3U));
   return secret;
 }
+
+// Backs a shared store.
+struct MemoryFile {
+  explicit MemoryFile(std::size_t bytes) { CHECK(fd >= 0 && ftruncate(fd, bytes) == 0); }
+  ~MemoryFile() { close(fd); }
+  int fd = memfd_create("store", 0);
+};
 
 inline const PolicyType* test_policy = &kLru;
 

@@ -1,6 +1,3 @@
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <thread>
 
 #include "fixtures.h"
@@ -53,10 +50,7 @@ TEST(readers_that_died_during_a_hit_cost_a_put_nothing) {
   constexpr std::size_t kBytes = 4096 * kKiB;
   constexpr std::uint32_t kDead = 100;
   for (const std::uint64_t entries_apart : {1, 8}) {  // the oldest entries, or some in every range
-    const int fd = memfd_create("store", 0);
-    CHECK(ftruncate(fd, kBytes) == 0);
-    Store store(kBytes, test_secret(), 0, {.fd = fd});
-    close(fd);
+    Store store(kBytes, test_secret(), 0, {.fd = MemoryFile(kBytes).fd});
     for (std::uint64_t number = 0; store.stats({}).evictions == 0; ++number) {
       CHECK(Request(store, number).put(4 * kKiB));
     }

@@ -1,6 +1,5 @@
 // Kills processes at random moments while they share a store with each other. SERVECORE_KILLS sets
 // the number of kills in each test.
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -58,9 +57,8 @@ void die_in(long nanoseconds) {
 void kill_at_random(bool evicting) {
   const char* setting = std::getenv("SERVECORE_KILLS");
   const std::uint64_t kills = setting == nullptr ? 1000 : std::stoull(setting);
-  const int fd = memfd_create("store", 0);
-  CHECK(ftruncate(fd, kStoreBytes) == 0);
-  Store store(kStoreBytes, test_secret(), 0, {.fd = fd}, *test_policy);
+  const MemoryFile file(kStoreBytes);
+  Store store(kStoreBytes, test_secret(), 0, {.fd = file.fd}, *test_policy);
   Request::share_a_bucket = true;
   for (std::uint64_t number = 0; number < kKept; ++number) CHECK(Request(store, number).put(100));
   const std::byte filler = Request(store, 0).filler();

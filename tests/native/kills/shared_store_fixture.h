@@ -3,9 +3,6 @@
 // bytes.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <bitset>
 #include <deque>
 #include <vector>
@@ -107,12 +104,6 @@ class SharedStoreFixture {
   }
 
  private:
-  struct File {
-    File() { CHECK(fd >= 0 && ftruncate(fd, size()) == 0); }
-    ~File() { close(fd); }
-    int fd = memfd_create("store", 0);
-  };
-
   void check() {
     check_invariants(store_);
     for (const auto& [view, filler] : views_) CHECK(Request::is_filled_with(view, filler));
@@ -125,7 +116,7 @@ class SharedStoreFixture {
     check();
   }
 
-  File file_;
+  MemoryFile file_{size()};
   Store store_;
   std::deque<Request> requests_;
   std::vector<std::pair<Pin, std::byte>> views_;
