@@ -16,10 +16,10 @@ from bench.cache.traces import Trace, load_traces, misses_in
 from bench.harness.table import KIB, Row, Timing, overhead
 from bench.harness.timing import Round, interleave
 from bench.harness.workloads import random_workload
+from servecore._core import POLICIES
 from servecore.cache.trace.format import RECORD, read_trace
 from servecore.cache.trace.simulation import Simulation
 
-POLICIES = ("lru", "learned")
 HITS = 20_000  # in a round, which then spans several polls by the recorder's thread
 
 

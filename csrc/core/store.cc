@@ -198,26 +198,23 @@ Counters Store::stats(std::optional<NameId> model) {
   if (model && !slot) return {};
   const LockGuard lock(lock_);  // on a timeout, the counters are read without it
   if (lock) reclaim();
-  if (slot) return stats_of_slot(*slot);
-
-  Counters total{};
-  for (const ModelStatsTable::Slot& each : state_.models().all()) total += each.counters;
-  const Heap& heap = state_.has_arena() ? state_.arena() : state_.heap();
-  total.used_bytes =
-      (heap.granules() - heap.free_granules()) * (state_.has_arena() ? kArenaGranule : kGranule);
-  for (const Reader& reader : state_.readers().active()) {
-    reader.add_tallies(total, [](std::uint16_t) { return true; });
-  }
-  return total;
+  return sum_counters(slot);
 }
 
-// A recount subtracts from the model's counters what a tally has counted. So here and in stats(),
-// those are read first, or the sum could be below zero.
-Counters Store::stats_of_slot(std::uint16_t model_slot) {
+Counters Store::sum_counters(std::optional<std::uint16_t> slot) {
+  // A recount subtracts from the model's counters what a tally has counted. So those are read
+  // first, or the sum could be below zero.
   Counters total{};
-  total += state_.counters(model_slot);
+  if (slot) {
+    total += state_.counters(*slot);
+  } else {
+    for (const ModelStatsTable::Slot& each : state_.models().all()) total += each.counters;
+    const Heap& heap = state_.has_arena() ? state_.arena() : state_.heap();
+    total.used_bytes =
+        (heap.granules() - heap.free_granules()) * (state_.has_arena() ? kArenaGranule : kGranule);
+  }
   for (const Reader& reader : state_.readers().active()) {
-    reader.add_tallies(total, [&](std::uint16_t each) { return each == model_slot; });
+    reader.add_tallies(total, [&](std::uint16_t each) { return !slot || each == *slot; });
   }
   return total;
 }

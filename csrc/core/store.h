@@ -226,7 +226,9 @@ class Store {
   // The counters of one model, or with nullopt the totals. The total `used_bytes` includes entries
   // that are evicted but still in use.
   Counters stats(std::optional<NameId> model);
-  Counters stats_of_slot(std::uint16_t model_slot);
+
+  // The same for a model's slot. It takes no lock, and reclaims nothing first.
+  Counters sum_counters(std::optional<std::uint16_t> slot);
 
   // The slots of the models, and their names.
   [[nodiscard]] std::size_t model_slots() { return state_.models().all().size(); }

@@ -28,10 +28,10 @@ struct DeleteWithoutGil {
 using OwnedStore = std::unique_ptr<cuda::DeviceStore, DeleteWithoutGil>;
 
 OwnedStore new_store(std::size_t size, const py::bytes& secret, std::optional<int> device, int fd,
-                     bool is_new, std::size_t policy) try {
+                     bool is_new, std::string_view policy) try {
   return OwnedStore(new cuda::DeviceStore(size, secret_from(secret),
                                           device ? &device_at(*device) : nullptr,
-                                          {.fd = fd, .is_new = is_new}, *kPolicies.at(policy)));
+                                          {.fd = fd, .is_new = is_new}, policy_named(policy)));
 } catch (const std::system_error& error) {
   PyErr_SetString(PyExc_MemoryError, error.what());
   throw py::error_already_set();
@@ -66,7 +66,7 @@ py::dict counters(cuda::DeviceStore& store, py::handle model) {
 py::list model_counters(cuda::DeviceStore& store) {
   py::list found;
   for (std::size_t slot = 0; slot < store.model_slots(); ++slot) {
-    const Counters counted = store.stats_of_slot(slot);
+    const Counters counted = store.sum_counters(slot);
     if (counted.hits + counted.misses + counted.inserts + counted.rejected == 0) continue;
     const std::optional<std::string> name = store.model_names().get(slot);
     found.append(

@@ -21,13 +21,13 @@ py::tuple take(Recording& recording, unsigned sample_shift) {
 }
 
 // Requires: `records` is an aligned array of TraceRecords, whose costs fit a uint64_t.
-py::tuple replay_records(const py::buffer& records, std::size_t size, std::size_t policy,
+py::tuple replay_records(const py::buffer& records, std::size_t size, std::string_view policy,
                          double shrink) {
   const HeldBuffer held(records);
   const std::span trace(reinterpret_cast<const TraceRecord*>(held.bytes().data()),
                         held.bytes().size() / sizeof(TraceRecord));
   const Misses misses =
-      without_gil([&] { return replay(trace, size, *kPolicies.at(policy), shrink); });
+      without_gil([&] { return replay(trace, size, policy_named(policy), shrink); });
   return py::make_tuple(misses.count, misses.cost_ns);
 }
 

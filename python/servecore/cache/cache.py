@@ -129,8 +129,7 @@ class Cache(_core.CacheBase):
         if redis and secret:
             make_secret, fleet = partial(hash_secret, secret), fleet_id(redis, secret)
         if self._shared is None:
-            policy = _core.POLICIES.index(self._policy)
-            store = _core.Store(self._size, make_secret(), self._device, -1, True, policy)
+            store = _core.Store(self._size, make_secret(), self._device, -1, True, self._policy)
         else:
             ttl = None if self._ttl is None else float(self._ttl)
             settings = segment.Settings(self._size, ttl, self._exact, self._policy, fleet)

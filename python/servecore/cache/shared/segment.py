@@ -99,8 +99,7 @@ def unlink(name: str) -> bool:
 
 
 def _store(fd: int, settings: Settings, secret: bytes, *, is_new: bool) -> _core.Store:
-    policy = _core.POLICIES.index(settings.policy)
-    return _core.Store(settings.size, secret, None, fd, is_new, policy)
+    return _core.Store(settings.size, secret, None, fd, is_new, settings.policy)
 
 
 def _path(name: str) -> Path:

@@ -59,7 +59,7 @@ class Simulation:
         records = (
             self._records if shift == self._trace.sample_shift else sample(self._records, shift)
         )
-        misses, cost_ns = _core.replay(records, scaled, _core.POLICIES.index(policy), shrink)
+        misses, cost_ns = _core.replay(records, scaled, policy, shrink)
         return self._outcome(misses, cost_ns, 2**shift)
 
     def _outcome(self, misses: int, cost_ns: float, scale: int) -> Outcome:
