@@ -10,6 +10,7 @@ import pytest
 from waiting import DEADLINE
 
 import servecore as sc
+from servecore.cache.singleflight.flight import Flight
 
 
 @pytest.fixture(params=["memoize", "memoize_rows"])
@@ -77,15 +78,27 @@ def test_each_level_of_recursion_costs_only_a_few_frames(decorate):
     assert count_down([150]) == [150]
 
 
-def test_stop_iteration_from_a_flatten_reaches_leader_and_follower_unchanged(decorate, threads):
+def test_stop_iteration_from_a_flatten_reaches_leader_and_follower_unchanged(
+    decorate, threads, monkeypatch
+):
     class Empty:
         pass
 
     sc.register_node(Empty, lambda value: next(iter(())), lambda tree: Empty())
     release = threading.Event()
     make = decorate(lambda xs: release.wait(DEADLINE) and [Empty()])
-    calls = [threads.start(make, [1]) for _ in range(2)]
-    threads.settle()
+    calls = []
+    for _ in range(2):
+        calls.append(threads.start(make, [1]))
+        threads.settle()
+    finish = Flight.finish
+
+    def let_the_follower_raise_first(flight):
+        finish(flight)
+        if flight.error is not None:
+            calls[1].exception()
+
+    monkeypatch.setattr(Flight, "finish", let_the_follower_raise_first)
     release.set()
     assert [type(call.exception()) for call in calls] == [StopIteration] * 2
 

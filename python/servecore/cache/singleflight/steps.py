@@ -54,8 +54,9 @@ def original_error(error: BaseException) -> BaseException:
         return error.error
     stop = error.__cause__
     if type(error) is RuntimeError and isinstance(stop, StopIteration) and stop.__traceback__:
-        converted_in = stop.__traceback__.tb_frame.f_globals
-        if converted_in.get("__name__", "").startswith("servecore."):
+        converted_in = stop.__traceback__.tb_frame.f_globals.get("__name__", "")
+        # The first answer is kept, because a follower that raises `stop` changes its traceback.
+        if vars(error).setdefault("_is_converted", converted_in.startswith("servecore.")):
             return stop
     return error
 
