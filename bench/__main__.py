@@ -20,6 +20,7 @@ BENCHMARKS = {
     "shared": "cache.shared",
     "stalls": "cache.stalls",
     "remote": "cache.remote",
+    "disk": "cache.disk",
     "scale": "cache.scale",
     "large_put": "cache.large_put",
     "hit_rate": "cache.hit_rate",

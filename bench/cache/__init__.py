@@ -1,1 +1,1 @@
-"""Benchmarks of `sc.Cache`: hits, eviction, memory, and the shared and remote tiers."""
+"""Benchmarks of `sc.Cache`: hits, eviction, memory, and the shared, disk and remote tiers."""

@@ -18,9 +18,9 @@ void init_key(py::module_& module);        // cache/key.cc
 void init_lease(py::module_& module);      // cache/lease.cc
 void init_cache(py::module_& module);      // cache/cache.cc
 void init_call_site(py::module_& module);  // cache/call_site.cc
+void init_tiers(py::module_& module);      // tiers/bindings.cc
 void init_batch(py::module_& module);      // rows/batch.cc
 void init_snapshot(py::module_& module);   // fingerprint/snapshot.cc
-void init_remote(py::module_& module);     // cache/remote.cc
 void init_trace(py::module_& module);      // cache/trace.cc
 void init_sparse(py::module_& module);     // sparse/bindings.cc
 
@@ -40,9 +40,9 @@ PYBIND11_MODULE(_core, module, py::mod_gil_not_used()) {
   init_lease(module);
   init_cache(module);
   init_call_site(module);
+  init_tiers(module);
   init_batch(module);
   init_snapshot(module);
-  init_remote(module);
   init_trace(module);
   init_sparse(module);
 }

@@ -176,6 +176,16 @@ void Store::retract(const Key& key, const Pin& pin, Lookup lookup) {
   if (lock && pin.entry_->is_listed()) state_.drop(pin.token_.entry);
 }
 
+void Store::note_use(const Key& key) {
+  if (UseSet* uses = state_.use_set()) uses->add(key.digest);
+}
+
+std::vector<std::uint64_t> Store::take_uses() {
+  if (state_.use_set() == nullptr) return {};
+  if (const LockGuard lock(lock_); lock) state_.drain_all();
+  return state_.use_set()->take();
+}
+
 void Store::count_as_hits(const Stamp& stamp, std::uint64_t misses, std::uint64_t cost_ns) {
   count(stamp, &Counters::misses, -misses);
   count(stamp, &Counters::hits, misses);

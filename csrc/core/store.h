@@ -17,6 +17,7 @@
 #include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "core/eviction/lru.h"
 #include "core/eviction/placement.h"
@@ -35,6 +36,7 @@ namespace servecore {
 struct Stamp {
   Scope scope;
   std::uint16_t model_slot;
+  bool skips_disk = false;  // the answer may depend on something that is not in the key
   Epoch epoch;
   Epoch checked_at;  // the store's latest epoch at that moment
 };
@@ -204,8 +206,8 @@ class Store {
                       ReserveOptions options = {});
 
   // Makes a filled reservation visible to lookups. Returns whether the store now has a response for
-  // the key.
-  bool publish(const Key& key, Pin pin, Lifetime lifetime);
+  // the key. With `if_at`, the put is rejected unless that is still the log position.
+  bool publish(const Key& key, Pin pin, Lifetime lifetime, std::optional<std::uint64_t> if_at = {});
 
   bool erase(const Key& key);
   std::size_t evict(std::size_t count);
@@ -218,7 +220,20 @@ class Store {
   // are not kept waiting. It visits no entry if the name has none.
   void sweep(std::optional<NameId> name);
 
-  // Recounts misses as hits, because the remote tier had the response.
+  // The number of the last record that was replayed from the disk tier's log, or zero.
+  [[nodiscard]] std::uint64_t log_position() const { return state_.header().log_position; }
+
+  // These do nothing and return false unless the log position is `from`. So the processes of a
+  // shared store replay each record once. `digest` has no epoch in it.
+  bool replay_invalidation(std::uint64_t from, std::uint64_t to, std::optional<NameId> name);
+  bool replay_deletion(std::uint64_t from, std::uint64_t to, const Scope& scope, Digest digest);
+
+  // See UseSet. track_uses() requires that nothing else in this process is using the store yet.
+  void track_uses() { state_.track_uses(); }
+  void note_use(const Key& key);
+  std::vector<std::uint64_t> take_uses();
+
+  // Recounts misses as hits, because a tier had the response.
   void count_as_hits(const Stamp& stamp, std::uint64_t misses, std::uint64_t cost_ns);
 
   void count(const Stamp& stamp, std::uint64_t Counters::* counter, std::uint64_t amount);

@@ -104,7 +104,8 @@ Store::Reservation Store::reserve(const Key& key, std::size_t head_size, std::si
   return {.pin = std::move(pin)};
 }
 
-bool Store::publish(const Key& key, Pin pin, Lifetime lifetime) {
+bool Store::publish(const Key& key, Pin pin, Lifetime lifetime,
+                    std::optional<std::uint64_t> if_at) {
   const std::uint64_t expires_ns = lifetime.ttl_ns == 0 ? 0 : now_ns() + lifetime.ttl_ns;
   LockGuard lock(lock_);
   // Another put may have published this digest first. Its entry stays if it is for the same
@@ -119,7 +120,8 @@ bool Store::publish(const Key& key, Pin pin, Lifetime lifetime) {
     if (existing.entry_->is_listed()) state_.drop(held);
     detach(existing);
   }
-  const bool admissible = lock && held == kNone && is_valid(key.stamp);
+  const bool admissible =
+      lock && held == kNone && is_valid(key.stamp) && (!if_at || *if_at == log_position());
   if (admissible) {
     Entry& entry = *pin.entry_;
     entry.digest = key.digest;

@@ -33,6 +33,25 @@ void Store::invalidate(std::optional<NameId> name) {
   state_.advance_epoch(name);
 }
 
+// The position moves last. If a kill comes first, another process replays the record again.
+bool Store::replay_invalidation(std::uint64_t from, std::uint64_t to, std::optional<NameId> name) {
+  const RequiredLockGuard lock(lock_);
+  if (log_position() != from) return false;
+  state_.advance_epoch(name);
+  state_.header().log_position = to;
+  return true;
+}
+
+bool Store::replay_deletion(std::uint64_t from, std::uint64_t to, const Scope& scope,
+                            Digest digest) {
+  const RequiredLockGuard lock(lock_);
+  if (log_position() != from) return false;
+  const Ref ref = state_.index().find(with_epoch(digest, state_.epoch_of(scope)));
+  if (ref != kNone) state_.drop(ref);
+  state_.header().log_position = to;
+  return true;
+}
+
 // If the lock times out, the remaining stale entries are unreachable, and will be evicted.
 void Store::sweep(std::optional<NameId> name) {
   LockGuard lock(lock_);

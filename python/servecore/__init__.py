@@ -1,9 +1,20 @@
 """The core of an inference server, as a library."""
 
-from servecore.cache import AuditWarning, Cache, CacheInfo, Key, Redis, RemoteStats, Stats
+from servecore.cache import (
+    AuditWarning,
+    Cache,
+    CacheInfo,
+    Disk,
+    DiskStats,
+    Key,
+    Redis,
+    RemoteStats,
+    Stats,
+)
 from servecore.cache.fingerprint.reader import fingerprint
 from servecore.errors import (
     CudaError,
+    DiskError,
     Error,
     InferenceError,
     InvalidConfig,
@@ -24,6 +35,9 @@ __all__ = [
     "CacheInfo",
     "ConfigWarning",
     "CudaError",
+    "Disk",
+    "DiskError",
+    "DiskStats",
     "Error",
     "InferenceError",
     "InvalidConfig",

@@ -18,7 +18,7 @@ class InvalidRequest(Error, ValueError):
 
 
 class InvalidConfig(Error, ValueError):
-    """A model's configuration cannot be parsed, or asks for something that is not supported."""
+    """A model's configuration is malformed or unsupported, or a disk tier's folder is refused."""
 
 
 class InferenceError(Error, RuntimeError):
@@ -27,6 +27,10 @@ class InferenceError(Error, RuntimeError):
 
 class StreamLost(Error, RuntimeError):
     """A caller lost a memoized generator's run, and a new run began with other items."""
+
+
+class DiskError(Error, OSError):
+    """The disk tier could not record an invalidation or a deletion. No lookup or put raises it."""
 
 
 class CudaError(Error, RuntimeError):

@@ -35,9 +35,9 @@ void dealloc_cache(PyObject* self) {
 
 PyObject* cache_open(PyObject* self, PyObject* args) {
   return translate_errors([&] {
-    const auto [owner, ttl, exact, remote] =
+    const auto [owner, ttl, exact, tiers] =
         py::handle(args).cast<std::tuple<py::object, py::object, bool, py::object>>();
-    state_of(self).open(owner, remote, ttl_from(ttl.ptr(), 0), exact);
+    state_of(self).open(owner, tiers, ttl_from(ttl.ptr(), 0), exact);
     return py::none();
   });
 }
@@ -49,14 +49,14 @@ PyObject* cache_close(PyObject* self, PyObject* /*unused*/) {
   });
 }
 
-PyObject* cache_remote(PyObject* self, void* /*closure*/) {
+PyObject* cache_tiers(PyObject* self, void* /*closure*/) {
   return translate_errors([&] {
     CacheState& cache = state_of(self);
     CacheState::ThreadState* thread = cache.enter();
     if (thread == nullptr) return keep(Py_None);
-    py::object remote = keep(cache.remote().ptr());
+    py::object tiers = keep(cache.tiers().ptr());
     cache.leave(*thread);
-    return remote ? remote : keep(Py_None);
+    return tiers ? tiers : keep(Py_None);
   });
 }
 
@@ -91,12 +91,12 @@ PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
 }
 
 // Returns null on a miss.
-[[gnu::noinline]] py::object ask_remote(py::handle remote, PyObject* key) {
-  py::object response = remote.attr("get")(py::handle(key));
+[[gnu::noinline]] py::object ask_tiers(py::handle tiers, PyObject* key) {
+  py::object response = tiers.attr("get")(py::handle(key));
   return response.ptr() == key ? py::object() : response;
 }
 
-template <bool kAsksRemote>
+template <bool kAsksTiers>
 PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return translate_errors([&] {
     const auto [given_key, fallback, copy] = get_parser.parse(args, count, keywords);
@@ -107,8 +107,8 @@ PyObject* cache_get(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
     KeyObject& key = key_from(given_key, call.cache().store_id);
     py::object response = call.get(key.key, {.lend = lend != 0});
     if (response) return response;
-    if (const py::handle remote = call.cache().remote(); kAsksRemote && remote) {
-      if (py::object found = ask_remote(remote, given_key)) return found;
+    if (const py::handle tiers = call.cache().tiers(); kAsksTiers && tiers) {
+      if (py::object found = ask_tiers(tiers, given_key)) return found;
     }
     key.note_miss();
     return keep(fallback == nullptr ? Py_None : fallback);
@@ -127,12 +127,17 @@ PyObject* cache_peek(PyObject* self, PyObject* key) {
   });
 }
 
+// With `kWaits`, it waits afterwards while the disk's queue of writes is full.
+template <bool kWaits>
 PyObject* cache_put(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return translate_errors([&] {
     const auto [key, response, ttl, cost] = put_parser.parse(args, count, keywords);
     CacheCall call(state_of(self));
-    return py::bool_(call.put(key_from(key, call.cache().store_id), response,
-                              ttl_from(ttl, call.cache().ttl_ns), cost));
+    const bool is_held = call.put(key_from(key, call.cache().store_id), response,
+                                  ttl_from(ttl, call.cache().ttl_ns), cost);
+    if (const py::handle tiers = call.cache().tiers(); kWaits && tiers) [[unlikely]]
+      tiers.attr("wait_for_room")();
+    return py::bool_(is_held);
   });
 }
 
@@ -143,11 +148,20 @@ PyObject* cache_delete(PyObject* self, PyObject* const* args, Py_ssize_t count,
     const CacheCall call(state_of(self));
     Store& store = call.store();
     const Key& removed = key_from(key, call.cache().store_id).key;
-    // Delete the remote copy first, or a concurrent lookup could fetch it back into the store.
-    const py::handle remote = call.cache().remote();
-    const bool was_remote = remote && remote.attr("delete")(py::handle(key)).cast<bool>();
-    const bool was_here = without_gil_if(store.is_locked(), [&] { return store.erase(removed); });
-    return py::bool_(was_here || was_remote);
+    const auto erase = [&] {
+      return without_gil_if(store.is_locked(), [&] { return store.erase(removed); });
+    };
+    const py::handle tiers = call.cache().tiers();
+    if (!tiers) return py::bool_(erase());
+    // The store goes last as well, since a concurrent lookup may fetch a tier's copy back into it.
+    bool existed = erase();
+    try {
+      existed = tiers.attr("delete")(py::handle(key)).cast<bool>() || existed;
+    } catch (const py::error_already_set&) {
+      erase();
+      throw;
+    }
+    return py::bool_(erase() || existed);
   });
 }
 
@@ -182,7 +196,7 @@ Remove a key's entry, and return whether there was one.)";
 constexpr const char* kCloseDoc = R"(close($self, /)
 --
 
-Send what is queued for a remote tier, and give the memory back once no borrowed array needs it.
+Write what is queued for the disk and Redis, and give the memory back once no borrowed array needs it.
 Any further use raises ValueError.)";
 
 }  // namespace
@@ -200,11 +214,12 @@ void init_cache(py::module_& module) {
   put_parser = {"put", {"key", "response", "ttl", "cost"}, 2, 2};
   delete_parser = {"delete", {"key"}, 1, 1};
   constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
-  static std::array<PyMethodDef, 9> methods{{
+  static std::array<PyMethodDef, 10> methods{{
       {"key", as_method(cache_key), kFast, kKeyDoc},
       {"get", as_method(cache_get<true>), kFast, kGetDoc},
       {"_get_local", as_method(cache_get<false>), kFast, nullptr},
-      {"put", as_method(cache_put), kFast, kPutDoc},
+      {"put", as_method(cache_put<true>), kFast, kPutDoc},
+      {"_put_without_waiting", as_method(cache_put<false>), kFast, nullptr},
       {"delete", as_method(cache_delete), kFast, kDeleteDoc},
       {"close", cache_close, METH_NOARGS, kCloseDoc},
       {"_peek", cache_peek, METH_O, nullptr},
@@ -212,7 +227,7 @@ void init_cache(py::module_& module) {
   }};
   static std::array<PyGetSetDef, 4> properties{{
       {"closed", cache_closed, nullptr, "Whether close() was called.", nullptr},
-      {"_remote", cache_remote, nullptr, nullptr, nullptr},
+      {"_tiers", cache_tiers, nullptr, nullptr, nullptr},
       {"_store", cache_store, nullptr, nullptr, nullptr},
   }};
   std::array slots{slot(Py_tp_new, new_cache), slot(Py_tp_dealloc, dealloc_cache),

@@ -95,17 +95,25 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
   });
 }
 
-// Passes the remote tier each response that the local store does not already hold.
-[[gnu::noinline]] void CacheCall::write_to_remote(py::handle remote,
-                                                  std::span<const Insertion> insertions,
-                                                  Store::Lifetime lifetime) {
+// Passes the tiers each response that the local store does not already hold.
+[[gnu::noinline]] void CacheCall::write_to_tiers(py::handle tiers,
+                                                 std::span<const Insertion> insertions,
+                                                 Store::Lifetime lifetime) {
+  const auto max_size = tiers.attr("max_size").cast<std::size_t>();
+  py::list keys;
+  py::list encodings;
   for (const auto& [key, response] : insertions) {
     if (store_->find(key, kUncounted)) continue;
-    const py::object remote_key = remote.attr("remote_key_for")(
-        new_key(key, cache_->store_id), response->head_size() + response->body_size(true));
-    if (remote_key.is_none()) continue;
-    remote.attr("write")(remote_key, response->flat(), lifetime.ttl_ns, lifetime.cost_ns);
+    const py::object owned = new_key(key, cache_->store_id);
+    if (const std::size_t size = response->head_size() + response->body_size(true);
+        size > max_size) {
+      tiers.attr("refuse")(owned, size);
+      continue;
+    }
+    keys.append(owned);
+    encodings.append(response->flat());
   }
+  if (!keys.empty()) tiers.attr("write")(keys, encodings, lifetime.ttl_ns, lifetime.cost_ns);
 }
 
 [[gnu::cold, gnu::noinline]] void CacheCall::log_oversized(
@@ -122,8 +130,8 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
 std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetime lifetime) {
   const Stamp& stamp = insertions.front().key.stamp;
   const std::size_t stored = timed(cache_->this_thread().inserts, stamp, &Counters::insert_ns, [&] {
-    if (const py::handle remote = cache_->remote()) [[unlikely]]
-      write_to_remote(remote, insertions, lifetime);
+    if (const py::handle tiers = cache_->tiers()) [[unlikely]]
+      write_to_tiers(tiers, insertions, lifetime);
     const auto on_device = [](const Insertion& one) {
       return !one.response->device_buffers().empty();
     };

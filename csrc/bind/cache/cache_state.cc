@@ -4,7 +4,7 @@
 
 namespace servecore::bind {
 
-void CacheState::open(py::object owner, py::object remote, std::uint64_t default_ttl_ns,
+void CacheState::open(py::object owner, py::object tiers, std::uint64_t default_ttl_ns,
                       bool is_exact) {
   if (phase_ != Phase::kNew) throw py::value_error("a cache cannot be opened twice");
   store = owner.cast<cuda::DeviceStore*>();
@@ -12,17 +12,17 @@ void CacheState::open(py::object owner, py::object remote, std::uint64_t default
   ttl_ns = default_ttl_ns;
   exact = is_exact;
   store_owner_ = std::move(owner);
-  if (!remote.is_none()) remote_ = std::move(remote);
+  if (!tiers.is_none()) tiers_ = std::move(tiers);
   phase_ = Phase::kOpen;
 }
 
 void CacheState::close() {
   ThreadState* thread = enter();
   if (thread == nullptr) return;
-  const py::object remote = remote_;
+  const py::object tiers = tiers_;
   const bool is_first = phase_.exchange(Phase::kClosed) == Phase::kOpen;
   leave(*thread);
-  if (is_first && remote) remote.attr("close")();
+  if (is_first && tiers) tiers.attr("close")();
 }
 
 [[gnu::noinline]] void CacheState::release_if_idle() {
@@ -32,7 +32,7 @@ void CacheState::close() {
   threads_.for_each([&](const ThreadState& thread) { is_idle = is_idle && thread.calls == 0; });
   if (!is_idle || !phase_.compare_exchange_strong(phase, Phase::kReleased)) return;
   store_owner_ = {};
-  remote_ = {};
+  tiers_ = {};
 }
 
 }  // namespace servecore::bind

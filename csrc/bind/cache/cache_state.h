@@ -1,5 +1,5 @@
 // The native state of one servecore.Cache. Any thread may close it while others are in calls. It
-// keeps its store and its remote tier until the last of those calls has ended.
+// keeps its store and its tiers until the last of those calls has ended.
 //
 // Each thread counts its own calls, so that a hit writes to nothing that other threads use. A call
 // adds to its count and then reads the phase. close() sets the phase and then reads the counts. So
@@ -45,8 +45,8 @@ class CacheState {
 
   explicit CacheState(PyObject* self) : self_(self) {}
 
-  // `owner` is the Python Store, and `remote` the remote tier or None.
-  void open(py::object owner, py::object remote, std::uint64_t default_ttl_ns, bool is_exact);
+  // `owner` is the Python Store, and `tiers` the Python Tiers or None.
+  void open(py::object owner, py::object tiers, std::uint64_t default_ttl_ns, bool is_exact);
   void close();
   [[nodiscard]] bool is_open() const { return phase_ == Phase::kOpen; }
 
@@ -71,10 +71,10 @@ class CacheState {
 
   ThreadState& this_thread() { return threads_.local(); }
 
-  // These require a call in progress. remote() is null if there is none, or the cache was closed.
+  // These require a call in progress. tiers() is null if there are none, or the cache was closed.
   [[nodiscard]] py::handle store_owner() const { return store_owner_; }
-  [[nodiscard]] py::handle remote() const {
-    return remote_ && is_open() ? py::handle(remote_) : py::handle();
+  [[nodiscard]] py::handle tiers() const {
+    return tiers_ && is_open() ? py::handle(tiers_) : py::handle();
   }
 
   // These do not change after open().
@@ -92,7 +92,7 @@ class CacheState {
   SharingDetector sharing_;
   PyObject* self_;
   py::object store_owner_;
-  py::object remote_;
+  py::object tiers_;
   PerThread<ThreadState> threads_;
 };
 

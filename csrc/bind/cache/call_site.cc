@@ -91,15 +91,6 @@ PyObject* site_counts(PyObject* self, PyObject* /*unused*/) {
   });
 }
 
-PyObject* site_count_as_hits(PyObject* self, PyObject* given) {
-  return translate_errors([&] {
-    CallSite& site = call_site_from(self);
-    const auto misses = std::min(py::handle(given).cast<std::int64_t>(), site.counts().misses);
-    site.count({.hits = misses, .misses = -misses});
-    return py::none();
-  });
-}
-
 PyObject* site_reset_counts(PyObject* self, PyObject* /*unused*/) {
   return translate_errors([&] {
     call_site_from(self).reset_counts();
@@ -262,6 +253,11 @@ CallSite::Counts CallSite::counts() {
   return total;
 }
 
+void CallSite::count_as_hits(std::int64_t misses) {
+  const std::int64_t moved = std::min(misses, counts().misses);
+  count({.hits = moved, .misses = -moved});
+}
+
 void CallSite::reset_counts() {
   threads_.for_each([](ThreadState& thread) { thread.hits = thread.misses = 0; });
 }
@@ -275,11 +271,10 @@ CallSite& call_site_from(py::handle object) {
 }
 
 void init_call_site(py::module_& module) {
-  static std::array<PyMethodDef, 6> methods{{
+  static std::array<PyMethodDef, 5> methods{{
       {"look_up", as_method(site_look_up), METH_FASTCALL, nullptr},
       {"digest", site_digest, METH_VARARGS, nullptr},
       {"counts", site_counts, METH_NOARGS, nullptr},
-      {"count_as_hits", site_count_as_hits, METH_O, nullptr},
       {"reset_counts", site_reset_counts, METH_NOARGS, nullptr},
   }};
   std::array slots{slot(Py_tp_new, PyType_GenericNew),  slot(Py_tp_init, init_site),

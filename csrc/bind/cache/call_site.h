@@ -40,6 +40,7 @@ class CallSite {
     if (added.hits != 0) thread.hits += added.hits;
     if (added.misses != 0) thread.misses += added.misses;
   }
+  void count_as_hits(std::int64_t misses);  // because a tier had the responses
   Counts counts();
   void reset_counts();
 

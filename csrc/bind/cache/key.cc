@@ -49,6 +49,16 @@ PyObject* set_cost(PyObject* self, PyObject* ns) {
   });
 }
 
+// Requires: no other thread has the key yet.
+PyObject* skip_disk(PyObject* self, PyObject* /*unused*/) {
+  as_key(self).key.stamp.skips_disk = true;
+  Py_RETURN_NONE;
+}
+
+PyObject* skips_disk(PyObject* self, void* /*closure*/) {
+  return PyBool_FromLong(as_key(self).key.stamp.skips_disk);
+}
+
 void dealloc_key(PyObject* self) {
   if (!kFreeThreaded && Py_SIZE(self) == kRecycledCapacity && spare_key == nullptr) {
     spare_key = &as_key(self);
@@ -121,9 +131,11 @@ KeyObject& key_from(py::handle object, std::uint64_t store_id) {
 }
 
 void init_key(py::module_& module) {
-  static std::array<PyMethodDef, 2> methods{{{"_set_cost", set_cost, METH_O, nullptr}}};
-  static std::array<PyGetSetDef, 2> properties{
-      {{"_digest", key_digest, nullptr, nullptr, nullptr}}};
+  static std::array<PyMethodDef, 3> methods{
+      {{"_set_cost", set_cost, METH_O, nullptr}, {"_skip_disk", skip_disk, METH_NOARGS, nullptr}}};
+  static std::array<PyGetSetDef, 3> properties{
+      {{"_digest", key_digest, nullptr, nullptr, nullptr},
+       {"_skips_disk", skips_disk, nullptr, nullptr, nullptr}}};
   std::array slots{
       slot(Py_tp_doc, "A hashed request. Made by Cache.key(), and valid for that cache only."),
       slot(Py_tp_dealloc, dealloc_key),

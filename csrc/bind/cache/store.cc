@@ -105,6 +105,10 @@ void init_store(py::module_& module) {
       .def("sweep", [](cuda::DeviceStore& store,
                        std::optional<NameId> name) { without_gil([&] { store.sweep(name); }); })
       .def("latest_epoch", [](const cuda::DeviceStore& store) { return store.latest_epoch(); })
+      .def("log_position", [](const cuda::DeviceStore& store) { return store.log_position(); })
+      .def("track_uses", [](cuda::DeviceStore& store) { store.track_uses(); })
+      .def("secret",
+           [](const cuda::DeviceStore& store) { return py::bytes(as_text(store.secret())); })
       .def("fileno", [](const cuda::DeviceStore& store) { return store.region().fd(); })
       .def("evict", &evict)
       .def("claim", [](cuda::DeviceStore& store,

@@ -8,14 +8,7 @@ namespace {
 
 py::object decode(py::handle flat, py::handle body_owner) {
   const HeldBuffer held(flat);
-  DeviceSource device;
-  Encoded encoded = Encoded::from_flat(held.bytes());
-  encoded.device = &device;
-  Decoder decoder(encoded);
-  decoder.adopt(body_owner);
-  py::object tree = decoder.whole();
-  if (!device.transfer.empty()) without_gil([&] { device.transfer.wait(); });
-  return tree;
+  return decode_flat(held.bytes(), body_owner);
 }
 
 // For error messages, `names` has one name for the tree, or one for each item if it is a tuple.

@@ -42,6 +42,17 @@ Encoded Encoded::from_flat(Bytes flat) {
   return {.head = head, .body = reader.rest()};
 }
 
+[[gnu::noinline]] py::object decode_flat(Bytes flat, py::handle body_owner) {
+  DeviceSource device;
+  Encoded encoded = Encoded::from_flat(flat);
+  encoded.device = &device;
+  Decoder decoder(encoded);
+  decoder.adopt(body_owner);
+  py::object tree = decoder.whole();
+  if (!device.transfer.empty()) without_gil([&] { device.transfer.wait(); });
+  return tree;
+}
+
 Decoder::Decoder(const Encoded& encoded, py::handle lender)
     : head_(encoded.head), body_(encoded.body), body_size_(encoded.body.size()), lender_(lender) {
   if (head_.take_plain<std::uint8_t>() != kFormatVersion) [[unlikely]]

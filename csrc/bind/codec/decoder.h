@@ -83,6 +83,9 @@ class Decoder {
   std::size_t device_end_ = 0;  // where the last device buffer that was read ends
 };
 
+// Decodes what ResponseEncoder::flat() made. `body_owner` is for Decoder::adopt().
+py::object decode_flat(Bytes flat, py::handle body_owner = {});
+
 // As in "LookupError: the message".
 [[gnu::cold, gnu::noinline]] inline std::string cause_of(const py::error_already_set& error) {
   return printable(py::str("{}: {}").format(error.type().attr("__name__"), error.value()));

@@ -13,6 +13,7 @@
 #include "bind/codec/digest.h"
 #include "bind/rows/row_input.h"
 #include "bind/rows/row_output.h"
+#include "bind/tiers/lookup.h"
 
 namespace servecore::bind {
 namespace {
@@ -65,6 +66,25 @@ class RowBatch {
                                         [&] { set_rows(key, reads.open(held.bytes())); });
     reads.wait();
     return was_set;
+  }
+
+  // Fills in the rows that a tier had. `row_keys` is None, or maps each key of the lookup to the
+  // key that is missing.
+  void take(TierLookup& lookup, py::handle row_keys) {
+    DeviceReads reads(call_.store());
+    const std::uint64_t hits =
+        lookup.keep([&](const TierLookup::Found& found) -> std::optional<std::uint64_t> {
+          const py::object key = row_keys.is_none() ? keep(found.key.ptr()) : row_keys[found.key];
+          if (!missing_.contains(key)) return 0;
+          const std::size_t count = py::len(missing_[key]);
+          const bool was_set = call_.try_read(key_from(key, call_.cache().store_id).key, [&] {
+            const Encoded encoded = Encoded::from_flat(found.encoding);
+            set_rows(key, encoded.has_device_part() ? reads.open(found.encoding) : encoded);
+          });
+          return was_set ? std::optional(count) : std::nullopt;
+        });
+    reads.wait();
+    call_site_from(site_owner_).count_as_hits(static_cast<std::int64_t>(hits));
   }
 
   // The key's variant from at_padded_length(). Requires: the batch has a mask.
@@ -285,6 +305,7 @@ void init_batch(py::module_& module) {
       .def_property_readonly("missing", &RowBatch::missing)
       .def("peek", &RowBatch::peek)
       .def("set_row", &RowBatch::set_row)
+      .def("take", &RowBatch::take)
       .def("padded_key", &RowBatch::padded_key)
       .def("fill", &RowBatch::fill)
       .def("store", &RowBatch::store)

@@ -107,6 +107,11 @@ void StoreState::recover() {
 
 void StoreState::use(std::span<const Ref> refs) {
   policy_->use(refs);
+  if (use_set_) {
+    for (const Ref ref : refs) {
+      if (ref != kNone) use_set_->add(entry(ref).digest);
+    }
+  }
   if (header_->trace != kNone) [[unlikely]]
     trace(refs, false);
 }

@@ -34,6 +34,7 @@
 #include "core/store/pin_table.h"
 #include "core/store/policy.h"
 #include "core/store/readers.h"
+#include "core/store/use_set.h"
 
 namespace servecore {
 
@@ -44,7 +45,7 @@ class StoreState {
 
   // The version of everything in the region, including the codec's format. Raise it with any change
   // to those.
-  static constexpr int kLayoutVersion = 2;
+  static constexpr int kLayoutVersion = 3;
 
   struct Header {  // NOLINT(*.Padding): the lock has a cache line to itself
     // Hits read this cache line, and it seldom changes.
@@ -53,6 +54,7 @@ class StoreState {
     std::atomic<Epoch> issued_epoch;  // of the last one that began
     std::atomic<Epoch> cleared_at;    // when every name was last invalidated at once
     std::atomic<std::uint32_t> readers_used;
+    std::atomic<std::uint64_t> log_position;  // see Store::log_position()
 
     alignas(kGranule) std::atomic<std::uint32_t> lock;  // see StoreLock
 
@@ -110,7 +112,11 @@ class StoreState {
   // Restores the invariants after a process died while it held the lock, even inside this function.
   void recover();
 
-  // Passes uses on to the policy, and to the trace if there is one.
+  // Requires: nothing else in this process is using the store yet.
+  void track_uses() { use_set_ = std::make_unique<UseSet>(); }
+  [[nodiscard]] UseSet* use_set() const { return use_set_.get(); }  // needs no lock
+
+  // Passes uses on to the policy, and to the trace and the use set if there are any.
   void use(std::span<const Ref> refs);
   void drain(Reader& reader);
   void drain_all();
@@ -205,6 +211,7 @@ class StoreState {
   std::unique_ptr<Policy> policy_;
   Heap heap_;
   std::optional<Heap> arena_;
+  std::unique_ptr<UseSet> use_set_;
 };
 
 }  // namespace servecore

@@ -1,4 +1,4 @@
-"""`Cache`, which ties together the native store, memoization, sharing and the remote tier."""
+"""`Cache`, which ties together the native store, memoization, sharing and the tiers."""
 
 import contextlib
 import copyreg
@@ -32,7 +32,10 @@ from servecore.cache.shared import segment
 from servecore.cache.singleflight.claims import Claims
 from servecore.cache.singleflight.compute import async_compute_once, compute_once
 from servecore.cache.size import parse_size
-from servecore.cache.stats import RemoteStats, Stats, stats_from
+from servecore.cache.stats import DiskStats, RemoteStats, Stats, stats_from
+from servecore.cache.tiers.chain import Tiers
+from servecore.cache.tiers.disk.folder import Folder
+from servecore.cache.tiers.disk.settings import Disk
 from servecore.cache.tiers.redis.settings import Redis, fleet_id
 from servecore.cache.tiers.sealing import check_secret, hash_secret
 from servecore.cache.trace.recorder import record
@@ -68,6 +71,8 @@ class Cache(_core.CacheBase):
     `shared` names a cache that all of this user's processes on the host can open. A process waits
     up to `flight_timeout` seconds for another process that is computing the same response.
 
+    `disk` keeps the entries in a folder too, where they outlive the process and the boot.
+
     `remote` puts Redis or Valkey behind the cache. Hosts with the same `secret` share its entries.
     """
 
@@ -75,6 +80,7 @@ class Cache(_core.CacheBase):
     __slots__ = (
         "__weakref__",
         "_device",
+        "_disk",
         "_exact",
         "_flight_timeout",
         "_policy",
@@ -94,6 +100,7 @@ class Cache(_core.CacheBase):
         exact: bool = False,
         shared: str | None = None,
         device: object = None,
+        disk: Disk | None = None,
         remote: Redis | None = None,
         secret: bytes | str | None = None,
         flight_timeout: float = 30,
@@ -102,14 +109,19 @@ class Cache(_core.CacheBase):
         self._device = None if device is None else _parse_device(device)
         self._shared, self._flight_timeout = shared, flight_timeout
         self._redis, self._secret = remote, None if secret is None else check_secret(secret)
-        self._policy = policy
+        self._policy, self._disk = policy, disk
         if policy not in _core.POLICIES:
             raise ValueError(
                 f"policy must be {' or '.join(map(repr, _core.POLICIES))}, not {policy!r}"
             )
-        if device is not None and (shared is not None or remote is not None):
+        if device is not None and (shared, disk, remote) != (None, None, None):
             raise ValueError(
-                "device= cannot be combined with shared= or remote=: GPU memory is not shared"
+                "device= cannot be combined with shared=, disk= or remote=: GPU memory is private"
+            )
+        if not isinstance(disk, Disk | None):
+            raise TypeError(
+                'disk must be a servecore.Disk, as in Disk(path, size="10GiB"), not '
+                f"{type(disk).__name__}"
             )
         if not isinstance(remote, Redis | None):
             raise TypeError(f"remote must be a servecore.Redis, not {type(remote).__name__}")
@@ -124,31 +136,52 @@ class Cache(_core.CacheBase):
         self._open_store()
 
     def _open_store(self) -> None:
-        redis, secret = self._redis, self._secret
+        disk, redis, secret = self._disk, self._redis, self._secret
         make_secret, fleet, invalidations_offset = new_secret, None, None
         if redis and secret:
             make_secret, fleet = partial(hash_secret, secret), fleet_id(redis, secret)
+        if disk:
+            (folder := Folder(disk.path)).check()
+            if fleet is None:
+                make_secret = partial(folder.secret_or, new_secret())
         if self._shared is None:
             store = _core.Store(self._size, make_secret(), self._device, -1, True, self._policy)
         else:
             ttl = None if self._ttl is None else float(self._ttl)
-            settings = segment.Settings(self._size, ttl, self._exact, self._policy, fleet)
+            path = os.path.realpath(disk.path) if disk else None
+            settings = segment.Settings(self._size, ttl, self._exact, self._policy, fleet, path)
             store = segment.open_store(self._shared, settings, make_secret)
             invalidations_offset = settings.invalidations_offset
-        tier = None
-        if redis and secret:
-            from servecore.cache.tiers.redis.tier import RedisTier  # it imports redis-py
+        self._open(store, self._ttl, self._exact, self._open_tiers(store, invalidations_offset))
 
-            tier = RedisTier(
-                self, store, redis, secret, ttl=self._ttl, invalidations_offset=invalidations_offset
-            )
-        self._open(store, self._ttl, self._exact, tier)
+    def _open_tiers(self, store: _core.Store, invalidations_offset: int | None) -> Tiers | None:
+        disk, redis, secret, ttl = self._disk, self._redis, self._secret, self._ttl
+        disk_tier = redis_tier = None
+        if disk:
+            store.track_uses()  # before any tier's threads use the store
+        with contextlib.ExitStack() as on_failure:
+            if redis and secret:
+                from servecore.cache.tiers.redis.tier import RedisTier  # it imports redis-py
+
+                redis_tier = RedisTier(
+                    self, store, redis, secret, ttl=ttl, invalidations_offset=invalidations_offset
+                )
+                on_failure.callback(redis_tier.close)
+            if disk:
+                from servecore.cache.tiers.disk.tier import DiskTier  # it imports sqlite3
+
+                fleet = redis_tier.tracker if redis_tier else None
+                disk_tier = DiskTier(self, store, disk, ttl=ttl, fleet=fleet)
+            on_failure.pop_all()
+        return Tiers(store, disk_tier, redis_tier) if disk_tier or redis_tier else None
 
     def _invalidate(self, name: int | None) -> None:
         """Invalidate one name (a model, version or function), or everything if `name` is None."""
         store = self._store
-        (self._remote or store).invalidate(name)
-        store.sweep(name)
+        try:
+            (self._tiers or store).invalidate(name)
+        finally:
+            store.sweep(name)
 
     def _claims(self) -> Claims | None:
         """Return the claims for single flight between processes, or None for a private cache."""
@@ -213,11 +246,11 @@ class Cache(_core.CacheBase):
         self._invalidate(None)
 
     def flush(self, timeout: float = 30) -> bool:
-        """Wait up to `timeout` seconds for the queued writes to the remote tier.
+        """Wait up to `timeout` seconds for the queued writes to the disk and to Redis.
 
         Returns whether every write, deletion and invalidation since the last flush was delivered.
         """
-        return self._remote is None or self._remote.flush(timeout)
+        return (tiers := self._tiers) is None or tiers.flush(timeout)
 
     def stats(self, model: str | None = None) -> Stats:
         """Return the counters of the whole cache, or of one model."""
@@ -237,7 +270,11 @@ class Cache(_core.CacheBase):
 
     def remote_stats(self) -> RemoteStats | None:
         """Return this process's counters for the remote tier, or None if there is no such tier."""
-        return None if self._remote is None else self._remote.stats()
+        return tiers.redis.stats() if (tiers := self._tiers) and tiers.redis else None
+
+    def disk_stats(self) -> DiskStats | None:
+        """Return what the disk holds and this process's counters for it, or None if it has none."""
+        return tiers.disk.stats() if (tiers := self._tiers) and tiers.disk else None
 
     def wrap(
         self,
@@ -399,6 +436,11 @@ class Cache(_core.CacheBase):
                 "because a function's name does not identify its weights, and the cache outlives "
                 "this process"
             )
+        if self._disk and version is None and depends_on is None:
+            raise ValueError(
+                "memoizing on a cache with a disk needs version= or depends_on=, because a "
+                "function's name does not identify its weights, and the disk outlives this process"
+            )
         _core.check_ttl(ttl)
         _core.check_names(
             "" if model is None or callable(model) else model,
@@ -407,12 +449,12 @@ class Cache(_core.CacheBase):
         return None if depends_on is None else check_depends_on(depends_on)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or pickle has the same settings. It starts empty, unless the cache is shared."""
+        """A copy or pickle has the same settings. Its memory starts empty, unless it is shared."""
         return copyreg.__newobj__, (type(self),), object.__getstate__(self)  # type: ignore[attr-defined]
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         attributes, slots = state
-        self._policy = "lru"  # an earlier release's pickle has none
+        self._policy, self._disk = "lru", None  # an earlier release's pickle has neither
         for name, value in ((attributes or {}) | slots).items():
             setattr(self, name, value)
         self._open_store()
@@ -433,13 +475,14 @@ class Cache(_core.CacheBase):
         device = "" if self._device is None else f", device='cuda:{self._device}'"
         shared = "" if self._shared is None else f", shared={self._shared!r}"
         remote = "" if self._redis is None else f", remote={self._redis!r}"
+        disk = "" if self._disk is None else f", disk={self._disk!r}"
         policy = "" if self._policy == "lru" else f", policy={self._policy!r}"
-        options = f"ttl={self._ttl}, exact={self._exact}{policy}{shared}{device}{remote}"
+        options = f"ttl={self._ttl}, exact={self._exact}{policy}{shared}{device}{disk}{remote}"
         return f"Cache({self._size}, {options})"
 
 
 _core.define_methods(Cache)
 
 
-# `get_local(cache, key)` is `Cache.get` without the remote tier, so it never waits on a network.
+# `get_local(cache, key)` is `Cache.get` without the tiers, so it never waits on I/O.
 get_local = Cache._get_local

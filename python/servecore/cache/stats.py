@@ -1,4 +1,4 @@
-"""The statistics of a cache, of its remote tier, and of a memoized function."""
+"""The statistics of a cache, of its tiers, and of a memoized function."""
 
 import dataclasses
 
@@ -40,6 +40,22 @@ class RemoteStats:
     """One process's counters for a remote tier."""
 
     connected: bool
+    hits: int
+    misses: int
+    errors: int  # lookups that failed or found a bad value; each is also counted as a miss
+    writes: int
+    dropped_writes: int
+    queued_bytes: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class DiskStats:
+    """What a disk tier holds, and one process's counters for it."""
+
+    healthy: bool
+    capacity: int
+    used_bytes: int  # of all its files
+    entries: int
     hits: int
     misses: int
     errors: int  # lookups that failed or found a bad value; each is also counted as a miss

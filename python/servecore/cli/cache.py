@@ -1,9 +1,10 @@
-"""`servecore cache`: lists, inspects, records, clears and removes shared caches."""
+"""`servecore cache`: lists, inspects, records, clears and removes shared and disk caches."""
 
 import argparse
 import contextlib
 import dataclasses
 import json
+import os
 import signal
 import sys
 import threading
@@ -14,18 +15,21 @@ from servecore.cache import Cache
 from servecore.cache.shared import segment
 from servecore.cache.size import format_size, parse_size
 from servecore.cache.stats import stats_from
-from servecore.cache.tiers.redis.invalidation_state import ALL, InvalidationTracker
+from servecore.cache.tiers.redis.invalidation_state import InvalidationTracker
+from servecore.cache.tiers.sealing import ALL
 from servecore.cache.trace.recorder import record
 from servecore.cache.trace.sampler import DEFAULT_MAX_SIZE
 from servecore.cli.table import print_table
 
 
 def add_to(commands: Any) -> None:
-    cache = commands.add_parser("cache", help="manage this user's shared caches")
+    cache = commands.add_parser("cache", help="manage this user's shared and disk caches")
     actions = cache.add_subparsers(required=True, metavar="ACTION")
     for run in (_list, _stats, _record, _clear, _unlink):
         action = actions.add_parser(run.__name__[1:], help=run.__doc__, description=run.__doc__)
-        if run is not _list:
+        if run in (_stats, _clear):
+            action.add_argument("name", metavar="NAME", help="a shared cache, or a disk's folder")
+        elif run is not _list:
             action.add_argument("name", metavar="NAME")
         if run is _stats:
             action.add_argument("--models", action="store_true", help="add the models to the JSON")
@@ -67,9 +71,18 @@ def _list(_: argparse.Namespace) -> list[dict[str, Any]]:
 
 def _stats(args: argparse.Namespace) -> dict[str, Any]:
     """show a cache's counters, and each model's"""
+    if _is_folder(args.name):
+        from servecore.cache.tiers.disk import admin
+
+        return admin.stats(args.name)
     store, _ = segment.attach(args.name)
     stats = dataclasses.asdict(stats_from(store.counters(None)))
     return stats if args.json and not args.models else stats | {"models": _models(store)}
+
+
+def _is_folder(name: str) -> bool:
+    """A shared cache goes before a folder of the same name, which "./NAME" still reaches."""
+    return "/" in name or (os.path.isdir(name) and name not in segment.names())
 
 
 def _models(store: _core.Store) -> list[dict[str, Any]]:
@@ -123,7 +136,14 @@ def _record(args: argparse.Namespace) -> dict[str, Any]:
 
 def _clear(args: argparse.Namespace) -> dict[str, Any]:
     """remove a cache's entries"""
+    from servecore.cache.tiers.disk import admin
+
+    if _is_folder(args.name):
+        admin.clear(args.name)
+        return {"cleared": args.name}
     store, settings = segment.attach(args.name)
+    if settings.disk is not None and os.path.isdir(settings.disk):
+        admin.clear(settings.disk)  # or else it would fill the memory again
     if settings.fleet is None:
         store.invalidate(None)
     else:  # mark the invalidation as pending, and the cache's own processes send it to Redis

@@ -7,13 +7,14 @@ from typing import Any
 from urllib.parse import quote
 
 from servecore._core import POLICIES
-from servecore.cache import Redis
+from servecore.cache import Disk, Redis
 from servecore.cache.size import parse_size
 
 _SECRET_VARIABLE = "SERVECORE_CACHE_SECRET"
-_DEFAULT_SIZE_WITH_REDIS = "256MiB"
+_DEFAULT_SIZE_WITH_TIER = "256MiB"
 _CACHE_SETTINGS = {
     "local": ("size", "ttl", "policy"),
+    "disk": ("path", "size"),
     "redis": ("host", "port", "user", "password", "db", "url"),
 }
 _BOOLEANS = dict.fromkeys(("true", "on", "1"), True) | dict.fromkeys(("false", "off", "0"), False)
@@ -43,7 +44,8 @@ def add_to(commands: Any) -> None:
     option(
         "--cache-config",
         "KIND,NAME=VALUE",
-        f"local,size=N[,policy=learned] or redis,host=H,port=P; Redis needs {_SECRET_VARIABLE}",
+        "local,size=N[,policy=learned], disk,path=DIR,size=N or redis,host=H,port=P; Redis needs "
+        f"{_SECRET_VARIABLE}",
         **many,
     )
     option("--backend-config", "BACKEND,NAME=VALUE", "a backend's setting", **many)
@@ -175,21 +177,25 @@ def _cache_options(given: list[str]) -> dict[str, Any] | None:
     kinds = _grouped_settings("--cache-config", given)
     for kind, settings in kinds.items():
         if kind not in _CACHE_SETTINGS:
-            raise ValueError(f"--cache-config starts with local or redis, not {kind!r}")
+            raise ValueError(f"--cache-config starts with local, disk or redis, not {kind!r}")
         if not settings.keys() <= set(_CACHE_SETTINGS[kind]):
             # The message leaves out the unknown name, which may be part of a password.
             raise ValueError(f"--cache-config {kind} takes {', '.join(_CACHE_SETTINGS[kind])}")
     if not kinds:
         return None
     local = kinds.get("local", {})
-    if "size" not in local and "redis" not in kinds:
+    if "size" not in local and kinds.keys() == {"local"}:
         raise ValueError("--cache-config local needs size=N")
-    size = parse_size(local.get("size", _DEFAULT_SIZE_WITH_REDIS), "--cache-config local,size")
+    size = parse_size(local.get("size", _DEFAULT_SIZE_WITH_TIER), "--cache-config local,size")
     options: dict[str, Any] = {"size": size, "ttl": float(local["ttl"]) if "ttl" in local else None}
     if "policy" in local:
         if local["policy"] not in POLICIES:
             raise ValueError(f"--cache-config local,policy must be {' or '.join(POLICIES)}")
         options["policy"] = local["policy"]
+    if disk := kinds.get("disk"):
+        if len(disk) < 2:
+            raise ValueError("--cache-config disk needs path=DIR and size=N")
+        options["disk"] = Disk(disk["path"], size=disk["size"])
     if redis := kinds.get("redis"):
         if not (secret := os.environb.get(_SECRET_VARIABLE.encode())):
             raise ValueError(

@@ -63,13 +63,13 @@ def snapshot(folder: Path) -> Snapshot:
         and not ((name.isdigit() or name.startswith(".")) and (folder / name).is_dir())
     ]
     return Snapshot(
-        config=tuple(_walk(folder, CONFIG_NAME)),
-        shared=tuple(stamp for name in shared for stamp in _walk(folder, name)),
-        versions={number: tuple(_walk(folder, str(number))) for number in numbers},
+        config=tuple(walk(folder, CONFIG_NAME)),
+        shared=tuple(stamp for name in shared for stamp in walk(folder, name)),
+        versions={number: tuple(walk(folder, str(number))) for number in numbers},
     )
 
 
-def _walk(
+def walk(
     folder: Path, path: str, ancestors: tuple[tuple[int, int], ...] = ()
 ) -> Iterator[FileStamp]:
     """Stamp the files at or below `path`. Follows symlinks, as a backend would, but not cycles."""
@@ -84,7 +84,7 @@ def _walk(
         yield FileStamp(path, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
     elif file_id not in ancestors and os.path.basename(path) != "__pycache__":
         for name in children:
-            yield from _walk(folder, f"{path}/{name}", (*ancestors, file_id))
+            yield from walk(folder, f"{path}/{name}", (*ancestors, file_id))
 
 
 class Contents:

@@ -28,8 +28,11 @@ def is_library(module: object) -> bool:
 
 @functools.cache
 def version_of(package: str) -> str:
-    """Return a library's version. The standard library has none."""
-    if package in sys.stdlib_module_names:
+    """Return a library's version. The standard library has none.
+
+    Nor has servecore, so that every later release finds the entries on a disk.
+    """
+    if package in sys.stdlib_module_names or package == "servecore":
         return ""
     declared = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
     if isinstance(declared, str):

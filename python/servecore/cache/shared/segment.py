@@ -1,6 +1,6 @@
 """Creates, opens and removes segments: the files in /dev/shm that hold shared caches.
 
-    | the store | invalidation state, if there is a remote tier | trailer |
+    | the store | invalidation state, with a remote tier | a path, with a disk tier | trailer |
 
 The trailer holds the cache's settings and hash secret. The creator locks the file and writes the
 trailer last. An unlocked segment without a trailer was therefore left by a creator that died, and
@@ -27,7 +27,8 @@ _FOLDER = Path("/dev/shm")
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _PREFIX = f"servecore-{_core.LAYOUT_VERSION}-"  # another layout's segments are never opened
 _MAGIC = b"servecor"
-_TRAILER = struct.Struct(f"<Qd?B8s{_core.SECRET_BYTES}s8s")
+_PATH_BYTES = 4096
+_TRAILER = struct.Struct(f"<Qd?B8sH{_core.SECRET_BYTES}s8s")
 _CREATION_TIMEOUT_SECONDS = 60
 
 
@@ -40,14 +41,18 @@ class Settings:
     exact: bool
     policy: str
     fleet: bytes | None = None  # identifies the remote tier and its secret; see `fleet_id`
+    disk: str | None = None  # the real path of the disk tier's folder
 
     def __str__(self) -> str:
         remote = "" if self.fleet is None else f", remote and secret {self.fleet.hex()}"
-        return f"size={self.size}, ttl={self.ttl}, exact={self.exact}, policy={self.policy}{remote}"
+        disk = "" if self.disk is None else f", disk={self.disk!r}"
+        options = f"ttl={self.ttl}, exact={self.exact}, policy={self.policy}{disk}{remote}"
+        return f"size={self.size}, {options}"
 
     @property
     def length(self) -> int:
-        return self.size + (0 if self.fleet is None else INVALIDATIONS_BYTES)
+        invalidations = 0 if self.fleet is None else INVALIDATIONS_BYTES
+        return self.size + invalidations + (0 if self.disk is None else _PATH_BYTES)
 
     @property
     def invalidations_offset(self) -> int:
@@ -66,11 +71,12 @@ def open_store(name: str, settings: Settings, new_secret: Callable[[], bytes]) -
             return _store(fd, *found, is_new=False)
         os.fchmod(fd, 0o600)  # regardless of the umask
         _reserve(fd, name, settings.length)
-        secret = new_secret()
+        secret, path = new_secret(), os.fsencode(settings.disk or "")
         store = _store(fd, settings, secret, is_new=True)
         policy = _core.POLICIES.index(settings.policy)
         fields = settings.size, settings.ttl or 0, settings.exact, policy, settings.fleet or b""
-        os.pwrite(fd, _TRAILER.pack(*fields, secret, b""), settings.length - _TRAILER.size)
+        ending = path + _TRAILER.pack(*fields, len(path), secret, b"")
+        os.pwrite(fd, ending, settings.length - len(ending))
         # The magic goes last: a process that sees it may rely on the rest of the segment.
         os.pwrite(fd, _MAGIC, settings.length - len(_MAGIC))
         return store
@@ -149,11 +155,17 @@ def _read_trailer(fd: int) -> tuple[Settings, bytes] | None:
         return None
     # The read is short if a new creator has just truncated the file.
     trailer = os.pread(fd, _TRAILER.size, length - _TRAILER.size).ljust(_TRAILER.size, b"\0")
-    size, ttl, exact, policy, fleet, secret, magic = _TRAILER.unpack(trailer)
+    size, ttl, exact, policy, fleet, path_size, secret, magic = _TRAILER.unpack(trailer)
     if magic != _MAGIC:
         return None
+    disk = os.fsdecode(os.pread(fd, path_size, length - _TRAILER.size - path_size))
     settings = Settings(
-        size, ttl or None, exact, _core.POLICIES[policy], fleet if any(fleet) else None
+        size,
+        ttl or None,
+        exact,
+        _core.POLICIES[policy],
+        fleet if any(fleet) else None,
+        disk or None,
     )
     return (settings, secret) if settings.length == length else None
 

@@ -9,10 +9,12 @@ from servecore.cache.singleflight.claims import compute_claimed
 from servecore.cache.singleflight.flight import Flight
 from servecore.cache.singleflight.rules import single_flight
 from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
-from servecore.cache.tiers.tier import Tier
+from servecore.cache.tiers.chain import Tiers
 
 # `set_cost(key, ns)` is for a `compute` that knows how much of its time was spent waiting.
 set_cost = Key._set_cost
+# `skip_disk(key)` is for a new key whose answer may depend on something that is not in it.
+skip_disk = Key._skip_disk
 
 
 def compute_once(
@@ -25,8 +27,8 @@ def compute_once(
 ) -> Any:
     """Return the response for a key that has just missed in the local cache.
 
-    It comes from another caller, from the remote tier, or from `compute()`. If the key belongs to
-    a memoized function, `site` is that function's call site, which counts a remote hit.
+    It comes from another caller, from a tier, or from `compute()`. If the key belongs to
+    a memoized function, `site` is that function's call site, which counts a tier's hit.
 
     `is_current()` says whether the request still has this key. If it does not, just before or just
     after `compute()`, the response goes to this caller alone, and is not stored.
@@ -50,17 +52,28 @@ async def async_compute_once(
     return miss.response
 
 
-def fetch_remote(remote: Tier, key: Key, site: CallSite | None) -> Steps[Any]:
-    """Return the remote tier's response, or the key itself if it has none."""
-    found = yield Step(remote.fetch, remote.async_fetch, [key])
-    key._set_cost(None)  # the round trip is no part of it
-    return remote.decode_and_keep(key, found, site)
+def fetch_from_tiers(tiers: Tiers, key: Key, site: CallSite | None) -> Steps[Any]:
+    """Return a tier's response. If there is none, return the key itself, ready to be computed."""
+    for tier in tiers.of(key):
+        lookup = yield Step(tier.fetch, tier.async_fetch, [key])
+        if (response := lookup.response(key, site)) is not key:
+            tiers.promote(tier, lookup)
+            return response
+    yield from wait_for_room(tiers)
+    key._set_cost(None)  # the lookups are no part of it
+    return key
+
+
+def wait_for_room(tiers: Tiers) -> Steps[None]:
+    """Keep a job from computing faster than the disk can write, so that storing never waits."""
+    if (disk := tiers.disk) and disk.is_full():
+        yield Step(disk.wait_for_room, disk.async_wait_for_room)
 
 
 def store_unless_closed(cache: CacheBase, key: Key, response: object, ttl: float | None) -> object:
     """Store and return a response. The caller still gets it if the cache was closed meanwhile."""
     try:
-        cache.put(key, response, ttl=ttl)
+        cache._put_without_waiting(key, response, ttl=ttl)
     except ValueError:
         if not cache.closed:
             raise
@@ -113,8 +126,8 @@ class _KeyMiss:
         # Another flight may have stored the response since our miss. Lookups return the key
         # itself when they find nothing.
         response = cache._peek(key)
-        if response is key and (remote := cache._remote):
-            response = yield from fetch_remote(remote, key, self._site)
+        if response is key and (tiers := cache._tiers):
+            response = yield from fetch_from_tiers(tiers, key, self._site)
         if response is key:
             is_current = self._is_current
             was_current = is_current is None or is_current()

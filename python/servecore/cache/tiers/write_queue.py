@@ -1,108 +1,114 @@
-"""A tier's bounded queue of background writes.
+"""A tier's queue of sealed values, which one background thread writes in batches."""
 
-Deletions do not queue. A deletion cancels any queued write of the same name and goes to the storage
-at once, so that an earlier write can never bring a deleted entry back.
-"""
-
+import dataclasses
+import itertools
 import threading
 import time
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
-from servecore.cache.tiers.sealing import Sealer, TierValue
+from servecore.cache.tiers.sealing import Scope
 
-_OVERHEAD_BYTES = 400  # the memory that a queued write takes in addition to its encoding
-_MAX_BATCH_WRITES = 256
-_MAX_BATCH_BYTES = 1 << 20
-_MAX_PENDING_DELETIONS = 4096
+OVERHEAD_BYTES = 400  # the memory that a queued write takes in addition to its value
 
 
-class Storage(Protocol):
-    """Where a queue's writes go. The methods report failures in their results, never raising."""
+class Put(NamedTuple):
+    """What the values of one put have in common."""
 
-    def set_many(self, entries: list[tuple[bytes, bytes, int]]) -> list[bool]:
-        """Store each (name, sealed value, TTL in milliseconds), and say whether that succeeded."""
+    scope: Scope
+    ttl_ns: int  # zero if they never expire
+    log_position: int  # the store's, from before it checked that the keys were valid
+    queued_ns: int  # the TTL counts from this time
+    number: int  # puts are numbered in the order in which they were accepted
 
-    def delete_many(self, names: list[bytes]) -> list[bool | None]:
-        """Delete each name, and say whether it existed. None means that the deletion failed."""
+
+Batch = dict[int, tuple[bytes, Put]]  # by name, oldest first
 
 
-class Write(NamedTuple):
-    value: TierValue
-    queued_ns: int  # the value's TTL counts from this time
-    number: int  # writes are numbered in the order in which they were accepted
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class QueueLimits:
+    size: int
+    batch_writes: int
+    batch_bytes: int
+    # Unless the queue is half full or someone is waiting, batches are this many seconds apart.
+    pause: float = 0
 
 
 class WriteQueue:
-    """Holds up to `size` bytes of writes, and drops any more. One thread sends them."""
+    """`add` takes whatever it is given. A tier keeps to the size by dropping or by waiting."""
 
-    def __init__(self, storage: Storage, sealer: Sealer, *, size: int, max_ttl: float) -> None:
-        self._storage, self._sealer = storage, sealer
-        self.max_write_size, self._max_ttl_ns = size - _OVERHEAD_BYTES, int(max_ttl * 1e9)
-        # Names whose deletion failed and will be retried. Lookups must skip them until then.
-        self.pending_deletions: set[bytes] = set()
+    def __init__(self, write: Callable[[Batch], int], limits: QueueLimits) -> None:
+        """`write` stores a batch, and returns how many of its values it could not store."""
+        self._write, self._limits = write, limits
         self.reset()
 
     def reset(self) -> None:
         """Empty the queue. A forked child calls this, since its parent sends the queued writes."""
         self._changed = threading.Condition()
-        self._sending = threading.Lock()  # keeps a deletion from overlapping a batch of writes
-        self._queue: dict[bytes, Write] = {}  # oldest first
-        self._batch: dict[bytes, Write] = {}  # being sent; older than everything in the queue
-        self._accepted = self._reported_drops = 0
+        self.sending = threading.Lock()  # held from taking a batch until it is written
+        self._queue: Batch = {}
+        self._batch: Batch = {}  # being written; older than everything in the queue
+        self._accepted = self._wanted = self._reported_drops = 0
         self._stopping = False
+        self._progress_at = time.monotonic()
         self.queued_bytes = self.written = self.dropped = 0
 
-    def has_room(self, size: int) -> bool:
-        return self.queued_bytes + size <= self.max_write_size
+    def has_room(self, size: int = 0) -> bool:
+        return self.queued_bytes + size + OVERHEAD_BYTES <= self._limits.size
 
-    def count_dropped(self) -> None:
-        with self._changed:
-            self.dropped += 1
+    def stalled_for(self) -> float:
+        """Return how long there have been writes to make, with none of them finished."""
+        return time.monotonic() - self._progress_at if self.queued_bytes else 0
 
-    def add(self, name: bytes, value: TierValue) -> None:
+    def count_dropped(self, count: int) -> None:
         with self._changed:
-            if self._stopping or not self.has_room(len(value.encoding)):
-                self.dropped += 1
-            elif (
-                name not in self._queue
-                or self._queue[name].value.tokens_digest != value.tokens_digest
-            ):
-                self._cancel(name)
-                self._queue[name] = write = Write(value, time.monotonic_ns(), self._accepted)
-                self.queued_bytes += _size_of(write)
-                self._accepted += 1
+            self.dropped += count
+
+    def add(self, values: dict[int, bytes], scope: Scope, ttl_ns: int, log_position: int) -> None:
+        """Queue values by name. Each replaces any queued value of its name."""
+        size = sum(map(len, values.values())) + len(values) * OVERHEAD_BYTES
+        with self._changed:
+            if self._stopping:
+                self.dropped += len(values)
+                return
+            for name in values.keys() & self._queue.keys():
+                self.cancel(name)
+            if not self.queued_bytes:
+                self._progress_at = time.monotonic()
+            was_empty = not self._queue
+            put = Put(scope, ttl_ns, log_position, time.monotonic_ns(), self._accepted)
+            self._queue.update(
+                zip(values, zip(values.values(), itertools.repeat(put)), strict=True)
+            )
+            self.queued_bytes += size
+            self._accepted += 1
+            if was_empty or self._is_urgent():
                 self._changed.notify_all()
 
-    def delete(self, name: bytes) -> bool | None:
-        """Delete a name, and return whether it was stored or queued.
-
-        A deletion that fails is retried later. Returns None if too many are already pending.
-        """
+    def find(self, names: list[int]) -> list[tuple[bytes, Put]]:
+        """Return the values that are not written yet, the newer ones first."""
         with self._changed:
-            was_queued = self._cancel(name)
-        with self._sending:
-            (existed,) = self._storage.delete_many([name])
-            if existed is not None:
-                return was_queued or existed
-            if len(self.pending_deletions) >= _MAX_PENDING_DELETIONS:
-                return None
-            self.pending_deletions.add(name)
-            return was_queued
+            return [
+                part[name] for part in (self._queue, self._batch) for name in part.keys() & names
+            ]
 
-    def retry_deletions(self) -> None:
-        if not self.pending_deletions:
-            return
-        with self._sending:
-            names = list(self.pending_deletions)
-            results = self._storage.delete_many(names) if names else []
-            for name, existed in zip(names, results, strict=True):
-                if existed is not None:
-                    self.pending_deletions.discard(name)
+    def cancel(self, name: int) -> bool:
+        """Remove a value, unless it is being written. Return whether it was removed."""
+        with self._changed:
+            if queued := self._queue.pop(name, None):
+                self.queued_bytes -= len(queued[0]) + OVERHEAD_BYTES
+                self._changed.notify_all()
+            return queued is not None
+
+    def wait_for_room(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.has_room() or self._stopping, timeout)
 
     def drain(self, timeout: float) -> bool:
         """Wait for the writes queued so far. Return whether all since the last drain are stored."""
         with self._changed:
-            accepted = self._accepted
+            self._wanted = accepted = self._accepted
+            self._changed.notify_all()
             drained = self._changed.wait_for(lambda: self._oldest_unfinished() >= accepted, timeout)
             reported, self._reported_drops = self._reported_drops, self.dropped
             return drained and self.dropped == reported
@@ -114,63 +120,52 @@ class WriteQueue:
 
     def send_batch(self) -> bool:
         """Wait for writes, and send one batch. Return False once `stop` has been called."""
-        if not self._wait_for_work():
-            return False
-        with self._sending:
-            self._take_batch()
-            written = 0
+        with self._changed:
+            if self.written:
+                self._changed.wait_for(self._is_urgent, self._limits.pause)
+            self._changed.wait_for(lambda: self._queue or self._stopping)
+            if self._stopping:
+                return False
+        with self.sending:
+            size = self._take_batch()
+            lost = len(self._batch)
             try:
-                written = self._send(self._batch)
+                lost = self._write(self._batch) if self._batch else 0
             finally:
-                self._finish_batch(written)
+                self._finish_batch(size, lost)
         return True
 
+    def _is_urgent(self) -> bool:
+        enough = min(self._limits.size // 2, self._limits.batch_bytes)
+        return (
+            self._stopping
+            or self.queued_bytes >= enough
+            or self._oldest_unfinished() < self._wanted
+        )
+
     def _oldest_unfinished(self) -> int:
-        """Return the number of the oldest write that is queued or being sent."""
-        unfinished = (self._batch or self._queue).values()
-        return next((write.number for write in unfinished), self._accepted)
+        """Return the number of the oldest put that is queued or being written."""
+        for _, put in (self._batch or self._queue).values():
+            return put.number
+        return self._accepted
 
-    def _wait_for_work(self) -> bool:
+    def _take_batch(self) -> int:
+        """Return its size. A value that is larger than a batch goes alone."""
+        batch, size, most = self._batch, 0, self._limits.batch_bytes
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._stopping)
-            return not self._stopping
-
-    def _cancel(self, name: bytes) -> bool:
-        if write := self._queue.pop(name, None):
-            self.queued_bytes -= _size_of(write)
-            self._changed.notify_all()
-        return write is not None
-
-    def _take_batch(self) -> None:
-        batch, size = self._batch, 0
-        with self._changed:
-            for name, write in self._queue.items():
-                batch[name] = write
-                size += _size_of(write)
-                if size >= _MAX_BATCH_BYTES or len(batch) == _MAX_BATCH_WRITES:
+            for name, queued in itertools.islice(self._queue.items(), self._limits.batch_writes):
+                if (larger := size + len(queued[0]) + OVERHEAD_BYTES) > most and size:
                     break
+                batch[name], size = queued, larger
             for name in batch:
                 del self._queue[name]
+        return size
 
-    def _send(self, batch: dict[bytes, Write]) -> int:
-        entries = []
-        for name, (value, queued_ns, _) in batch.items():
-            ttl_ns = min(value.ttl_ns or self._max_ttl_ns, self._max_ttl_ns)
-            if (left_ms := (queued_ns + ttl_ns - time.monotonic_ns()) // 1_000_000) > 0:
-                entries.append((name, self._sealer.seal(name, value), left_ms))
-        results = self._storage.set_many(entries) if entries else []
-        written = [entry[0] for entry, stored in zip(entries, results, strict=True) if stored]
-        self.pending_deletions.difference_update(written)
-        return len(written)
-
-    def _finish_batch(self, written: int) -> None:
+    def _finish_batch(self, size: int, lost: int) -> None:
         with self._changed:
-            batch, self._batch = self._batch, {}
-            self.queued_bytes -= sum(map(_size_of, batch.values()))
-            self.written += written
-            self.dropped += len(batch) - written
+            self.written += len(self._batch) - lost
+            self.dropped += lost
+            self._batch = {}
+            self.queued_bytes -= size
+            self._progress_at = time.monotonic()
             self._changed.notify_all()
-
-
-def _size_of(write: Write) -> int:
-    return len(write.value.encoding) + _OVERHEAD_BYTES

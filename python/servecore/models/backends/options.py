@@ -6,6 +6,7 @@ from typing import Any
 
 from servecore.errors import InvalidConfig
 from servecore.models.backends.base import InstanceSpec
+from servecore.models.config.types import DEPENDS_ON
 
 logger = logging.getLogger("servecore.models")
 
@@ -49,7 +50,7 @@ def read_options(backend: str, spec: InstanceSpec, known: Mapping[str, Parser]) 
     for key, value in spec.config.get("parameters", {}).items():
         if key in known:
             given.append(("parameter", key, value.get("string_value", "")))
-        else:
+        elif key != DEPENDS_ON:
             # Only warn: parameters are free-form, and this one may be meant for a client.
             logger.warning("%s: the %s backend ignores the parameter %r", spec.name, backend, key)
     options = {}

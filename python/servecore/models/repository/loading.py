@@ -1,5 +1,6 @@
 """One load of a model from a repository: check manifests, run agents, then build the versions."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -14,11 +15,11 @@ from pathlib import Path
 from servecore import artifacts
 from servecore.artifacts import CONFIG_NAME
 from servecore.cache import Cache
-from servecore.errors import InvalidConfig, ModelNotFound, ModelUnavailable
+from servecore.errors import DiskError, InvalidConfig, ModelNotFound, ModelUnavailable
 from servecore.models.agents.chain import AgentChain
 from servecore.models.config import read_config
 from servecore.models.config.supported import ConfigWarning, check_supported, fields_without_effect
-from servecore.models.config.types import Config, is_ensemble
+from servecore.models.config.types import DEPENDS_ON, Config, is_ensemble
 from servecore.models.ensemble.dependencies import EnsembleDependencies
 from servecore.models.ensemble.ensemble import Ensemble
 from servecore.models.ensemble.steps import steps_of
@@ -26,6 +27,7 @@ from servecore.models.files import Contents, Snapshot, snapshot
 from servecore.models.lifecycle.load_attempt import LoadAttempt
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.lifecycle.states import Fingerprints
+from servecore.models.repository.depends_on import OutsideDependencies
 from servecore.models.repository.plugins import Plugins, backend_name
 from servecore.models.repository.upload import Upload
 from servecore.models.runtime.backend_model import BackendModel, BackendSpec
@@ -57,6 +59,7 @@ class Environment:
     # of policy does not reload the versions that stay.
     version_policies: dict[str, Config | None] = dataclasses.field(default_factory=dict)
     warned: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # model and field
+    ever_served: set[tuple[str, int]] = dataclasses.field(default_factory=set)  # model and version
 
 
 class RepositoryLoad(LoadAttempt):
@@ -87,7 +90,7 @@ class RepositoryLoad(LoadAttempt):
         self._chain = AgentChain()
         self._verified: set[int] = set()
         self._specs: dict[int, BackendSpec] = {}
-        self._loaded: list[int] = []
+        self._loaded: dict[int, bool] = {}  # whether each version's identity is complete
 
     def choose(self, serving: Collection[int]) -> None:
         if len(os.fsencode(self.name)) > _MAX_NAME_BYTES or not self._source.is_dir():
@@ -115,6 +118,7 @@ class RepositoryLoad(LoadAttempt):
                 self._require_versions(location)
             location = self._run_agents()
         self._require_versions(location)
+        self._outside = OutsideDependencies(self._config, self._source)
         if is_ensemble(self._config):
             self._environment.ensembles.add(self.name, self._members())
             self._identities = {v: self._identity(v, self._config) for v in self.versions}
@@ -123,6 +127,7 @@ class RepositoryLoad(LoadAttempt):
             self._specs = {v: self._backend_spec(location, v) for v in self.versions}
             self._identities = {v: self._backend_identity(v) for v in self.versions}
             self._warn_once(self._specs[self.versions[-1]].config["backend"])
+            self._warn_if_off_disk(self.versions[-1])
         return self._identities
 
     def load(self, version: int) -> Servable:
@@ -131,6 +136,7 @@ class RepositoryLoad(LoadAttempt):
             name=self.name,
             version=version,
             identity=self._identities[version],
+            is_identified=self._is_identified(version),
             cache=environment.cache,
             counters=environment.stats.open(self.name, version, serving=self.versions),
             agents=self._chain,
@@ -139,27 +145,35 @@ class RepositoryLoad(LoadAttempt):
         )
         model: Servable
         if spec := self._specs.get(version):
-            model = BackendModel(context, spec)
+            model, is_complete = BackendModel(context, spec), context.is_identified
         else:
             model = Ensemble(context, self._config, environment.route)
+            is_complete = model.resolve_members().are_identified()
         context.counters[LOAD_NS] = time.perf_counter_ns() - began_at
-        self._loaded.append(version)
+        self._loaded[version] = is_complete
         return model
 
     def before_swap(self, retiring: list[LoadedVersion]) -> None:
-        _refuse_change(self._contents.changed_file())
+        _refuse_change(self._contents.changed_file() or self._outside.changed_file())
         environment = self._environment
         environment.version_policies[self.name] = self._config.get("version_policy")
         # A model may read files outside its folder, so an explicit load invalidates its cached
-        # answers. The old versions must stop using the cache first. Otherwise they could store new
-        # entries under the same keys that the new versions will use.
-        if self.explicit and (cache := environment.cache) and not cache.closed:
+        # answers. A first load of a complete identity need not, and must keep the disk's entries.
+        stale = [
+            version
+            for version, is_complete in self._loaded.items()
+            if not is_complete or (self.name, version) in environment.ever_served
+        ]
+        if stale and self.explicit and (cache := environment.cache) and not cache.closed:
+            # The old versions must stop using the cache first. Otherwise they could store new
+            # entries under the same keys that the new versions will use.
             for loaded in retiring:
                 loaded.superseded = True
-            for version in self._loaded:
-                cache.invalidate(self.name, version)
-            for ensemble in environment.ensembles.users_of(self.name) if self._loaded else ():
-                cache.invalidate(ensemble)
+            ensembles = environment.ensembles.users_of(self.name)
+            for names in (*[(self.name, v) for v in stale], *[(e, None) for e in ensembles]):
+                with contextlib.suppress(DiskError):  # only complete identities are on the disk
+                    cache.invalidate(*names)
+        environment.ever_served.update((self.name, version) for version in self._loaded)
 
     def succeeded(self) -> None:
         self._chain.complete(len(self._loaded))
@@ -176,7 +190,14 @@ class RepositoryLoad(LoadAttempt):
     def _identity(self, version: int, config: Config, *others: object) -> bytes:
         # The version policy is left out: it chooses versions, but does not affect their answers.
         decisive = self._contents.digest(version), with_version_policy(config, None), *others
+        if self._outside.are_stated:
+            decisive = *decisive, self._outside.digest
         return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).digest()
+
+    def _is_identified(self, version: int) -> bool:
+        """An ensemble has no code of its own. Its members are asked with each request."""
+        spec = self._specs.get(version)
+        return spec is None or spec.backend.is_self_contained or self._outside.are_stated
 
     def _config_in(self, folder: Path, otherwise: Config) -> Config:
         config = self._override
@@ -251,6 +272,20 @@ class RepositoryLoad(LoadAttempt):
         if new := sorted(field for field in fields if (self.name, field) not in warned):
             warned.update((self.name, field) for field in new)
             message = f"model {self.name!r}: these fields have no effect here: {', '.join(new)}"
+            warnings.warn(message, ConfigWarning, stacklevel=1)
+
+    def _warn_if_off_disk(self, version: int) -> None:
+        cache, warned = self._environment.cache, self._environment.warned
+        is_cached = self._config.get("response_cache", {}).get("enable")
+        if not is_cached or self._is_identified(version) or (self.name, DEPENDS_ON) in warned:
+            return
+        if cache and cache.disk_stats():
+            warned.add((self.name, DEPENDS_ON))
+            message = (
+                f"model {self.name!r}: its answers are not kept on the disk, because its code may "
+                f"read something outside its folder. List those paths and $VARIABLES in the "
+                f"parameter {DEPENDS_ON}, or leave that empty if there are none."
+            )
             warnings.warn(message, ConfigWarning, stacklevel=1)
 
     def _backend_spec(self, location: Path, version: int) -> BackendSpec:

@@ -4,6 +4,7 @@ from time import perf_counter_ns
 
 from servecore._core import add_counts
 from servecore.cache.cache import get_local
+from servecore.cache.singleflight.compute import skip_disk
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime.pending_request import PendingRequest
 from servecore.models.runtime.request import NO_OPTIONS, Inputs, Options, Outputs
@@ -45,6 +46,8 @@ def look_up(
     if loaded.superseded or _CONTEXT in inputs or (members and members.any_superseded()):
         return PendingRequest(loaded, inputs, options, fresh, members, start)
     if fresh or (found := get_local(cache, key)) is None:
+        if not model.context.is_identified or (members and not members.are_identified()):
+            skip_disk(key)
         return PendingRequest(loaded, inputs, options, fresh, members, start, (cache, key))
     outputs = Outputs(found)
     outputs.version, outputs.cached, outputs.insert_ns = loaded.version, True, 0

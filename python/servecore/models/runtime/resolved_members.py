@@ -18,5 +18,8 @@ class ResolvedMembers:
             self.versions += [loaded, *(nested.versions if nested else ())]
         self.identity = tuple([(loaded.version, loaded.fingerprint) for loaded in self.versions])
 
+    def are_identified(self) -> bool:
+        return all((model := v.model) and model.context.is_identified for v in self.versions)
+
     def any_superseded(self) -> bool:
         return any(loaded.superseded for loaded in self.versions)

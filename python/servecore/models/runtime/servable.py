@@ -25,6 +25,7 @@ class VersionContext:
     name: str
     version: int
     identity: bytes  # a digest of everything that affects the version's answers
+    is_identified: bool  # False if the model may read something that `identity` does not cover
     cache: Cache | None  # the repository's, even if this model does not use it
     counters: Counters
     agents: AgentChain

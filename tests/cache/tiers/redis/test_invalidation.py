@@ -76,7 +76,7 @@ def test_answer_from_a_host_that_has_not_heard_is_not_taken(fleet):
 
 def test_queued_write_keeps_the_epoch_that_it_was_made_under(fleet):
     cache = fleet.host()
-    with cache._remote._write_queue._sending:  # holds the queue back
+    with cache._tiers.redis._write_queue.sending:  # holds the queue back
         cache.put(cache.key("x", model="m"), "old")
         cache.invalidate("m")
     assert cache.flush()

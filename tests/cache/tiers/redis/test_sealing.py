@@ -3,11 +3,9 @@
 import os
 import random
 
-import numpy as np
 import pytest
 
 import servecore as sc
-from servecore import _core
 
 
 def flip(value, place):
@@ -50,18 +48,6 @@ def test_large_value_that_is_altered_anywhere_is_a_counted_miss(fleet):
     assert_all_missed(fleet, reader, len(bad))
     client.set(name, good, keepttl=True)
     assert fleet.get(reader, "x") == response
-
-
-@pytest.mark.parametrize("size", [0, 1, 1023, 1024, 1025, 5000, 200_000])
-def test_what_the_mac_signs_follows_the_definition_of_nh(size):
-    rng = random.Random(size)
-    data, key, whole = rng.randbytes(size), rng.randbytes(4096), size - size % 1024
-    blocks = np.frombuffer(data[:whole], "<u4").reshape(-1, 1, 256)
-    words = (blocks + np.frombuffer(key, "<u4").reshape(4, 256)).astype("<u8")
-    sums = (words[..., :128] * words[..., 128:]).sum(axis=-1)
-    unaligned = memoryview(b"." + data)[1:]
-    expected = size.to_bytes(8, "little") + sums.tobytes() + data[whole:]
-    assert _core.nh_compress(unaligned, key) == expected
 
 
 def test_value_under_another_key_is_a_counted_miss(fleet):

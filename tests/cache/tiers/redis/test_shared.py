@@ -39,7 +39,7 @@ def test_invalidation_on_its_way_is_not_undone_by_another_workers_fetch(fleet, n
     link = fleet.link()
     first, second = (fleet.host(link.url, shared=name) for _ in range(2))
     fleet.put(first, "x", "old")
-    with first._remote._invalidation_sync._lock:  # holds the delivery back
+    with first._tiers.redis._invalidation_sync._lock:  # holds the delivery back
         invalidated = threads.start(first.invalidate, "m")
         fleet.wait_for(second, "x", None)
         assert fleet.get(second, "x") is None

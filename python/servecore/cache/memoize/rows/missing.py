@@ -1,4 +1,4 @@
-"""Obtains the rows that a batch missed: from the remote tier, the function, or another caller."""
+"""Obtains the rows that a batch missed: from a tier, the function, or another caller."""
 
 import time
 from collections.abc import Callable, Collection
@@ -13,9 +13,10 @@ from servecore.cache.memoize.rows.columns import Columns
 from servecore.cache.memoize.rows.index import given_index
 from servecore.cache.memoize.rows.layout import flatten
 from servecore.cache.singleflight.claims import compute_claimed
+from servecore.cache.singleflight.compute import wait_for_room
 from servecore.cache.singleflight.flight import Flight
 from servecore.cache.singleflight.steps import Step, Steps
-from servecore.cache.tiers.tier import Tier
+from servecore.cache.tiers.chain import Tiers
 
 
 class MissingRows:
@@ -47,8 +48,11 @@ class MissingRows:
 
     def lead(self, flight: Flight) -> Steps[None]:
         # Fetching before claiming keeps a batch to one round trip.
-        if remote := self._site.cache._remote:
-            yield from self._fetch(remote, flight.keys)
+        if tiers := self._site.cache._tiers:
+            yield from self._fetch(tiers, list(flight.keys))
+            if not self.missing:
+                return
+            yield from wait_for_room(tiers)
         yield from compute_claimed(self._site.cache, flight, self._compute)
 
     def follow(self, flight: Flight, keys: list[Key]) -> None:
@@ -57,19 +61,18 @@ class MissingRows:
             if row is not None and length in (None, self._batch.padded_length):
                 self._batch.set_row(key, row)
 
-    def _fetch(self, tier: Tier, keys: Collection[Key]) -> Steps[None]:
-        """Fill in the rows that a tier has."""
-        # A row whose output depends on the padded length is stored under a key with that length.
-        row_keys = {key: key for key in keys}
-        if self._batch.padded_length is not None:
-            row_keys |= {self._batch.padded_key(key): key for key in keys}
-        found = yield Step(tier.fetch, tier.async_fetch, list(row_keys))
-        for stored_key, value in found.items():
-            if row_count := len(self.missing.get(row_keys[stored_key], ())):
-                if self._batch.set_row(row_keys[stored_key], value.encoding):
-                    tier.keep(stored_key, value, self._site, row_count)
-                else:
-                    tier.count_unreadable(stored_key)
+    def _fetch(self, tiers: Tiers, keys: list[Key]) -> Steps[None]:
+        """Fill in the rows that the tiers have."""
+        batch, row_keys = self._batch, None
+        for tier in tiers.of(keys[0]):
+            if batch.padded_length is not None:
+                # A row whose output depends on the padded length is stored under a key with it.
+                row_keys = {key: key for key in keys} | {batch.padded_key(key): key for key in keys}
+            lookup = yield Step(tier.fetch, tier.async_fetch, list(row_keys or keys))
+            batch.take(lookup, row_keys)
+            tiers.promote(tier, lookup)
+            if not (keys := [key for key in keys if key in self.missing] if self.missing else []):
+                return
 
     def _compute(self, flight: Flight, keys: Collection[Key]) -> Steps[None]:
         """Run the function on one row for each key. Nothing is stored if the output is invalid."""

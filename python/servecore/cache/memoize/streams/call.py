@@ -8,7 +8,7 @@ from servecore import _core
 from servecore._core import Key
 from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.changes import IsCurrent
-from servecore.cache.singleflight.compute import fetch_remote, store_unless_closed
+from servecore.cache.singleflight.compute import fetch_from_tiers, store_unless_closed
 from servecore.cache.singleflight.steps import Steps
 
 # A stream may hold as much as its cache does, within these bounds.
@@ -32,10 +32,10 @@ class Call:
         self.limit = min(max(site.cache._size, _MIN_LIMIT), _MAX_LIMIT)
 
     def look_again(self) -> Steps[Any]:
-        """Return an entry that was stored since the miss, or a remote one, or else the key."""
+        """Return an entry that was stored since the miss, or a tier's, or else the key."""
         entry = self.site.cache._peek(self.key)
-        if entry is self.key and (remote := self.site.cache._remote):
-            entry = yield from fetch_remote(remote, self.key, self.site)
+        if entry is self.key and (tiers := self.site.cache._tiers):
+            entry = yield from fetch_from_tiers(tiers, self.key, self.site)
         return entry
 
     def store(self, items: list[bytes], result: bytes, ttl: float, cost_ns: int) -> None:

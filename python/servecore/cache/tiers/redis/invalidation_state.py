@@ -1,6 +1,5 @@
 """This host's view of the fleet's invalidations, kept consistent with its local store.
 
-A name is the store's number for a model, a version or a function, and the name ALL covers them all.
 Whenever any host invalidates a name, the name gets a new random token on the server.
 
 The processes that share a store also share this state, in the store's segment. None of them can
@@ -18,8 +17,8 @@ from collections.abc import Iterable, Iterator
 
 from servecore import _core
 from servecore.cache.shared import segment
+from servecore.cache.tiers.sealing import ALL, Tokens
 
-ALL = -1
 MAX_NAMES = 1024  # with more tokens than this, the hash is reset, which invalidates everything
 
 _MAX_PENDING = 256
@@ -28,8 +27,6 @@ _UNSETTLED = -1  # the epoch of a state whose update has begun but not finished
 _LOCK_TIMEOUT_SECONDS = 2
 _CLAIM = 0  # the store's claim that serves as the lock between processes
 _FRAME = struct.Struct("<I8s")  # length, checksum
-
-Tokens = dict[int, bytes]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -65,6 +62,30 @@ class InvalidationTracker:
             return state
         with self._locked() as state:
             return state
+
+    def tokens_for(self, names: Iterable[int]) -> Tokens | None:
+        """Return the tokens for the disk's entries, or none if the server has not been reached.
+
+        Returns None while an invalidation of one of the names has not been delivered.
+        """
+        state = self.state
+        if state.epoch != self._store.latest_epoch() or state.pending:
+            try:
+                state = self.settled()
+            except TimeoutError:
+                return None
+        if not state.pending.keys().isdisjoint((ALL, *names)):
+            return None
+        if ALL not in state.tokens and state.retired:  # the hash is lost, and every entry with it
+            return {ALL: _checksum(b"".join(state.retired))}
+        return state.tokens
+
+    @contextlib.contextmanager
+    def local_change(self) -> Iterator[None]:
+        """Let the caller invalidate in the store what the server need not hear of."""
+        with self._locked() as state:
+            yield
+            self._apply(state, set())
 
     def invalidate(self, names: Iterable[int]) -> None:
         """Invalidate the names in the store, and mark them as pending for the server."""

@@ -20,14 +20,13 @@ from typing import Any
 import redis
 
 from servecore.cache.tiers.redis.invalidation_state import (
-    ALL,
     MAX_NAMES,
     InvalidationState,
     InvalidationTracker,
-    Tokens,
 )
 from servecore.cache.tiers.redis.node import Command
 from servecore.cache.tiers.redis.servers import Servers
+from servecore.cache.tiers.sealing import ALL, Tokens
 
 _TOKEN_BYTES = 16
 # Every write to the hash gives this field a new random value, so most polls read only this field.

@@ -1,50 +1,37 @@
-"""The Redis tier of one cache: lookups after a local miss, and the background threads.
+"""The Redis tier of one cache.
 
 An entry's name on the server does not depend on invalidations, so a new answer overwrites a stale
 one. Instead, each value carries a digest of the invalidation tokens that its writer had seen. A
 reader accepts the value only if its own tokens give the same digest.
+
+Deletions do not queue. A deletion cancels any queued write of the same name and goes to the server
+at once, so that an earlier write can never bring a deleted entry back.
 """
 
-import atexit
-import hashlib
-import os
-import threading
 import time
-import weakref
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 from servecore import _core
-from servecore._core import Key
+from servecore._core import Key, TierLookup
 from servecore.cache.size import parse_size
 from servecore.cache.stats import RemoteStats
-from servecore.cache.tiers.redis.invalidation_state import ALL, InvalidationTracker
+from servecore.cache.tiers.redis.invalidation_state import InvalidationTracker
 from servecore.cache.tiers.redis.invalidation_sync import InvalidationSync
 from servecore.cache.tiers.redis.node import log
 from servecore.cache.tiers.redis.servers import Servers, is_failure
 from servecore.cache.tiers.redis.settings import Redis
-from servecore.cache.tiers.sealing import Sealer, TierValue
-from servecore.cache.tiers.tier import Tier
-from servecore.cache.tiers.write_queue import WriteQueue
+from servecore.cache.tiers.sealing import ALL, Scope, derive, new_codec, tokens_digest
+from servecore.cache.tiers.tier import Jobs, Tier
+from servecore.cache.tiers.write_queue import OVERHEAD_BYTES, Batch, QueueLimits
 
 _POLLS_PER_SYNC = 4
 _RECOVERY_SECONDS = 0.25
-_CLOSE_SECONDS = 5
-_ASYNC_THREADS = 8
-_NO_TOKEN = bytes(16)
-
-_open_tiers: weakref.WeakSet["RedisTier"] = weakref.WeakSet()
-
-
-class RemoteKey(NamedTuple):
-    """Where a key's entry is on the server, and the digest that a current value must carry."""
-
-    name: bytes
-    tokens_digest: bytes
+_MAX_PENDING_DELETIONS = 4096
 
 
 class RedisTier(Tier):
+    log = log
+    _close_seconds = 5
+
     def __init__(
         self,
         owner: object,
@@ -55,237 +42,168 @@ class RedisTier(Tier):
         ttl: float | None,
         invalidations_offset: int | None,
     ) -> None:
-        """`owner` is the cache. The tier closes itself once the cache is garbage collected."""
-        super().__init__(store)
-        self._owner, self._settings = weakref.ref(owner), settings
-        self._default_ttl_ns = 0 if ttl is None or ttl > 4e9 else max(int(ttl * 1e9), 1)
-        self._sealer = Sealer(secret, settings.prefix)
+        queue_size = parse_size(settings.queue_size)
+        limits = QueueLimits(size=queue_size, batch_writes=256, batch_bytes=1 << 20)
+        super().__init__(owner, store, new_codec(store, secret, ttl), limits)
+        self.max_size = queue_size - OVERHEAD_BYTES - _core.SEALED_HEADER_BYTES
+        self._settings, self._async_timeout = settings, settings.timeout
+        self._prefix = f"{settings.prefix}:{derive(secret, 'fleet', 6).hex()}:".encode()
         self._servers = Servers(settings)
-        self._tracker = InvalidationTracker(store, offset=invalidations_offset)
-        self._invalidation_sync = InvalidationSync(
-            self._tracker, self._servers, self._sealer.invalidations_name
-        )
-        self._write_queue = WriteQueue(
-            self._servers,
-            self._sealer,
-            size=parse_size(settings.queue_size),
-            max_ttl=settings.max_ttl,
-        )
-        self._servers.connect(self._sealer.invalidations_name)
-        _run_and_log_errors(self._invalidation_sync.sync)
+        self.tracker = InvalidationTracker(store, offset=invalidations_offset)
+        invalidations_name = self._prefix + b"epochs"
+        self._invalidation_sync = InvalidationSync(self.tracker, self._servers, invalidations_name)
+        # Names whose deletion failed and will be retried. Lookups must skip them until then.
+        self._pending_deletions: set[bytes] = set()
+        self._servers.connect(invalidations_name)
+        self._run_and_log_errors(self._invalidation_sync.sync)
         self._start()
-        _open_tiers.add(self)
 
-    def fetch(self, keys: list[Key]) -> dict[Key, TierValue]:
-        self._lookups.add(len(keys))
-        return self._fetch(keys)
+    def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> None:
+        queue = self._write_queue
+        if not (scope := _core.valid_scope(self._store, keys[0])):
+            return
+        digest = self._tokens_digest(scope)
+        if digest is None or not _core.valid_scope(self._store, keys[0]):
+            return queue.count_dropped(len(keys))
+        for key, encoding in zip(keys, encodings, strict=True):
+            is_failing = self._servers.owner(self._address(self._codec.name(key))).is_failing
+            if is_failing or not queue.has_room(len(encoding) + _core.SEALED_HEADER_BYTES):
+                queue.count_dropped(1)
+            else:
+                sealed = self._codec.seal([key], [encoding], ttl_ns, cost_ns, digest)
+                queue.add(sealed, scope, ttl_ns, 0)
 
-    def _fetch(self, keys: list[Key]) -> dict[Key, TierValue]:
-        remote_keys = {
-            key: remote_key for key in keys if (remote_key := self._readable_remote_key(key))
-        }
-        if not remote_keys:
-            return {}
+    def delete(self, key: Key) -> bool:
+        if not (scope := _core.valid_scope(self._store, key)):
+            return False
+        was_queued = self._write_queue.cancel(name := self._codec.name(key))
+        with self._write_queue.sending:
+            (existed,) = self._servers.delete_many([self._address(name)])
+            if existed is not None:
+                return was_queued or existed
+            if len(self._pending_deletions) < _MAX_PENDING_DELETIONS:
+                self._pending_deletions.add(self._address(name))
+                return was_queued
+        self.invalidate(scope[1])  # too many deletions are pending, so the key's version goes
+        return False
+
+    def invalidate(self, name: int | None) -> None:
+        self.tracker.invalidate([ALL if name is None else name])
+        self._run_and_log_errors(self._invalidation_sync.sync)
+
+    def flush(self, timeout: float) -> bool:
+        drained = self._write_queue.drain(timeout)
+        self._retry_deletions()
+        if self.tracker.read().pending:
+            self._run_and_log_errors(self._invalidation_sync.sync)
+        return drained and not self._pending_deletions and not self.tracker.read().pending
+
+    def stats(self) -> RemoteStats:
+        connected = self._is_synced() and self._servers.are_healthy()
+        return RemoteStats(connected=connected, **self._counts())
+
+    def _read(self, lookup: TierLookup) -> None:
+        digest, addresses = self._readable(lookup)
+        if not addresses:
+            return
         started = time.monotonic_ns()
         # The TTL is read first. If the value is replaced between the two commands, the new
         # value gets the old one's remaining TTL, and never more than its own.
         replies = self._servers.run(
-            [
-                (verb, remote_key.name)
-                for remote_key in remote_keys.values()
-                for verb in (b"PTTL", b"GET")
-            ]
+            [(verb, address) for address in addresses.values() for verb in (b"PTTL", b"GET")]
         )
         elapsed = time.monotonic_ns() - started
-        found = {}
-        for (key, remote_key), left_ms, sealed in zip(
-            remote_keys.items(), replies[::2], replies[1::2], strict=True
-        ):
+        for index, left_ms, sealed in zip(addresses, replies[::2], replies[1::2], strict=True):
             if sealed is None:
                 continue
-            value = self._sealer.open(remote_key.name, sealed)
             if is_failure(sealed) or is_failure(left_ms):
-                self.count_unreadable(key)  # the node has logged its failure
-            elif value is None or type(left_ms) is not int:
-                self.count_unreadable(key, "its value in Redis is damaged, or of another format")
-            elif value.tokens_digest == remote_key.tokens_digest:
-                left_ns = min(left_ms * 1_000_000 - elapsed, value.ttl_ns)
-                if not value.ttl_ns or left_ns > 0:
-                    ttl_ns = left_ns if value.ttl_ns else self._default_ttl_ns
-                    found[key] = TierValue(
-                        value.encoding, ttl_ns, value.cost_ns, value.tokens_digest
-                    )
-        _core.count_lookup_time(self._store, keys[0], elapsed)
-        return found
+                lookup.count_errors(1)  # the node has logged its failure
+                continue
+            if type(sealed) is not bytes or type(left_ms) is not int:
+                sealed, left_ms = b"", 0
+            left_ns = min(left_ms * 1_000_000 - elapsed, 2**62)
+            if not lookup.open(index, sealed, digest, left_ns):
+                lookup.log_unreadable("its value in Redis is damaged, or of another format")
 
-    async def async_fetch(self, keys: list[Key]) -> dict[Key, TierValue]:
-        import asyncio  # here, to keep `import servecore` quick
+    def _may_answer(self, lookup: TierLookup) -> bool:
+        return bool(self._readable(lookup)[1])
 
-        self._lookups.add(len(keys))
-        if not any(map(self._readable_remote_key, keys)):
-            return {}
-        deadline = time.monotonic() + self._settings.timeout
+    def _readable(self, lookup: TierLookup) -> tuple[bytes, dict[int, bytes]]:
+        """Return the digest that a current value must carry, and each key's address by index."""
+        scope = lookup.scope() if self._is_synced() else None
+        digest = self._tokens_digest(scope) if scope else None
+        if digest is None or not lookup.scope():
+            return b"", {}
+        return digest, {
+            index: address
+            for index, address in enumerate(map(self._address, lookup.names()))
+            if address not in self._pending_deletions
+            and not self._servers.owner(address).is_failing
+        }
 
-        def fetch_unless_late() -> dict[Key, TierValue]:
-            return self._fetch(keys) if time.monotonic() < deadline else {}
+    def _tokens_digest(self, scope: Scope) -> bytes | None:
+        """Return None if our tokens are stale. Check afterwards that the key is still valid."""
+        state = self.tracker.state
+        if state.epoch != self._store.latest_epoch() or state.pending:
+            state = self.tracker.read()
+        if state.pending or state.epoch != self._store.latest_epoch() or ALL not in state.tokens:
+            return None
+        return tokens_digest(state.tokens, scope)
 
-        try:
-            job = self._fetch_pool.submit(fetch_unless_late)
-        except RuntimeError:  # the cache was closed, or the interpreter is exiting
-            return {}
-        return await asyncio.wrap_future(job)
-
-    def remote_key_for(self, key: Key, size: int) -> RemoteKey | None:
-        """Return where to write a response of `size` bytes, or None if it would be dropped.
-
-        The extension calls this before it encodes the response for `write`.
-        """
-        remote_key = self._remote_key(key) if self._write_queue.has_room(size) else None
-        if remote_key is None and _core.valid_scope(self._store, key, None):
-            self._write_queue.count_dropped()
-            if size > (limit := self._write_queue.max_write_size):
-                cause = f"it takes {size} bytes, and Redis(queue_size=) has room for {limit}"
-                _core.log_too_large(self._store, key, f"{cause}, so it is not sent to Redis")
-        return remote_key
-
-    def write(self, remote_key: RemoteKey, encoding: bytes, ttl_ns: int, cost_ns: int) -> None:
-        self._write_queue.add(
-            remote_key.name, TierValue(encoding, ttl_ns, cost_ns, remote_key.tokens_digest)
-        )
-
-    def delete(self, key: Key) -> bool:
-        if not (scope := _core.valid_scope(self._store, key, None)):
-            return False
-        deleted = self._write_queue.delete(self._sealer.name(_core.portable_key(self._store, key)))
-        if deleted is None:  # too many deletions are pending, so invalidate the key's version
-            self.invalidate(scope[1])
-        return bool(deleted)
-
-    def invalidate(self, name: int | None) -> None:
-        self._tracker.invalidate([ALL if name is None else name])
-        _run_and_log_errors(self._invalidation_sync.sync)
-
-    def flush(self, timeout: float) -> bool:
-        drained = self._write_queue.drain(timeout)
-        self._write_queue.retry_deletions()
-        if self._tracker.read().pending:
-            _run_and_log_errors(self._invalidation_sync.sync)
-        return (
-            drained and not self._write_queue.pending_deletions and not self._tracker.read().pending
-        )
-
-    def stats(self) -> RemoteStats:
-        hits = self._hits.value  # before the lookups, so that the misses are never negative
-        return RemoteStats(
-            connected=self._is_synced() and self._servers.are_healthy(),
-            hits=hits,
-            misses=self._lookups.value - hits,
-            errors=self._errors.value,
-            writes=self._write_queue.written,
-            dropped_writes=self._write_queue.dropped,
-            queued_bytes=self._write_queue.queued_bytes,
-        )
-
-    def close(self) -> None:
-        if self._stopped.is_set():
-            return
-        self.flush(_CLOSE_SECONDS)
-        self._stopped.set()
-        _open_tiers.discard(self)
-        self._write_queue.stop()
-        self._fetch_pool.shutdown(wait=False)
-        for thread in self._background:
-            if thread is not threading.current_thread():
-                thread.join(_CLOSE_SECONDS)
-        self._servers.disconnect()
+    def _address(self, name: int) -> bytes:
+        return b"%b%016x" % (self._prefix, name % 2**64)
 
     def _is_synced(self) -> bool:
         """Whether this host has read the server's invalidations within `sync_seconds`."""
         return time.monotonic() - self._invalidation_sync.synced_at < self._settings.sync_seconds
 
-    def _readable_remote_key(self, key: Key) -> RemoteKey | None:
-        remote_key = self._remote_key(key) if self._is_synced() else None
-        return (
-            None
-            if remote_key is None or remote_key.name in self._write_queue.pending_deletions
-            else remote_key
-        )
+    def _write_batch(self, batch: Batch) -> int:
+        entries, max_ttl_ns = [], int(self._settings.max_ttl * 1e9)
+        for name, (sealed, put) in batch.items():
+            ttl_ns = min(put.ttl_ns or max_ttl_ns, max_ttl_ns)
+            if (left_ms := (put.queued_ns + ttl_ns - time.monotonic_ns()) // 1_000_000) > 0:
+                entries.append((self._address(name), sealed, left_ms))
+        results = self._servers.set_many(entries) if entries else []
+        written = [entry[0] for entry, stored in zip(entries, results, strict=True) if stored]
+        self._pending_deletions.difference_update(written)
+        return len(batch) - len(written)
 
-    def _remote_key(self, key: Key) -> RemoteKey | None:
-        """Return None if the key was invalidated, its node is failing, or our tokens are stale."""
-        state = self._tracker.state
-        if state.epoch != self._store.latest_epoch() or state.pending:
-            state = self._tracker.read()
-        if state.pending or state.epoch < 0 or ALL not in (tokens := state.tokens):
-            return None
-        if not (scope := _core.valid_scope(self._store, key, state.epoch)):
-            return None
-        name = self._sealer.name(_core.portable_key(self._store, key))
-        if self._servers.owner(name).is_failing:
-            return None
-        seen = b"".join([tokens.get(part, _NO_TOKEN) for part in (ALL, *scope)])
-        return RemoteKey(name, hashlib.blake2b(seen, digest_size=16).digest())
+    def _too_large(self) -> str:
+        return f"Redis(queue_size=) has room for {self.max_size}, so it is not sent to Redis"
 
-    def _start(self) -> None:
-        self._stopped = threading.Event()
-        self._fetch_pool = ThreadPoolExecutor(_ASYNC_THREADS, "servecore-remote-get")
+    def _retry_deletions(self) -> None:
+        if not self._pending_deletions:
+            return
+        with self._write_queue.sending:
+            addresses = list(self._pending_deletions)
+            results = self._servers.delete_many(addresses) if addresses else []
+            for address, existed in zip(addresses, results, strict=True):
+                if existed is not None:
+                    self._pending_deletions.discard(address)
+
+    def _jobs(self) -> Jobs:
         poll_seconds = self._settings.sync_seconds / _POLLS_PER_SYNC
-        jobs: dict[str, Callable[[], None]] = {
-            "write": lambda: self._repeat(self._write, 0),
-            "poll": lambda: self._repeat(self._invalidation_sync.sync, poll_seconds),
-            "sweep": lambda: self._repeat(
-                self._tracker.sweep, min(poll_seconds, _RECOVERY_SECONDS)
-            ),
-            "recover": lambda: self._repeat(self._recover, min(poll_seconds, _RECOVERY_SECONDS)),
+        return {
+            "write": (self._write, 0),
+            "poll": (self._invalidation_sync.sync, poll_seconds),
+            "sweep": (self.tracker.sweep, min(poll_seconds, _RECOVERY_SECONDS)),
+            "recover": (self._recover, min(poll_seconds, _RECOVERY_SECONDS)),
         }
-        self._background = [
-            threading.Thread(target=job, name=f"servecore-remote-{name}", daemon=True)
-            for name, job in jobs.items()
-        ]
-        for thread in self._background:
-            thread.start()
-
-    def _repeat(self, job: Callable[[], None], pause: float) -> None:
-        while not self._stopped.wait(pause):
-            _run_and_log_errors(job)
 
     def _write(self) -> None:
         while self._write_queue.send_batch():
             self._invalidation_sync.restore_copies()  # it is writes that make the server evict
 
     def _recover(self) -> None:
-        if self._owner() is None:
-            return self.close()
-        self._servers.recover()
-        self._write_queue.retry_deletions()
+        if not self._close_if_abandoned():
+            self._servers.recover()
+            self._retry_deletions()
+
+    def _disconnect(self) -> None:
+        self._servers.disconnect()
 
     def _restart_in_child(self) -> None:
         self._servers.disconnect()
-        self._tracker.after_fork()
+        self.tracker.after_fork()
         self._invalidation_sync.after_fork()
-        self._write_queue.reset()
-        self._reset_counts()
-        self._start()
-
-
-def _run_and_log_errors(job: Callable[[], None]) -> None:
-    try:
-        job()
-    except TimeoutError:  # a stopped process holds the shared store's lock; the job is retried
-        pass
-    except Exception:
-        log.exception("a background task of the remote cache failed, and will be tried again")
-
-
-def _restart_all() -> None:
-    for tier in list(_open_tiers):
-        tier._restart_in_child()
-
-
-def _close_all() -> None:
-    for tier in list(_open_tiers):
-        tier.close()
-
-
-os.register_at_fork(after_in_child=_restart_all)
-atexit.register(_close_all)
+        super()._restart_in_child()

@@ -57,6 +57,7 @@ class OnnxBackend(Backend):
     """Runs `model.onnx`: a file, or a folder with a `model.onnx` and its external weights."""
 
     filenames = ("model.onnx",)
+    is_self_contained = True
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)

@@ -22,6 +22,7 @@ class PyTorchBackend(Backend):
     """Runs an exported program (`model.pt2`) or a TorchScript module (`model.pt`)."""
 
     filenames = ("model.pt2", "model.pt")
+    is_self_contained = True
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)

@@ -1,0 +1,96 @@
+"""A cache's tiers, in the order in which a miss asks them: the disk, and then Redis."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from servecore import _core
+from servecore._core import Key, TierLookup
+from servecore.cache.tiers.tier import Tier, close_all
+from servecore.extras import imported
+
+if TYPE_CHECKING:
+    from servecore.cache.tiers.disk.tier import DiskTier
+    from servecore.cache.tiers.redis.tier import RedisTier
+
+_finalized_pid = 0
+
+
+class Tiers:
+    """The extension calls `get`, `write`, `refuse`, `wait_for_room`, `delete` and `close`."""
+
+    def __init__(
+        self, store: _core.Store, disk: "DiskTier | None", redis: "RedisTier | None"
+    ) -> None:
+        self._store, self.disk, self.redis = store, disk, redis
+        self._all: tuple[Tier, ...] = tuple(tier for tier in (disk, redis) if tier)
+        self._without_disk = (redis,) if redis else ()
+        self.max_size = max(tier.max_size for tier in self._all)
+
+    def of(self, key: Key) -> tuple[Tier, ...]:
+        """Return the tiers that may hold the key."""
+        return self._without_disk if key._skips_disk else self._all
+
+    def get(self, key: Key) -> Any:
+        """Return the response, or the key itself if there is none."""
+        for tier in self.of(key):
+            lookup = tier.fetch([key])
+            if (response := lookup.response(key, None)) is not key:
+                self.promote(tier, lookup)
+                return response
+        return key
+
+    def promote(self, source: Tier, lookup: TierLookup) -> None:
+        """Copy to the disk what was taken from a lookup in Redis."""
+        if source is self.redis and (disk := self.disk):
+            for key, encoding, ttl_ns, cost_ns in lookup.kept():
+                if not key._skips_disk and len(encoding) <= disk.max_size:
+                    disk.write([key], [encoding], ttl_ns, cost_ns, lookup.log_position())
+
+    def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> None:
+        if _finalized_pid != os.getpid():
+            _close_when_worker_exits()
+        for tier in self.of(keys[0]):
+            if max(map(len, encodings)) <= tier.max_size:
+                tier.write(keys, encodings, ttl_ns, cost_ns)
+                continue
+            for key, encoding in zip(keys, encodings, strict=True):
+                if len(encoding) <= tier.max_size:
+                    tier.write([key], [encoding], ttl_ns, cost_ns)
+                else:
+                    tier.refuse(key, len(encoding))
+
+    def refuse(self, key: Key, size: int) -> None:
+        for tier in self.of(key):
+            tier.refuse(key, size)
+
+    def wait_for_room(self) -> None:
+        if self.disk:
+            self.disk.wait_for_room()
+
+    def delete(self, key: Key) -> bool:
+        """The last tier goes first, or a concurrent lookup could promote its copy."""
+        return any([tier.delete(key) for tier in reversed(self._all)])  # noqa: C419
+
+    def invalidate(self, name: int | None) -> None:
+        try:
+            if self.disk:
+                self.disk.invalidate(name)
+        finally:
+            (self.redis or self._store).invalidate(name)
+
+    def flush(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        return all([tier.flush(deadline - time.monotonic()) for tier in self._all])  # noqa: C419
+
+    def close(self) -> None:
+        for tier in self._all:
+            tier.close()
+
+
+def _close_when_worker_exits() -> None:
+    """A forked `multiprocessing` worker skips `atexit`, and forgets its parent's finalizers."""
+    global _finalized_pid
+    _finalized_pid = os.getpid()
+    if util := imported("multiprocessing.util"):
+        util.Finalize(None, close_all, exitpriority=-100)

@@ -1,0 +1,217 @@
+"""One process's connections to a folder's database, which may be deleted or replaced at any time.
+
+A statement gives up the GIL and takes it back for each row that it reads or writes, and a busy
+thread makes it wait 5 ms each time. So many rows always travel as one parameter, or as one result.
+"""
+
+import contextlib
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from servecore.cache.tiers.disk import schema
+from servecore.cache.tiers.disk.folder import Damaged, Folder, private_opener
+from servecore.errors import InvalidConfig
+
+_READERS = 4
+_BUSY_SECONDS = 5
+_READER_CACHE_KIB = 2048
+_WRITER_CACHE_KIB = 32768
+_DAMAGE_CODES = {
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_CONSTRAINT,
+    sqlite3.SQLITE_MISMATCH,
+}
+
+
+class Removed(OSError):
+    """The database that was open is no longer in the folder."""
+
+
+# What a failing disk or a damaged file can raise. SQLite's messages may quote damaged text.
+FAILURES = (sqlite3.Error, OSError, UnicodeDecodeError, Damaged, schema.Empty, InvalidConfig)
+
+
+def is_damage(error: BaseException) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return isinstance(error, Damaged | UnicodeDecodeError) or code in _DAMAGE_CODES
+
+
+class _Connection:
+    """It connects when it is used. `lock` guards the rest."""
+
+    __slots__ = ("db", "file_id", "lock")
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.db: sqlite3.Connection | None = None
+        self.file_id: tuple[int, int] | None = None
+
+    def close(self) -> None:
+        db, self.db, self.file_id = self.db, None, None
+        if db is not None:
+            db.close()
+
+
+class Database:
+    def __init__(self, folder: Folder, secret: bytes) -> None:
+        self.folder, self._secret = folder, secret
+        self.file_id: tuple[int, int] | None = None  # None unless it is open
+        self._damaged_id: tuple[int, int] | None = None
+        self._writer, self._readers = _Connection(), [_Connection() for _ in range(_READERS)]
+        with _forking:
+            _databases.add(self)
+
+    def open(self) -> None:
+        """Open the database that is in the folder now. It changes nothing, and takes no lock."""
+        self._check_secret(self.folder.read_secret())
+        file_id = self.folder.database_id()
+        if file_id is not None and file_id == self._damaged_id:
+            raise Damaged("it has not been set aside yet")
+        with self._readers[0].lock:
+            self._connect(self._readers[0], file_id, _READER_CACHE_KIB)
+        self.file_id = file_id
+
+    def repair(self, size: int, timeout: float) -> str | None:
+        """Make what is missing, and open it. Return the cause if a database was set aside."""
+        self._check_secret(self.folder.ensure_secret(self._secret, timeout))
+        with self._locked(timeout):
+            try:
+                self.open()  # another process may have repaired it
+                return None
+            except FAILURES as error:
+                damage = str(error) if is_damage(error) else None
+                if damage is None and not isinstance(error, Removed | schema.Empty):
+                    raise
+            if damage is not None or self.folder.database_id() is None:
+                self.folder.set_aside()
+                self._damaged_id = None
+                open(self.folder.database, "xb", opener=private_opener).close()
+            with contextlib.closing(self._new_connection()) as db:
+                schema.create(db, self._secret, size)
+            self.open()
+            return damage
+
+    def check_in_place(self) -> None:
+        if self.file_id is None or self.folder.database_id() != self.file_id:
+            raise Removed("it was deleted or replaced")
+
+    def abandon(self, file_id: tuple[int, int] | None, *, is_damaged: bool) -> None:
+        """Stop using a file, if it is still the one that is open."""
+        if file_id is not None and file_id == self.file_id:
+            self.file_id = None
+            if is_damaged:
+                self._damaged_id = file_id
+            self._disconnect(wait=False)
+
+    def read(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+        for reader in self._readers:
+            if not reader.lock.locked():
+                break
+        with reader.lock:
+            db = reader.db
+            if db is None or reader.file_id != self.file_id:
+                db = self._connect(reader, self.file_id, _READER_CACHE_KIB)
+            return db.execute(sql, parameters).fetchall()
+
+    @contextlib.contextmanager
+    def writing(self, timeout: float) -> Iterator[sqlite3.Connection]:
+        """Yield a connection, while no other thread or process can write."""
+        self.check_in_place()
+        with self._locked(timeout):
+            self.check_in_place()
+            db = self._writer.db
+            if db is None or self._writer.file_id != self.file_id:
+                db = self._connect(self._writer, self.file_id, _WRITER_CACHE_KIB)
+            yield db
+
+    def close(self) -> None:
+        self.file_id = None
+        self._disconnect(wait=True)
+
+    @contextlib.contextmanager
+    def _locked(self, timeout: float) -> Iterator[None]:
+        if not self._writer.lock.acquire(timeout=timeout):
+            raise TimeoutError(f"another thread has been writing to it for {timeout:g} s")
+        try:
+            with self.folder.locked(timeout):
+                yield
+        finally:
+            self._writer.lock.release()
+
+    def _check_secret(self, found: bytes) -> None:
+        if found != self._secret:
+            raise InvalidConfig(
+                f"the disk cache in {self.folder.path} has keys that were made with another "
+                "secret. With remote=, a folder must be first used with that same secret=. With "
+                "shared=, remove the shared cache with Cache.unlink. Or name another folder."
+            )
+
+    def _connect(
+        self, connection: _Connection, file_id: tuple[int, int] | None, cache_kib: int
+    ) -> sqlite3.Connection:
+        connection.close()
+        if file_id is None or file_id != self.folder.database_id():
+            raise Removed("it was deleted or replaced")
+        with contextlib.ExitStack() as on_failure:
+            db = on_failure.enter_context(contextlib.closing(self._new_connection()))
+            schema.verify(db, self.folder, self._secret)
+            db.executescript(
+                f"PRAGMA cache_size = -{cache_kib}; PRAGMA synchronous = NORMAL;"
+                "PRAGMA temp_store = MEMORY; PRAGMA secure_delete = OFF;"
+                "PRAGMA wal_autocheckpoint = 0; PRAGMA cell_size_check = ON;"
+            )
+            if file_id != self.folder.database_id():
+                raise Removed("it was deleted or replaced")
+            on_failure.pop_all()
+        connection.db, connection.file_id = db, file_id
+        return db
+
+    def _new_connection(self) -> sqlite3.Connection:
+        db = sqlite3.connect(
+            f"{self.folder.database.as_uri()}?mode=rw",
+            timeout=_BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            uri=True,
+        )
+        db.text_factory = bytes
+        return db
+
+    def _connections(self) -> list[_Connection]:
+        return [self._writer, *self._readers]  # in the order in which their locks nest
+
+    def _disconnect(self, *, wait: bool) -> None:
+        for connection in self._connections():
+            if connection.lock.acquire(timeout=_BUSY_SECONDS if wait else 0):
+                try:
+                    connection.close()
+                finally:
+                    connection.lock.release()
+
+
+# SQLite keeps a process's file locks in global state. A child that inherited it would believe that
+# it holds its parent's locks, even on a new connection. So every connection closes for a fork.
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_forking = threading.Lock()
+_held = contextlib.ExitStack()
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for database in list(_databases):
+        for connection in database._connections():
+            _held.enter_context(connection.lock)
+            connection.close()
+
+
+def _after_fork() -> None:
+    _held.close()
+    _forking.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

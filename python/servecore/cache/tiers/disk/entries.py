@@ -1,0 +1,173 @@
+"""Reads and writes the sealed values, a batch to a statement."""
+
+import errno
+import itertools
+import json
+import os
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from servecore.cache.tiers.disk import eviction
+from servecore.cache.tiers.disk.budget import Budget, transaction
+from servecore.cache.tiers.disk.database import Database
+from servecore.cache.tiers.disk.folder import Folder, size_of
+from servecore.cache.tiers.disk.invalidation_log import records_after
+from servecore.cache.tiers.disk.schema import PAGE_BYTES, random_id
+from servecore.cache.tiers.sealing import ALL, Scope
+from servecore.cache.tiers.write_queue import Batch, Put
+
+_SCOPE_ID = "SELECT id FROM scopes WHERE model = ? AND version = ? AND function = ?"
+_ONE = f"SELECT CAST(sealed AS BLOB) FROM entries WHERE name = ? AND +scope = ({_SCOPE_ID})"
+_MANY = f"FROM json_each(?) CROSS JOIN entries ON name = value WHERE +scope = ({_SCOPE_ID})"
+_EACH = f"SELECT CAST(sealed AS BLOB) {_MANY}"
+# Before 3.37, group_concat ends its result at the first zero byte.
+_JOINED = (
+    f"SELECT CAST(group_concat(sealed, '') AS BLOB) {_MANY}"
+    if sqlite3.sqlite_version_info >= (3, 37)
+    else _EACH
+)
+_ROW_OVERHEAD_BYTES = 128
+_FREE_BYTES = 1 << 20  # is left on the file system, so that an invalidation can still be recorded
+
+Groups = dict[tuple[Scope, int | None], dict[int, bytes]]  # by scope and expiry
+
+
+def read(database: Database, names: list[int], scope: Scope) -> list[tuple[bytes | None]]:
+    """Return the values that the names have. A row may hold many of them, end to end."""
+    if len(names) == 1:
+        return database.read(_ONE, (names[0], *scope))
+    parameters = str(names), *scope  # a list of integers prints as JSON
+    try:
+        return database.read(_JOINED, parameters)
+    except sqlite3.DataError:  # together they are over SQLite's limit of 1 GB for one value
+        return database.read(_EACH, parameters)
+
+
+def write(
+    db: sqlite3.Connection,
+    folder: Folder,
+    budget: Budget,
+    batch: Batch,
+    before_eviction: Callable[[], None],
+) -> int:
+    """Store a batch, and return how many values were lost. Requires: `Database.writing`."""
+    groups, lost = _current(db, batch)
+    step = budget.max_rows(eviction.read_state(db).entries)
+    part: Groups = defaultdict(dict)
+    room = step
+    for group, values in groups.items():
+        items = iter(values.items())
+        while taken := dict(itertools.islice(items, room)):
+            part[group] = taken
+            if (room := room - len(taken)) == 0:
+                _insert(db, folder, budget, part, before_eviction)
+                part, room = defaultdict(dict), step
+    if part:
+        _insert(db, folder, budget, part, before_eviction)
+    return lost
+
+
+def _current(db: sqlite3.Connection, batch: Batch) -> tuple[Groups, int]:
+    """Leave out the values that were invalidated or deleted since they were put.
+
+    Also return how many were left out because the log can no longer tell.
+    """
+    later = {
+        position: records_after(lambda *query: db.execute(*query).fetchall(), position)
+        for position in {put.log_position for _, put in batch.values()}
+    }
+    invalidated = {
+        at: {r.name for r in records or () if not r.key} for at, records in later.items()
+    }
+    deleted = {at: {r.name for r in records or () if r.key} for at, records in later.items()}
+    groups: Groups = defaultdict(dict)
+    lost, last, group = 0, None, None
+    for name, (sealed, put) in batch.items():
+        if put is not last:
+            last, position = put, put.log_position
+            is_known, gone = later[position] is not None, deleted[position]
+            is_current = is_known and invalidated[position].isdisjoint((ALL, *put.scope))
+            group = groups[put.scope, _expiry(put)] if is_current else None
+        if group is None:
+            lost += not is_known
+        elif name not in gone:
+            group[name] = sealed
+    return groups, lost
+
+
+def _expiry(put: Put) -> int | None:
+    """It is rounded up by as much as an eighth of the TTL, so that a batch has few groups."""
+    if not put.ttl_ns:
+        return None
+    unit = 1 << (put.ttl_ns // 16_000_000_000).bit_length()
+    return (int(time.time() + put.ttl_ns / 1e9) // unit + 1) * unit
+
+
+def _insert(
+    db: sqlite3.Connection,
+    folder: Folder,
+    budget: Budget,
+    groups: Groups,
+    before_eviction: Callable[[], None],
+) -> None:
+    names = [name for values in groups.values() for name in values]
+    size = sum(sum(map(len, values.values())) for values in groups.values())
+    # A value wastes at most as much again, or a page, whichever is less.
+    growth = min(2 * size, size + size // 256 + len(names) * PAGE_BYTES)
+    growth += len(names) * _ROW_OVERHEAD_BYTES
+    eviction.remove_named(db, budget, names)
+    state = eviction.read_state(db)
+    changes = growth + budget.index_changes(state.entries, len(names))
+    limit = budget.database_bytes(changes)
+    _check_free_space(folder, changes + growth)
+    if state.used_bytes + growth > limit:
+        before_eviction()
+    state = eviction.make_room(db, folder, budget, growth, limit)
+    budget.make_wal_room(db, changes)
+    with transaction(db):
+        last_id = state.now
+        for (scope, expires), values in groups.items():
+            _insert_group(db, last_id + 1, _scope_id(db, scope), expires, values)
+            last_id += len(values)
+        db.execute("UPDATE state SET entries = entries + ?", (len(names),))
+
+
+def _insert_group(
+    db: sqlite3.Connection,
+    first_id: int,
+    scope_id: int,
+    expires: int | None,
+    values: dict[int, bytes],
+) -> None:
+    """The values travel as one blob. Each has one number for its start and its size in there."""
+    sizes = list(map(len, values.values()))
+    starts = itertools.accumulate(sizes, initial=1)
+    places = [start << 32 | size for start, size in zip(starts, sizes, strict=False)]
+    listed = json.dumps(dict(zip(values, places, strict=True)))
+    # An entry that is given no id gets the largest one plus one, so only the first needs one.
+    db.execute(
+        "INSERT INTO entries SELECT CASE WHEN value >> 32 = 1 THEN ? END, key, ?, ?,"
+        " substr(?, value >> 32, value & 0xFFFFFFFF) FROM json_each(?)",
+        (first_id, scope_id, expires, b"".join(values.values()), listed),
+    )
+
+
+def _scope_id(db: sqlite3.Connection, scope: Scope) -> int:
+    if found := db.execute(_SCOPE_ID, scope).fetchone():
+        return found[0]  # type: ignore[no-any-return]
+    scope_id = random_id()
+    if scope_id % 256 == 0:  # now and then, since it reads every scope
+        db.execute(
+            "DELETE FROM scopes WHERE NOT EXISTS (SELECT 1 FROM entries WHERE scope = scopes.id)"
+        )
+    db.execute("INSERT INTO scopes VALUES (?, ?, ?, ?)", (*scope, scope_id))
+    return scope_id
+
+
+def _check_free_space(folder: Folder, needed: int) -> None:
+    """What is in the WAL may not be in the database yet, so it needs room too."""
+    disk = os.statvfs(folder.path)
+    if disk.f_blocks and disk.f_bavail * disk.f_frsize < needed + size_of(folder.wal) + _FREE_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,0 +1,301 @@
+"""The disk tier of one cache.
+
+Behind a fleet's Redis, the disk is part of this host's own state. Its values carry the digest of
+the fleet's tokens, as those in Redis do, so they honour what was invalidated while no process ran.
+"""
+
+import contextlib
+import json
+import sqlite3
+import time
+from typing import TYPE_CHECKING
+
+from servecore import _core
+from servecore._core import Key, TierLookup
+from servecore.cache.stats import DiskStats
+from servecore.cache.tiers.disk import entries, eviction, invalidation_log
+from servecore.cache.tiers.disk.database import FAILURES
+from servecore.cache.tiers.disk.folder import LOCK_SECONDS, Damaged
+from servecore.cache.tiers.disk.invalidation_log import Record
+from servecore.cache.tiers.disk.settings import Disk
+from servecore.cache.tiers.disk.storage import Storage, log
+from servecore.cache.tiers.sealing import (
+    ALL,
+    NO_TOKENS_DIGEST,
+    Scope,
+    Tokens,
+    new_codec,
+    tokens_digest,
+)
+from servecore.cache.tiers.tier import Jobs, Tier
+from servecore.cache.tiers.write_queue import Batch, QueueLimits
+from servecore.errors import DiskError
+
+if TYPE_CHECKING:
+    from servecore.cache.tiers.redis.invalidation_state import InvalidationTracker
+
+_QUEUE_BYTES = 32 << 20
+_PAUSE_SECONDS = 0.05
+_STALL_SECONDS = LOCK_SECONDS + 10  # a disk that writes nothing for this long is failing
+_POLLS_PER_SYNC = 4
+_UPKEEP_SECONDS = 1.0
+_MANY_USES = 4096
+
+
+class DiskTier(Tier):
+    log = log
+    _close_seconds = 60
+
+    def __init__(
+        self,
+        owner: object,
+        store: _core.Store,
+        settings: Disk,
+        *,
+        ttl: float | None,
+        fleet: "InvalidationTracker | None",
+    ) -> None:
+        self._settings, self._fleet = settings, fleet
+        self._storage = storage = Storage(settings.path, store.secret(), settings.size)
+        limits = QueueLimits(
+            size=min(_QUEUE_BYTES, settings.size // 4),
+            batch_writes=8192,
+            batch_bytes=min(_QUEUE_BYTES // 2, storage.budget.step_bytes // 2),
+            pause=_PAUSE_SECONDS,
+        )
+        super().__init__(owner, store, new_codec(store, store.secret(), ttl), limits)
+        self.max_size = storage.budget.max_value_bytes
+        # Records that the disk has failed to take. It is not read until it has them.
+        self._pending: dict[Record, None] = {}
+        self._position = 0  # the store's, when this process last checked which database is there
+        self._unswept: set[int] = set()
+        self._saved_tokens: Tokens = {}
+        self._offered_tokens: Tokens = {}
+        self._next_uses_at = 0.0
+        storage.start()
+        self._poll()
+        self._start()
+
+    def write(
+        self,
+        keys: list[Key],
+        encodings: list[bytes],
+        ttl_ns: int,
+        cost_ns: int,
+        position: int | None = None,
+    ) -> None:
+        """`position` is the store's position in the log when the responses were last current."""
+        queue = self._write_queue
+        position = self._store.log_position() if position is None else position
+        if not (scope := _core.valid_scope(self._store, keys[0])):
+            return
+        digest = self._tokens_digest(scope)
+        if digest is None or self._pending or not (queue.has_room() or self._is_worth_waiting()):
+            queue.count_dropped(len(keys))
+        elif _core.valid_scope(self._store, keys[0]):
+            sealed = self._codec.seal(keys, encodings, ttl_ns, cost_ns, digest)
+            queue.add(sealed, scope, ttl_ns, position)
+
+    def is_full(self) -> bool:
+        """Whether callers should wait before they make more writes."""
+        return not self._write_queue.has_room() and self._is_worth_waiting()
+
+    def wait_for_room(self) -> None:
+        while self.is_full():
+            self._write_queue.wait_for_room(_PAUSE_SECONDS)
+
+    async def async_wait_for_room(self) -> None:
+        import asyncio  # here, to keep `import servecore` quick
+
+        while self.is_full():
+            await asyncio.sleep(0.005)
+
+    def delete(self, key: Key) -> bool:
+        if not _core.valid_scope(self._store, key):
+            return False
+        name = self._codec.name(key)
+        was_queued = self._write_queue.cancel(name) or bool(self._queued([name]))
+        return self._append(Record(name, _core.portable_key(self._store, key).hex())) or was_queued
+
+    def invalidate(self, name: int | None) -> None:
+        self._append(Record(ALL if name is None else name))
+        with contextlib.suppress(DiskError):
+            self._storage.sweep(_UPKEEP_SECONDS)  # the background does the rest
+
+    def flush(self, timeout: float) -> bool:
+        drained = self._write_queue.drain(timeout)
+        if not self._storage.is_failing:
+            with contextlib.suppress(DiskError):
+                self._save_tokens()
+                self._save_uses()
+        return drained and not self._pending
+
+    def stats(self) -> DiskStats:
+        storage, count = self._storage, 0
+        with contextlib.suppress(DiskError):
+            count = storage.count_entries()
+        return DiskStats(
+            healthy=not storage.is_failing and not self._pending,
+            capacity=storage.budget.size,
+            used_bytes=storage.folder.used_bytes(),
+            entries=count,
+            **self._counts(),
+        )
+
+    def _read(self, lookup: TierLookup) -> None:
+        if lookup.log_position() != self._position:  # another process of a shared store moved it
+            self._poll()
+        if not (scope := lookup.scope()):
+            return
+        digest: bytes | None = NO_TOKENS_DIGEST
+        if self._fleet or self._saved_tokens:
+            digest = self._tokens_digest(scope)
+        if digest is None or (self._fleet and not lookup.scope()):
+            return
+        storage, names = self._storage, lookup.names()
+        if self._pending:
+            return lookup.count_errors(len(names))
+        # The queue comes first: a value leaves it only once it is in the database.
+        for sealed in self._queued(names) if self._write_queue.queued_bytes else ():
+            lookup.open_all(sealed, digest)
+        file_id = storage.database.file_id
+        try:
+            rows = entries.read(storage.database, names, scope)
+        except FAILURES as error:
+            lookup.count_errors(len(names))
+            return storage.fail(error, file_id)
+        for (values,) in rows:
+            if values is not None and not lookup.open_all(values, digest):
+                storage.warn("damaged", "has damaged entries, which will be computed again")
+
+    def _queued(self, names: list[int]) -> list[bytes]:
+        """Return the values in the queue that cannot have been invalidated."""
+        found, position = self._write_queue.find(names), self._store.log_position()
+        return [sealed for sealed, put in found if put.log_position == position]
+
+    def _tokens_digest(self, scope: Scope) -> bytes | None:
+        """Return None if the scope's tokens are about to change."""
+        tokens = self._fleet.tokens_for(scope) if self._fleet else {}
+        if tokens is None:
+            return None
+        tokens = tokens or self._saved_tokens  # Redis has not been reached yet
+        return tokens_digest(tokens, scope) if tokens else NO_TOKENS_DIGEST
+
+    def _is_worth_waiting(self) -> bool:
+        if self._write_queue.stalled_for() > _STALL_SECONDS:
+            self._storage.warn("failing", f"has taken no writes for {_STALL_SECONDS:g} s")
+            return False
+        return not self._storage.is_failing and not self._stopped.is_set()
+
+    def _write_batch(self, batch: Batch) -> int:
+        storage = self._storage
+        try:
+            storage.ensure_open(repair=True)
+            self._poll()
+            with storage.writing() as db:
+                lost = entries.write(
+                    db, storage.folder, storage.budget, batch, lambda: self._note_uses(db)
+                )
+        except DiskError:
+            return len(batch)
+        storage.is_failing = False
+        return lost
+
+    def _too_large(self) -> str:
+        return f"Disk(size=) allows an entry {self.max_size}, so it is not written to the disk"
+
+    def _append(self, *records: Record) -> bool:
+        listed = [*self._pending.copy(), *records]
+        try:
+            found = self._storage.append(listed)
+        except DiskError as error:
+            self._pending.update(dict.fromkeys(records))
+            raise DiskError(
+                f"{error}. The change has taken effect in this process, and will be retried. Until "
+                "flush() returns True, other processes may still get the old answers."
+            ) from error.__cause__
+        for record in listed:
+            self._pending.pop(record, None)
+        self._poll()
+        return found
+
+    def _poll(self) -> None:
+        """Replay in memory what has been invalidated and deleted on the disk."""
+        with contextlib.suppress(DiskError):
+            self._storage.ensure_open(repair=False)
+            with self._storage.reading() as database:
+                start = self._store.log_position()
+                records = invalidation_log.records_after(database.read, start)
+                end = invalidation_log.last_position(database.read) if records is None else 0
+                self._saved_tokens = _parse_tokens(database.read("SELECT tokens FROM state"))
+            if records is None:
+                self._replay(start, end, Record(ALL))
+            for position, record in enumerate(records or (), start):
+                self._replay(position, position + 1, record)
+            self._position = end or start + len(records or ())
+
+    def _replay(self, start: int, end: int, record: Record) -> None:
+        if record.key is not None:
+            _core.replay_deletion(self._store, start, end, bytes.fromhex(record.key))
+            return
+        name = None if record.name == ALL else record.name
+        with self._fleet.local_change() if self._fleet else contextlib.nullcontext():
+            if _core.replay_invalidation(self._store, start, end, name):
+                self._unswept.add(record.name)
+
+    def _save_tokens(self) -> None:
+        """Keep the fleet's tokens, for a process that starts while Redis cannot be reached."""
+        tokens = self._fleet.tokens_for(()) if self._fleet else None
+        if tokens and (tokens != self._offered_tokens or not self._saved_tokens):
+            if tokens != self._saved_tokens:
+                text = json.dumps({name: token.hex() for name, token in tokens.items()})
+                with self._storage.writing() as db:
+                    self._storage.budget.make_wal_room(db, len(text))
+                    db.execute("UPDATE state SET tokens = ?", (text,))
+            self._offered_tokens = tokens
+
+    def _save_uses(self) -> None:
+        if names := self._codec.take_used_names():
+            with self._storage.writing() as db:
+                self._note_uses(db, names)
+
+    def _note_uses(self, db: sqlite3.Connection, names: list[int] | None = None) -> None:
+        """Under heavy traffic, this takes at most a twentieth of a core."""
+        if names is None:
+            names = self._codec.take_used_names() if time.monotonic() >= self._next_uses_at else []
+        started = time.thread_time()
+        if names:
+            eviction.note_uses(db, self._storage.budget, names)
+        if len(names) > _MANY_USES:
+            self._next_uses_at = time.monotonic() + 20 * (time.thread_time() - started)
+
+    def _upkeep(self) -> None:
+        if self._close_if_abandoned():
+            return
+        while self._unswept:
+            name = self._unswept.pop()
+            self._store.sweep(None if name == ALL else name)
+        with contextlib.suppress(DiskError):
+            if self._pending:
+                self._append()
+            self._save_tokens()
+            if time.monotonic() >= self._next_uses_at:
+                self._save_uses()
+            self._storage.sweep(_UPKEEP_SECONDS / 2)
+
+    def _jobs(self) -> Jobs:
+        return {
+            "write": (self._write_queue.send_batch, 0),
+            "poll": (self._poll, self._settings.sync_seconds / _POLLS_PER_SYNC),
+            "upkeep": (self._upkeep, _UPKEEP_SECONDS),
+        }
+
+    def _disconnect(self) -> None:
+        self._storage.database.close()
+
+
+def _parse_tokens(rows: list[tuple[bytes]]) -> Tokens:
+    try:
+        return {int(name): bytes.fromhex(token) for name, token in json.loads(rows[0][0]).items()}
+    except (AttributeError, IndexError, TypeError, ValueError):
+        raise Damaged("its record of the fleet's invalidations cannot be read") from None
