@@ -100,9 +100,37 @@ py::object response_of(TierLookup& lookup, py::object otherwise, py::handle site
   return otherwise;
 }
 
+// A whole lookup of one key in one call, which takes a third off a hit from the disk.
+// `read((name, *scope))` returns the rows of a query, and a row is a 1-tuple. Returns the response,
+// the key if there is none, or NotImplemented if the log position has moved or a value is damaged.
+py::object look_up_one(const std::shared_ptr<TierCodec>& tier, const py::object& key,
+                       py::handle site, std::uint64_t log_position, py::handle read,
+                       const py::bytes& tokens) {
+  TierLookup lookup(tier, std::span(&key, 1));
+  const Scope& scope = lookup.stamp().scope;
+  if (lookup.log_position() != log_position) return keep(Py_NotImplemented);
+  if (tier->store->is_valid(lookup.stamp())) {
+    const py::list rows =
+        read(py::make_tuple(lookup.name(0), scope.model, scope.version, scope.function));
+    for (const py::handle row : rows) {
+      const py::object value = row.cast<py::tuple>()[0];
+      if (!PyBytes_Check(value.ptr()) || lookup.open_all(value, tokens) > 0) {
+        return keep(Py_NotImplemented);
+      }
+    }
+  }
+  ++tier->lookups;
+  return response_of(lookup, key, site);
+}
+
 void bind_classes(py::module_& module) {
   py::class_<TierLookup>(module, "TierLookup")
-      .def("names", &TierLookup::names)
+      .def("names",
+           [](const TierLookup& lookup) {
+             py::list names(lookup.size());
+             for (std::size_t i = 0; i < lookup.size(); ++i) names[i] = lookup.name(i);
+             return names;
+           })
       .def("scope",
            [](const TierLookup& lookup) {
              return scope_if_valid(*lookup.tier().store, lookup.stamp());
@@ -119,8 +147,12 @@ void bind_classes(py::module_& module) {
       .def("kept", &TierLookup::kept);
   py::class_<TierCodec, std::shared_ptr<TierCodec>>(module, "TierCodec")
       .def(py::init(&new_codec))
-      .def("lookup", [](std::shared_ptr<TierCodec> tier,
-                        const py::list& keys) { return TierLookup(std::move(tier), keys); })
+      .def("lookup",
+           [](const std::shared_ptr<TierCodec>& tier, const std::vector<py::object>& keys) {
+             tier->lookups += keys.size();
+             return TierLookup(tier, keys);
+           })
+      .def("look_up_one", &look_up_one)
       .def("name",
            [](const TierCodec& tier, py::handle key) {
              return tier.sealer.name(UseSet::id_of(key_in(*tier.store, key).digest));

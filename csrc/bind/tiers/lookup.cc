@@ -36,24 +36,17 @@ std::int64_t wall_clock_ns() {
   return std::chrono::duration_cast<std::chrono::nanoseconds>(since_1970).count();
 }
 
-TierLookup::TierLookup(std::shared_ptr<TierCodec> tier, const py::list& keys)
+TierLookup::TierLookup(std::shared_ptr<TierCodec> tier, std::span<const py::object> keys)
     : tier_(std::move(tier)), log_position_(tier_->store->log_position()), started_ns_(now_ns()) {
   if (keys.empty()) throw py::value_error("a lookup needs a key");
   wanted_.reserve(keys.size());
-  for (const py::handle given : keys) {
+  for (const py::object& given : keys) {
     const Key& key = key_from(given, tier_->store->id()).key;
-    wanted_.push_back({.owner = bind::keep(given.ptr()),
+    wanted_.push_back({.owner = given,
                        .key = &key,
                        .name = tier_->sealer.name(UseSet::id_of(key.digest)),
                        .found = {}});
   }
-  tier_->lookups += wanted_.size();
-}
-
-py::list TierLookup::names() const {
-  py::list names(wanted_.size());
-  for (std::size_t i = 0; i < wanted_.size(); ++i) names[i] = wanted_[i].name;
-  return names;
 }
 
 TierLookup::Wanted* TierLookup::find(std::int64_t name) {
@@ -82,10 +75,10 @@ bool TierLookup::verify(Wanted& wanted, const SealedHeader& header, Bytes encodi
   return true;
 }
 
-bool TierLookup::open_all(const py::bytes& values, const py::bytes& tokens) {
+std::uint64_t TierLookup::open_all(const py::bytes& values, const py::bytes& tokens) {
   Bytes rest = contents(buffers_.emplace_back(values));
   const Bytes expected = contents(tokens);
-  const std::uint64_t damaged = without_gil_if_large(rest.size(), [&] {
+  return without_gil_if_large(rest.size(), [&] {
     const std::int64_t now = wall_clock_ns();
     std::uint64_t count = 0;
     SealedHeader header{};
@@ -95,12 +88,10 @@ bool TierLookup::open_all(const py::bytes& values, const py::bytes& tokens) {
     }
     return count + (rest.empty() ? 0 : 1);
   });
-  if (damaged > 0) count_errors(damaged);
-  return damaged == 0;
 }
 
-bool TierLookup::open(std::size_t index, const py::bytes& value, const py::bytes& tokens,
-                      std::int64_t left_ns) {
+std::uint64_t TierLookup::open(std::size_t index, const py::bytes& value, const py::bytes& tokens,
+                               std::int64_t left_ns) {
   Wanted& wanted = wanted_.at(index);
   Bytes rest = contents(buffers_.emplace_back(value));
   const Bytes expected = contents(tokens);
@@ -110,8 +101,7 @@ bool TierLookup::open(std::size_t index, const py::bytes& value, const py::bytes
     return take_value(rest, header, encoding) && rest.empty() &&
            verify(wanted, header, encoding, expected, left_ns);
   });
-  if (!is_intact) count_errors(1);
-  return is_intact;
+  return is_intact ? 0 : 1;
 }
 
 void TierLookup::count_errors(std::uint64_t count) {

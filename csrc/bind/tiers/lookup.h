@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -36,23 +37,24 @@ class TierLookup {
     Store::Lifetime lifetime;  // with the TTL that remains
   };
 
-  TierLookup(std::shared_ptr<TierCodec> tier, const py::list& keys);
+  TierLookup(std::shared_ptr<TierCodec> tier, std::span<const py::object> keys);
 
-  [[nodiscard]] py::list names() const;
+  [[nodiscard]] std::size_t size() const { return wanted_.size(); }
+  [[nodiscard]] std::int64_t name(std::size_t index) const { return wanted_[index].name; }
   [[nodiscard]] const Stamp& stamp() const { return wanted_.front().key->stamp; }
   [[nodiscard]] const TierCodec& tier() const { return *tier_; }
 
   // The store's position in the disk's log when the lookup began.
   [[nodiscard]] std::uint64_t log_position() const { return log_position_; }
 
-  // These two ignore a value that has expired or has other tokens. They return false, and count an
-  // error, if a value is damaged.
+  // These two ignore a value that has expired or has other tokens. They return how many values were
+  // damaged, for the caller to count.
   //
   // `values` has any number of sealed values, end to end. Their TTLs run on the wall clock.
-  bool open_all(const py::bytes& values, const py::bytes& tokens);
+  std::uint64_t open_all(const py::bytes& values, const py::bytes& tokens);
   // The value for one key, which the tier will hold for `left_ns` more.
-  bool open(std::size_t index, const py::bytes& value, const py::bytes& tokens,
-            std::int64_t left_ns);
+  std::uint64_t open(std::size_t index, const py::bytes& value, const py::bytes& tokens,
+                     std::int64_t left_ns);
 
   void count_errors(std::uint64_t count);
 

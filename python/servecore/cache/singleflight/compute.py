@@ -33,6 +33,9 @@ def compute_once(
     `is_current()` says whether the request still has this key. If it does not, just before or just
     after `compute()`, the response goes to this caller alone, and is not stored.
     """
+    disk = (tiers := cache._tiers) and tiers.disk_for(key)
+    if disk and (response := disk.get(key, site)) is not key:
+        return response
     miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
     run_blocking(single_flight(miss, False))
     return miss.response
@@ -47,17 +50,20 @@ async def async_compute_once(
     is_current: Callable[[], bool] | None = None,
 ) -> Any:
     """Like `compute_once`, without blocking the event loop. `compute` may be async."""
+    disk = (tiers := cache._tiers) and tiers.disk_for(key)
+    if disk and (response := (await disk.async_fetch([key])).response(key, site)) is not key:
+        return response
     miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
     await run_async(single_flight(miss, True))
     return miss.response
 
 
-def fetch_from_tiers(tiers: Tiers, key: Key, site: CallSite | None) -> Steps[Any]:
-    """Return a tier's response. If there is none, return the key itself, ready to be computed."""
-    for tier in tiers.of(key):
-        lookup = yield Step(tier.fetch, tier.async_fetch, [key])
+def fetch_remote(tiers: Tiers, key: Key, site: CallSite | None) -> Steps[Any]:
+    """Return Redis's response. If there is none, return the key itself, ready to be computed."""
+    if redis := tiers.redis:
+        lookup = yield Step(redis.fetch, redis.async_fetch, [key])
         if (response := lookup.response(key, site)) is not key:
-            tiers.promote(tier, lookup)
+            tiers.promote(lookup)
             return response
     yield from wait_for_room(tiers)
     key._set_cost(None)  # the lookups are no part of it
@@ -127,7 +133,7 @@ class _KeyMiss:
         # itself when they find nothing.
         response = cache._peek(key)
         if response is key and (tiers := cache._tiers):
-            response = yield from fetch_from_tiers(tiers, key, self._site)
+            response = yield from fetch_remote(tiers, key, self._site)
         if response is key:
             is_current = self._is_current
             was_current = is_current is None or is_current()

@@ -1,4 +1,8 @@
-"""A cache's tiers, in the order in which a miss asks them: the disk, and then Redis."""
+"""A cache's tiers, in the order in which a miss asks them: the disk, and then Redis.
+
+The disk is asked before single flight, which would cost as much as a hit from it. Redis is asked by
+a flight's leader.
+"""
 
 import os
 import time
@@ -27,30 +31,28 @@ class Tiers:
         self._without_disk = (redis,) if redis else ()
         self.max_size = max(tier.max_size for tier in self._all)
 
-    def of(self, key: Key) -> tuple[Tier, ...]:
-        """Return the tiers that may hold the key."""
-        return self._without_disk if key._skips_disk else self._all
+    def disk_for(self, key: Key) -> "DiskTier | None":
+        return None if key._skips_disk else self.disk
 
     def get(self, key: Key) -> Any:
         """Return the response, or the key itself if there is none."""
-        for tier in self.of(key):
-            lookup = tier.fetch([key])
-            if (response := lookup.response(key, None)) is not key:
-                self.promote(tier, lookup)
-                return response
-        return key
+        response = self.disk.get(key, None) if self.disk and not key._skips_disk else key
+        if response is key and self.redis:
+            lookup = self.redis.fetch([key])
+            response = lookup.response(key, None)
+            self.promote(lookup)
+        return response
 
-    def promote(self, source: Tier, lookup: TierLookup) -> None:
+    def promote(self, lookup: TierLookup) -> None:
         """Copy to the disk what was taken from a lookup in Redis."""
-        if source is self.redis and (disk := self.disk):
-            for key, encoding, ttl_ns, cost_ns in lookup.kept():
-                if not key._skips_disk and len(encoding) <= disk.max_size:
-                    disk.write([key], [encoding], ttl_ns, cost_ns, lookup.log_position())
+        for key, encoding, ttl_ns, cost_ns in lookup.kept() if self.disk else ():
+            if (disk := self.disk_for(key)) and len(encoding) <= disk.max_size:
+                disk.write([key], [encoding], ttl_ns, cost_ns, lookup.log_position())
 
     def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> None:
         if _finalized_pid != os.getpid():
             _close_when_worker_exits()
-        for tier in self.of(keys[0]):
+        for tier in self._of(keys[0]):
             if max(map(len, encodings)) <= tier.max_size:
                 tier.write(keys, encodings, ttl_ns, cost_ns)
                 continue
@@ -61,7 +63,7 @@ class Tiers:
                     tier.refuse(key, len(encoding))
 
     def refuse(self, key: Key, size: int) -> None:
-        for tier in self.of(key):
+        for tier in self._of(key):
             tier.refuse(key, size)
 
     def wait_for_room(self) -> None:
@@ -86,6 +88,9 @@ class Tiers:
     def close(self) -> None:
         for tier in self._all:
             tier.close()
+
+    def _of(self, key: Key) -> tuple[Tier, ...]:
+        return self._without_disk if key._skips_disk else self._all
 
 
 def _close_when_worker_exits() -> None:

@@ -1,7 +1,7 @@
 """A tier's queue of sealed values, which one background thread writes in batches."""
 
+import collections
 import dataclasses
-import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -13,8 +13,9 @@ OVERHEAD_BYTES = 400  # the memory that a queued write takes in addition to its 
 
 
 class Put(NamedTuple):
-    """What the values of one put have in common."""
+    """Values that were queued together. Once they are in a batch, they do not change."""
 
+    values: dict[int, bytes]  # by name
     scope: Scope
     ttl_ns: int  # zero if they never expire
     log_position: int  # the store's, from before it checked that the keys were valid
@@ -22,7 +23,7 @@ class Put(NamedTuple):
     number: int  # puts are numbered in the order in which they were accepted
 
 
-Batch = dict[int, tuple[bytes, Put]]  # by name, oldest first
+Batch = list[Put]  # oldest first; no two of its values have the same name
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,9 +47,11 @@ class WriteQueue:
         """Empty the queue. A forked child calls this, since its parent sends the queued writes."""
         self._changed = threading.Condition()
         self.sending = threading.Lock()  # held from taking a batch until it is written
-        self._queue: Batch = {}
-        self._batch: Batch = {}  # being written; older than everything in the queue
-        self._accepted = self._wanted = self._reported_drops = 0
+        self._queue: collections.deque[Put] = collections.deque()
+        self._latest: dict[int, Put] = {}  # for each name that is queued or being written
+        # The puts before `_finished` are done with, and those before `_taken` have left the queue.
+        self._finished = self._taken = self._accepted = 0
+        self._wanted = self._reported_drops = 0
         self._stopping = False
         self._progress_at = time.monotonic()
         self.queued_bytes = self.written = self.dropped = 0
@@ -66,39 +69,36 @@ class WriteQueue:
 
     def add(self, values: dict[int, bytes], scope: Scope, ttl_ns: int, log_position: int) -> None:
         """Queue values by name. Each replaces any queued value of its name."""
-        size = sum(map(len, values.values())) + len(values) * OVERHEAD_BYTES
         with self._changed:
             if self._stopping:
                 self.dropped += len(values)
                 return
-            for name in values.keys() & self._queue.keys():
+            for name in values.keys() & self._latest.keys():
                 self.cancel(name)
             if not self.queued_bytes:
                 self._progress_at = time.monotonic()
-            was_empty = not self._queue
-            put = Put(scope, ttl_ns, log_position, time.monotonic_ns(), self._accepted)
-            self._queue.update(
-                zip(values, zip(values.values(), itertools.repeat(put)), strict=True)
-            )
-            self.queued_bytes += size
+            put = Put(values, scope, ttl_ns, log_position, time.monotonic_ns(), self._accepted)
+            self._queue.append(put)
+            self._latest.update(dict.fromkeys(values, put))
+            self.queued_bytes += _size_of(put)
             self._accepted += 1
-            if was_empty or self._is_urgent():
+            if len(self._queue) == 1 or self._is_urgent():
                 self._changed.notify_all()
 
-    def find(self, names: list[int]) -> list[tuple[bytes, Put]]:
-        """Return the values that are not written yet, the newer ones first."""
+    def find(self, names: list[int], log_position: int) -> list[bytes]:
+        """Return the values that are not written yet, of those put at this position in the log."""
         with self._changed:
-            return [
-                part[name] for part in (self._queue, self._batch) for name in part.keys() & names
-            ]
+            found = [(name, self._latest[name]) for name in self._latest.keys() & names]
+            return [put.values[name] for name, put in found if put.log_position == log_position]
 
     def cancel(self, name: int) -> bool:
-        """Remove a value, unless it is being written. Return whether it was removed."""
+        """Remove a value, unless it is being written. Return whether it was either."""
         with self._changed:
-            if queued := self._queue.pop(name, None):
-                self.queued_bytes -= len(queued[0]) + OVERHEAD_BYTES
-                self._changed.notify_all()
-            return queued is not None
+            put = self._latest.pop(name, None)
+            if put is not None and put.number >= self._taken:
+                # The put itself stays in the queue, and so does its overhead.
+                self.queued_bytes -= len(put.values.pop(name)) + (OVERHEAD_BYTES if put.values else 0)
+            return put is not None
 
     def wait_for_room(self, timeout: float) -> None:
         with self._changed:
@@ -109,7 +109,7 @@ class WriteQueue:
         with self._changed:
             self._wanted = accepted = self._accepted
             self._changed.notify_all()
-            drained = self._changed.wait_for(lambda: self._oldest_unfinished() >= accepted, timeout)
+            drained = self._changed.wait_for(lambda: self._finished >= accepted, timeout)
             reported, self._reported_drops = self._reported_drops, self.dropped
             return drained and self.dropped == reported
 
@@ -127,45 +127,42 @@ class WriteQueue:
             if self._stopping:
                 return False
         with self.sending:
-            size = self._take_batch()
-            lost = len(self._batch)
+            batch = self._take_batch()
+            lost = count = sum(len(put.values) for put in batch)
             try:
-                lost = self._write(self._batch) if self._batch else 0
+                lost = self._write(batch) if count else 0
             finally:
-                self._finish_batch(size, lost)
+                self._finish_batch(batch, count - lost, lost)
         return True
 
     def _is_urgent(self) -> bool:
         enough = min(self._limits.size // 2, self._limits.batch_bytes)
-        return (
-            self._stopping
-            or self.queued_bytes >= enough
-            or self._oldest_unfinished() < self._wanted
-        )
+        return self._stopping or self.queued_bytes >= enough or self._finished < self._wanted
 
-    def _oldest_unfinished(self) -> int:
-        """Return the number of the oldest put that is queued or being written."""
-        for _, put in (self._batch or self._queue).values():
-            return put.number
-        return self._accepted
-
-    def _take_batch(self) -> int:
-        """Return its size. A value that is larger than a batch goes alone."""
-        batch, size, most = self._batch, 0, self._limits.batch_bytes
+    def _take_batch(self) -> Batch:
+        """The last put may take it over the limits."""
+        batch: Batch = []
+        size, count = self._limits.batch_bytes, self._limits.batch_writes
         with self._changed:
-            for name, queued in itertools.islice(self._queue.items(), self._limits.batch_writes):
-                if (larger := size + len(queued[0]) + OVERHEAD_BYTES) > most and size:
-                    break
-                batch[name], size = queued, larger
-            for name in batch:
-                del self._queue[name]
-        return size
+            while self._queue and size > 0 and count > 0:
+                batch.append(put := self._queue.popleft())
+                size, count = size - _size_of(put), count - len(put.values)
+            self._taken += len(batch)
+        return batch
 
-    def _finish_batch(self, size: int, lost: int) -> None:
+    def _finish_batch(self, batch: Batch, written: int, lost: int) -> None:
         with self._changed:
-            self.written += len(self._batch) - lost
+            latest = self._latest
+            for put in batch:
+                self.queued_bytes -= _size_of(put)
+                for name in put.values:
+                    if latest.get(name) is put:
+                        del latest[name]
+            self.written += written
             self.dropped += lost
-            self._batch = {}
-            self.queued_bytes -= size
-            self._progress_at = time.monotonic()
+            self._finished, self._progress_at = self._taken, time.monotonic()
             self._changed.notify_all()
+
+
+def _size_of(put: Put) -> int:
+    return sum(map(len, put.values.values())) + max(len(put.values), 1) * OVERHEAD_BYTES

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from servecore import _core
-from servecore._core import Key
+from servecore._core import Key, TierLookup
 from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.changes import IsCurrent
 from servecore.cache.memoize.compare import has_axis
@@ -16,7 +16,7 @@ from servecore.cache.singleflight.claims import compute_claimed
 from servecore.cache.singleflight.compute import wait_for_room
 from servecore.cache.singleflight.flight import Flight
 from servecore.cache.singleflight.steps import Step, Steps
-from servecore.cache.tiers.chain import Tiers
+from servecore.cache.tiers.tier import Tier
 
 
 class MissingRows:
@@ -41,17 +41,20 @@ class MissingRows:
         # Each missing key with the rows that have it. The batch removes keys as it is filled in.
         self.missing = batch.missing
 
+    def fetch_from_disk(self) -> Steps[None]:
+        if self.missing and (tiers := self._site.cache._tiers) and tiers.disk:
+            yield from self._fetch(tiers.disk, self.missing)
+
     def hit_rows(self) -> list[int]:
-        """Return the rows that were hits. Call this before any missing row is filled in."""
+        """Return the rows that were hits. Call this before single flight."""
         missed = {row for rows in self.missing.values() for row in rows}
         return [row for row in range(self._batch.rows) if row not in missed]
 
     def lead(self, flight: Flight) -> Steps[None]:
         # Fetching before claiming keeps a batch to one round trip.
         if tiers := self._site.cache._tiers:
-            yield from self._fetch(tiers, list(flight.keys))
-            if not self.missing:
-                return
+            if tiers.redis:
+                tiers.promote((yield from self._fetch(tiers.redis, flight.keys)))
             yield from wait_for_room(tiers)
         yield from compute_claimed(self._site.cache, flight, self._compute)
 
@@ -61,18 +64,15 @@ class MissingRows:
             if row is not None and length in (None, self._batch.padded_length):
                 self._batch.set_row(key, row)
 
-    def _fetch(self, tiers: Tiers, keys: list[Key]) -> Steps[None]:
-        """Fill in the rows that the tiers have."""
+    def _fetch(self, tier: Tier, keys: Collection[Key]) -> Steps[TierLookup]:
+        """Fill in the rows that a tier has."""
         batch, row_keys = self._batch, None
-        for tier in tiers.of(keys[0]):
-            if batch.padded_length is not None:
-                # A row whose output depends on the padded length is stored under a key with it.
-                row_keys = {key: key for key in keys} | {batch.padded_key(key): key for key in keys}
-            lookup = yield Step(tier.fetch, tier.async_fetch, list(row_keys or keys))
-            batch.take(lookup, row_keys)
-            tiers.promote(tier, lookup)
-            if not (keys := [key for key in keys if key in self.missing] if self.missing else []):
-                return
+        # A row whose output depends on the padded length is stored under a key with that length.
+        if batch.padded_length is not None:
+            row_keys = {key: key for key in keys} | {batch.padded_key(key): key for key in keys}
+        lookup: TierLookup = yield Step(tier.fetch, tier.async_fetch, list(row_keys or keys))
+        batch.take(lookup, row_keys)
+        return lookup
 
     def _compute(self, flight: Flight, keys: Collection[Key]) -> Steps[None]:
         """Run the function on one row for each key. Nothing is stored if the output is invalid."""

@@ -59,6 +59,7 @@ def wrap_rows(site: CallSite, function: Callable[..., Any], *, options: RowOptio
         is_current = watch_call(site, args, kwargs, digest)
         index = arguments.index(args, kwargs)
         missing = MissingRows(site, batch, call, options.ttl, index, is_current)
+        yield from missing.fetch_from_disk()
         audited = [row for row in missing.hit_rows() if audit.draw()] if auditing else []
         yield from single_flight(missing, in_task=in_task)
         if (output := batch.output()) is None:  # the call changed before its rows were computed

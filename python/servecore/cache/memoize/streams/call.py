@@ -8,8 +8,8 @@ from servecore import _core
 from servecore._core import Key
 from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.changes import IsCurrent
-from servecore.cache.singleflight.compute import fetch_from_tiers, store_unless_closed
-from servecore.cache.singleflight.steps import Steps
+from servecore.cache.singleflight.compute import fetch_remote, store_unless_closed
+from servecore.cache.singleflight.steps import Step, Steps
 
 # A stream may hold as much as its cache does, within these bounds.
 _MIN_LIMIT, _MAX_LIMIT = 1 << 20, 64 << 20
@@ -34,8 +34,13 @@ class Call:
     def look_again(self) -> Steps[Any]:
         """Return an entry that was stored since the miss, or a tier's, or else the key."""
         entry = self.site.cache._peek(self.key)
-        if entry is self.key and (tiers := self.site.cache._tiers):
-            entry = yield from fetch_from_tiers(tiers, self.key, self.site)
+        if entry is not self.key or not (tiers := self.site.cache._tiers):
+            return entry
+        if disk := tiers.disk:
+            lookup = yield Step(disk.fetch, disk.async_fetch, [self.key])
+            entry = lookup.response(self.key, self.site)
+        if entry is self.key:
+            entry = yield from fetch_remote(tiers, self.key, self.site)
         return entry
 
     def store(self, items: list[bytes], result: bytes, ttl: float, cost_ns: int) -> None:

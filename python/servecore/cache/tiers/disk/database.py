@@ -16,10 +16,10 @@ from servecore.cache.tiers.disk import schema
 from servecore.cache.tiers.disk.folder import Damaged, Folder, private_opener
 from servecore.errors import InvalidConfig
 
-_READERS = 4
-_BUSY_SECONDS = 5
-_READER_CACHE_KIB = 2048
+# Each connection's page cache. A reader is used only while those before it are busy.
 _WRITER_CACHE_KIB = 32768
+_READER_CACHE_KIB = (32768, 2048, 2048, 2048)
+_BUSY_SECONDS = 5
 _DAMAGE_CODES = {
     sqlite3.SQLITE_CORRUPT,
     sqlite3.SQLITE_NOTADB,
@@ -44,10 +44,10 @@ def is_damage(error: BaseException) -> bool:
 class _Connection:
     """It connects when it is used. `lock` guards the rest."""
 
-    __slots__ = ("db", "file_id", "lock")
+    __slots__ = ("cache_kib", "db", "file_id", "lock")
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
+    def __init__(self, cache_kib: int) -> None:
+        self.cache_kib, self.lock = cache_kib, threading.Lock()
         self.db: sqlite3.Connection | None = None
         self.file_id: tuple[int, int] | None = None
 
@@ -62,7 +62,8 @@ class Database:
         self.folder, self._secret = folder, secret
         self.file_id: tuple[int, int] | None = None  # None unless it is open
         self._damaged_id: tuple[int, int] | None = None
-        self._writer, self._readers = _Connection(), [_Connection() for _ in range(_READERS)]
+        self._writer = _Connection(_WRITER_CACHE_KIB)
+        self._readers = [_Connection(cache_kib) for cache_kib in _READER_CACHE_KIB]
         with _forking:
             _databases.add(self)
 
@@ -73,7 +74,7 @@ class Database:
         if file_id is not None and file_id == self._damaged_id:
             raise Damaged("it has not been set aside yet")
         with self._readers[0].lock:
-            self._connect(self._readers[0], file_id, _READER_CACHE_KIB)
+            self._connect(self._readers[0], file_id)
         self.file_id = file_id
 
     def repair(self, size: int, timeout: float) -> str | None:
@@ -115,7 +116,7 @@ class Database:
         with reader.lock:
             db = reader.db
             if db is None or reader.file_id != self.file_id:
-                db = self._connect(reader, self.file_id, _READER_CACHE_KIB)
+                db = self._connect(reader, self.file_id)
             return db.execute(sql, parameters).fetchall()
 
     @contextlib.contextmanager
@@ -126,7 +127,7 @@ class Database:
             self.check_in_place()
             db = self._writer.db
             if db is None or self._writer.file_id != self.file_id:
-                db = self._connect(self._writer, self.file_id, _WRITER_CACHE_KIB)
+                db = self._connect(self._writer, self.file_id)
             yield db
 
     def close(self) -> None:
@@ -152,7 +153,7 @@ class Database:
             )
 
     def _connect(
-        self, connection: _Connection, file_id: tuple[int, int] | None, cache_kib: int
+        self, connection: _Connection, file_id: tuple[int, int] | None
     ) -> sqlite3.Connection:
         connection.close()
         if file_id is None or file_id != self.folder.database_id():
@@ -161,7 +162,7 @@ class Database:
             db = on_failure.enter_context(contextlib.closing(self._new_connection()))
             schema.verify(db, self.folder, self._secret)
             db.executescript(
-                f"PRAGMA cache_size = -{cache_kib}; PRAGMA synchronous = NORMAL;"
+                f"PRAGMA cache_size = -{connection.cache_kib}; PRAGMA synchronous = NORMAL;"
                 "PRAGMA temp_store = MEMORY; PRAGMA secure_delete = OFF;"
                 "PRAGMA wal_autocheckpoint = 0; PRAGMA cell_size_check = ON;"
             )

@@ -1,13 +1,15 @@
 """Reads and writes the sealed values, a batch to a statement."""
 
 import errno
+import functools
 import itertools
 import json
 import os
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from servecore.cache.tiers.disk import eviction
 from servecore.cache.tiers.disk.budget import Budget, transaction
@@ -29,9 +31,15 @@ _JOINED = (
     else _EACH
 )
 _ROW_OVERHEAD_BYTES = 128
+_ROWS_PER_STATEMENT = 1024  # more would be copied into newly mapped memory, which is slow
 _FREE_BYTES = 1 << 20  # is left on the file system, so that an invalidation can still be recorded
 
 Groups = dict[tuple[Scope, int | None], dict[int, bytes]]  # by scope and expiry
+
+
+def one_reader(database: Database) -> Callable[[tuple[int, ...]], list[Any]]:
+    """Return a function that takes a name followed by its scope, and returns what `read` would."""
+    return functools.partial(database.read, _ONE)
 
 
 def read(database: Database, names: list[int], scope: Scope) -> list[tuple[bytes | None]]:
@@ -54,17 +62,8 @@ def write(
 ) -> int:
     """Store a batch, and return how many values were lost. Requires: `Database.writing`."""
     groups, lost = _current(db, batch)
-    step = budget.max_rows(eviction.read_state(db).entries)
-    part: Groups = defaultdict(dict)
-    room = step
-    for group, values in groups.items():
-        items = iter(values.items())
-        while taken := dict(itertools.islice(items, room)):
-            part[group] = taken
-            if (room := room - len(taken)) == 0:
-                _insert(db, folder, budget, part, before_eviction)
-                part, room = defaultdict(dict), step
-    if part:
+    max_rows = budget.max_rows(eviction.read_state(db).entries)
+    for part in _parts(groups, max_rows, budget.step_bytes // 2):
         _insert(db, folder, budget, part, before_eviction)
     return lost
 
@@ -76,25 +75,43 @@ def _current(db: sqlite3.Connection, batch: Batch) -> tuple[Groups, int]:
     """
     later = {
         position: records_after(lambda *query: db.execute(*query).fetchall(), position)
-        for position in {put.log_position for _, put in batch.values()}
+        for position in {put.log_position for put in batch}
     }
-    invalidated = {
-        at: {r.name for r in records or () if not r.key} for at, records in later.items()
-    }
-    deleted = {at: {r.name for r in records or () if r.key} for at, records in later.items()}
+    invalidated = {at: {r.name for r in later[at] or () if not r.key} for at in later}
+    deleted = {at: {r.name for r in later[at] or () if r.key} for at in later}
     groups: Groups = defaultdict(dict)
-    lost, last, group = 0, None, None
-    for name, (sealed, put) in batch.items():
-        if put is not last:
-            last, position = put, put.log_position
-            is_known, gone = later[position] is not None, deleted[position]
-            is_current = is_known and invalidated[position].isdisjoint((ALL, *put.scope))
-            group = groups[put.scope, _expiry(put)] if is_current else None
-        if group is None:
-            lost += not is_known
-        elif name not in gone:
-            group[name] = sealed
-    return groups, lost
+    lost = 0
+    for put in batch:
+        values, position = put.values, put.log_position
+        if later[position] is None:
+            lost += len(values)
+        elif invalidated[position].isdisjoint((ALL, *put.scope)):
+            if deleted[position]:
+                values = {name: values[name] for name in values if name not in deleted[position]}
+            groups[put.scope, _expiry(put)].update(values)
+    return {group: values for group, values in groups.items() if values}, lost
+
+
+def _parts(groups: Groups, max_rows: int, max_bytes: int) -> Iterator[Groups]:
+    """Split the values among transactions. One that is larger than `max_bytes` goes alone."""
+    total = sum(map(len, groups.values()))
+    if total <= max_rows and sum(map(_bytes_of, groups.values())) <= max_bytes:
+        yield from [groups] if total else []
+        return
+    part: Groups = defaultdict(dict)
+    rows = size = 0
+    for group, values in groups.items():
+        for name, sealed in values.items():
+            if rows and (rows == max_rows or size + len(sealed) > max_bytes):
+                yield part
+                part, rows, size = defaultdict(dict), 0, 0
+            part[group][name] = sealed
+            rows, size = rows + 1, size + len(sealed)
+    yield part
+
+
+def _bytes_of(values: dict[int, bytes]) -> int:
+    return sum(map(len, values.values()))
 
 
 def _expiry(put: Put) -> int | None:
@@ -113,7 +130,7 @@ def _insert(
     before_eviction: Callable[[], None],
 ) -> None:
     names = [name for values in groups.values() for name in values]
-    size = sum(sum(map(len, values.values())) for values in groups.values())
+    size = sum(map(_bytes_of, groups.values()))
     # A value wastes at most as much again, or a page, whichever is less.
     growth = min(2 * size, size + size // 256 + len(names) * PAGE_BYTES)
     growth += len(names) * _ROW_OVERHEAD_BYTES
@@ -129,8 +146,10 @@ def _insert(
     with transaction(db):
         last_id = state.now
         for (scope, expires), values in groups.items():
-            _insert_group(db, last_id + 1, _scope_id(db, scope), expires, values)
-            last_id += len(values)
+            scope_id, items = _scope_id(db, scope), iter(values.items())
+            while some := dict(itertools.islice(items, _ROWS_PER_STATEMENT)):
+                _insert_group(db, last_id + 1, scope_id, expires, some)
+                last_id += len(some)
         db.execute("UPDATE state SET entries = entries + ?", (len(names),))
 
 

@@ -8,10 +8,10 @@ import contextlib
 import json
 import sqlite3
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from servecore import _core
-from servecore._core import Key, TierLookup
+from servecore._core import CallSite, Key, TierLookup
 from servecore.cache.stats import DiskStats
 from servecore.cache.tiers.disk import entries, eviction, invalidation_log
 from servecore.cache.tiers.disk.database import FAILURES
@@ -57,10 +57,11 @@ class DiskTier(Tier):
     ) -> None:
         self._settings, self._fleet = settings, fleet
         self._storage = storage = Storage(settings.path, store.secret(), settings.size)
+        queue_bytes = min(_QUEUE_BYTES, settings.size // 4)
         limits = QueueLimits(
-            size=min(_QUEUE_BYTES, settings.size // 4),
-            batch_writes=8192,
-            batch_bytes=min(_QUEUE_BYTES // 2, storage.budget.step_bytes // 2),
+            size=queue_bytes,
+            batch_writes=8000,
+            batch_bytes=queue_bytes // 2,
             pause=_PAUSE_SECONDS,
         )
         super().__init__(owner, store, new_codec(store, store.secret(), ttl), limits)
@@ -72,9 +73,25 @@ class DiskTier(Tier):
         self._saved_tokens: Tokens = {}
         self._offered_tokens: Tokens = {}
         self._next_uses_at = 0.0
+        self._read_one = entries.one_reader(storage.database)
         storage.start()
         self._poll()
         self._start()
+
+    def get(self, key: Key, site: CallSite | None) -> Any:
+        """Return the response, or the key itself. `fetch` deals with all that is unusual."""
+        if not (
+            self._fleet or self._saved_tokens or self._pending or self._write_queue.queued_bytes
+        ):
+            try:
+                found = self._codec.look_up_one(
+                    key, site, self._position, self._read_one, NO_TOKENS_DIGEST
+                )
+                if found is not NotImplemented:
+                    return found
+            except FAILURES:
+                pass
+        return self.fetch([key]).response(key, site)
 
     def write(
         self,
@@ -114,7 +131,7 @@ class DiskTier(Tier):
         if not _core.valid_scope(self._store, key):
             return False
         name = self._codec.name(key)
-        was_queued = self._write_queue.cancel(name) or bool(self._queued([name]))
+        was_queued = self._write_queue.cancel(name)
         return self._append(Record(name, _core.portable_key(self._store, key).hex())) or was_queued
 
     def invalidate(self, name: int | None) -> None:
@@ -156,8 +173,9 @@ class DiskTier(Tier):
         if self._pending:
             return lookup.count_errors(len(names))
         # The queue comes first: a value leaves it only once it is in the database.
-        for sealed in self._queued(names) if self._write_queue.queued_bytes else ():
-            lookup.open_all(sealed, digest)
+        if self._write_queue.queued_bytes:
+            for sealed in self._write_queue.find(names, lookup.log_position()):
+                lookup.open_all(sealed, digest)
         file_id = storage.database.file_id
         try:
             rows = entries.read(storage.database, names, scope)
@@ -165,13 +183,9 @@ class DiskTier(Tier):
             lookup.count_errors(len(names))
             return storage.fail(error, file_id)
         for (values,) in rows:
-            if values is not None and not lookup.open_all(values, digest):
+            if values is not None and (damaged := lookup.open_all(values, digest)):
+                lookup.count_errors(damaged)
                 storage.warn("damaged", "has damaged entries, which will be computed again")
-
-    def _queued(self, names: list[int]) -> list[bytes]:
-        """Return the values in the queue that cannot have been invalidated."""
-        found, position = self._write_queue.find(names), self._store.log_position()
-        return [sealed for sealed, put in found if put.log_position == position]
 
     def _tokens_digest(self, scope: Scope) -> bytes | None:
         """Return None if the scope's tokens are about to change."""
@@ -197,7 +211,7 @@ class DiskTier(Tier):
                     db, storage.folder, storage.budget, batch, lambda: self._note_uses(db)
                 )
         except DiskError:
-            return len(batch)
+            return sum(len(put.values) for put in batch)
         storage.is_failing = False
         return lost
 

@@ -122,7 +122,8 @@ class RedisTier(Tier):
             if type(sealed) is not bytes or type(left_ms) is not int:
                 sealed, left_ms = b"", 0
             left_ns = min(left_ms * 1_000_000 - elapsed, 2**62)
-            if not lookup.open(index, sealed, digest, left_ns):
+            if damaged := lookup.open(index, sealed, digest, left_ns):
+                lookup.count_errors(damaged)
                 lookup.log_unreadable("its value in Redis is damaged, or of another format")
 
     def _may_answer(self, lookup: TierLookup) -> bool:
@@ -159,14 +160,14 @@ class RedisTier(Tier):
 
     def _write_batch(self, batch: Batch) -> int:
         entries, max_ttl_ns = [], int(self._settings.max_ttl * 1e9)
-        for name, (sealed, put) in batch.items():
+        for put in batch:
             ttl_ns = min(put.ttl_ns or max_ttl_ns, max_ttl_ns)
             if (left_ms := (put.queued_ns + ttl_ns - time.monotonic_ns()) // 1_000_000) > 0:
-                entries.append((self._address(name), sealed, left_ms))
+                entries += [(self._address(n), sealed, left_ms) for n, sealed in put.values.items()]
         results = self._servers.set_many(entries) if entries else []
         written = [entry[0] for entry, stored in zip(entries, results, strict=True) if stored]
         self._pending_deletions.difference_update(written)
-        return len(batch) - len(written)
+        return sum(len(put.values) for put in batch) - len(written)
 
     def _too_large(self) -> str:
         return f"Redis(queue_size=) has room for {self.max_size}, so it is not sent to Redis"
