@@ -95,8 +95,9 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
   });
 }
 
-// Passes the tiers each response that the local store does not already hold.
-[[gnu::noinline]] void CacheCall::write_to_tiers(py::handle tiers,
+// Passes the tiers each response that the local store does not already hold. Returns whether the
+// disk took them.
+[[gnu::noinline]] bool CacheCall::write_to_tiers(py::handle tiers,
                                                  std::span<const Insertion> insertions,
                                                  Store::Lifetime lifetime) {
   const auto max_size = tiers.attr("max_size").cast<std::size_t>();
@@ -113,7 +114,8 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
     keys.append(owned);
     encodings.append(response->flat());
   }
-  if (!keys.empty()) tiers.attr("write")(keys, encodings, lifetime.ttl_ns, lifetime.cost_ns);
+  return !keys.empty() &&
+         tiers.attr("write")(keys, encodings, lifetime.ttl_ns, lifetime.cost_ns).cast<bool>();
 }
 
 [[gnu::cold, gnu::noinline]] void CacheCall::log_oversized(
@@ -125,13 +127,14 @@ bool CacheCall::insert(const Insertion& insertion, Store::Lifetime lifetime) {
   }
 }
 
-// Returns how many of the keys now have a response in the store. Requires: at least one insertion,
-// and all of the same model.
+// Returns how many of the keys now have a response in the store or on the disk. Requires: at least
+// one insertion, and all of the same model.
 std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetime lifetime) {
   const Stamp& stamp = insertions.front().key.stamp;
+  bool is_on_disk = false;
   const std::size_t stored = timed(cache_->this_thread().inserts, stamp, &Counters::insert_ns, [&] {
     if (const py::handle tiers = cache_->tiers()) [[unlikely]]
-      write_to_tiers(tiers, insertions, lifetime);
+      is_on_disk = write_to_tiers(tiers, insertions, lifetime);
     const auto on_device = [](const Insertion& one) {
       return !one.response->device_buffers().empty();
     };
@@ -142,6 +145,7 @@ std::size_t CacheCall::put(std::span<const Insertion> insertions, Store::Lifetim
     for (const Insertion& insertion : insertions) held += insert(insertion, lifetime) ? 1 : 0;
     return held;
   });
+  if (is_on_disk) return insertions.size();
   if (stored < insertions.size()) [[unlikely]]
     log_oversized(insertions);
   return stored;

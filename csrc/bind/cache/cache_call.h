@@ -60,7 +60,7 @@ class CacheCall {
  private:
   py::object fetch(const Key& key, Store::Lookup lookup);
   py::object read_with_device(const Pin& pin, py::handle lease);
-  void write_to_tiers(py::handle tiers, std::span<const Insertion> insertions,
+  bool write_to_tiers(py::handle tiers, std::span<const Insertion> insertions,
                       Store::Lifetime lifetime);
   void log_oversized(std::span<const Insertion> insertions) const;
   bool insert(const Insertion& insertion, Store::Lifetime lifetime);

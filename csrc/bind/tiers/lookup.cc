@@ -128,7 +128,9 @@ void TierLookup::insert(const Key& key, const Found& found, std::uint64_t misses
         store.publish(key, std::move(reservation.pin), lifetime, log_position_);
         return true;
       });
-  if (!has_room) log_if_too_large(store, key, encoded.head.size(), encoded.body.size());
+  // With a disk, which is when there is a log, an entry need not fit in memory.
+  if (!has_room && log_position_ == 0)
+    log_if_too_large(store, key, encoded.head.size(), encoded.body.size());
   if (started_ns_ != 0) {
     store.count(key.stamp, &Counters::lookup_ns, now_ns() - std::exchange(started_ns_, 0));
   }

@@ -49,18 +49,21 @@ class Tiers:
             if (disk := self.disk_for(key)) and len(encoding) <= disk.max_size:
                 disk.write([key], [encoding], ttl_ns, cost_ns, lookup.log_position())
 
-    def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> None:
+    def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> bool:
+        """Return whether the disk took all the responses."""
         if _finalized_pid != os.getpid():
             _close_when_worker_exits()
+        is_held = False
         for tier in self._of(keys[0]):
             if max(map(len, encodings)) <= tier.max_size:
-                tier.write(keys, encodings, ttl_ns, cost_ns)
+                is_held |= tier.write(keys, encodings, ttl_ns, cost_ns)
                 continue
             for key, encoding in zip(keys, encodings, strict=True):
                 if len(encoding) <= tier.max_size:
                     tier.write([key], [encoding], ttl_ns, cost_ns)
                 else:
                     tier.refuse(key, len(encoding))
+        return is_held
 
     def refuse(self, key: Key, size: int) -> None:
         for tier in self._of(key):

@@ -43,8 +43,11 @@ class Tier(abc.ABC):
         self._write_queue = WriteQueue(self._write_batch, limits)
 
     @abc.abstractmethod
-    def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> None:
-        """Queue the responses for keys that have one scope. It never waits."""
+    def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> bool:
+        """Queue the responses for keys that have one scope, without waiting.
+
+        Returns whether this host now holds them, which only the disk can say.
+        """
 
     @abc.abstractmethod
     def delete(self, key: Key) -> bool:

@@ -85,11 +85,11 @@ class WriteQueue:
             if len(self._queue) == 1 or self._is_urgent():
                 self._changed.notify_all()
 
-    def find(self, names: list[int], log_position: int) -> list[bytes]:
-        """Return the values that are not written yet, of those put at this position in the log."""
+    def find(self, names: list[int]) -> Batch:
+        """Return a put for each of the names that is not written yet, with that value alone."""
         with self._changed:
             found = [(name, self._latest[name]) for name in self._latest.keys() & names]
-            return [put.values[name] for name, put in found if put.log_position == log_position]
+            return [put._replace(values={name: put.values[name]}) for name, put in found]
 
     def cancel(self, name: int) -> bool:
         """Remove a value, unless it is being written. Return whether it was either."""
@@ -97,7 +97,9 @@ class WriteQueue:
             put = self._latest.pop(name, None)
             if put is not None and put.number >= self._taken:
                 # The put itself stays in the queue, and so does its overhead.
-                self.queued_bytes -= len(put.values.pop(name)) + (OVERHEAD_BYTES if put.values else 0)
+                self.queued_bytes -= len(put.values.pop(name)) + (
+                    OVERHEAD_BYTES if put.values else 0
+                )
             return put is not None
 
     def wait_for_room(self, timeout: float) -> None:

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from servecore.cache.tiers.disk import eviction
-from servecore.cache.tiers.disk.budget import Budget, transaction
+from servecore.cache.tiers.disk.budget import MAX_ROWS, Budget, transaction
 from servecore.cache.tiers.disk.database import Database
 from servecore.cache.tiers.disk.folder import Folder, size_of
-from servecore.cache.tiers.disk.invalidation_log import records_after
+from servecore.cache.tiers.disk.invalidation_log import Query, records_after
 from servecore.cache.tiers.disk.schema import PAGE_BYTES, random_id
 from servecore.cache.tiers.sealing import ALL, Scope
 from servecore.cache.tiers.write_queue import Batch, Put
@@ -53,6 +53,12 @@ def read(database: Database, names: list[int], scope: Scope) -> list[tuple[bytes
         return database.read(_EACH, parameters)
 
 
+def read_queued(database: Database, puts: Batch) -> list[tuple[bytes | None]]:
+    """Return, as `read` does, the values of queued puts that will be written."""
+    groups, _ = _current(database.read, puts)
+    return [(sealed,) for values in groups.values() for sealed in values.values()]
+
+
 def write(
     db: sqlite3.Connection,
     folder: Folder,
@@ -61,21 +67,19 @@ def write(
     before_eviction: Callable[[], None],
 ) -> int:
     """Store a batch, and return how many values were lost. Requires: `Database.writing`."""
-    groups, lost = _current(db, batch)
-    max_rows = budget.max_rows(eviction.read_state(db).entries)
-    for part in _parts(groups, max_rows, budget.step_bytes // 2):
+    groups, lost = _current(lambda *query: db.execute(*query).fetchall(), batch)
+    for part in _parts(groups, budget.value_bytes(eviction.read_state(db).entries) // 3):
         _insert(db, folder, budget, part, before_eviction)
     return lost
 
 
-def _current(db: sqlite3.Connection, batch: Batch) -> tuple[Groups, int]:
+def _current(query: Query, batch: Batch) -> tuple[Groups, int]:
     """Leave out the values that were invalidated or deleted since they were put.
 
     Also return how many were left out because the log can no longer tell.
     """
     later = {
-        position: records_after(lambda *query: db.execute(*query).fetchall(), position)
-        for position in {put.log_position for put in batch}
+        position: records_after(query, position) for position in {put.log_position for put in batch}
     }
     invalidated = {at: {r.name for r in later[at] or () if not r.key} for at in later}
     deleted = {at: {r.name for r in later[at] or () if r.key} for at in later}
@@ -92,17 +96,17 @@ def _current(db: sqlite3.Connection, batch: Batch) -> tuple[Groups, int]:
     return {group: values for group, values in groups.items() if values}, lost
 
 
-def _parts(groups: Groups, max_rows: int, max_bytes: int) -> Iterator[Groups]:
+def _parts(groups: Groups, max_bytes: int) -> Iterator[Groups]:
     """Split the values among transactions. One that is larger than `max_bytes` goes alone."""
     total = sum(map(len, groups.values()))
-    if total <= max_rows and sum(map(_bytes_of, groups.values())) <= max_bytes:
+    if total <= MAX_ROWS and sum(map(_bytes_of, groups.values())) <= max_bytes:
         yield from [groups] if total else []
         return
     part: Groups = defaultdict(dict)
     rows = size = 0
     for group, values in groups.items():
         for name, sealed in values.items():
-            if rows and (rows == max_rows or size + len(sealed) > max_bytes):
+            if rows and (rows == MAX_ROWS or size + len(sealed) > max_bytes):
                 yield part
                 part, rows, size = defaultdict(dict), 0, 0
             part[group][name] = sealed
@@ -136,7 +140,7 @@ def _insert(
     growth += len(names) * _ROW_OVERHEAD_BYTES
     eviction.remove_named(db, budget, names)
     state = eviction.read_state(db)
-    changes = growth + budget.index_changes(state.entries, len(names))
+    changes = growth + budget.name_changes(state.entries, len(names))
     limit = budget.database_bytes(changes)
     _check_free_space(folder, changes + growth)
     if state.used_bytes + growth > limit:

@@ -13,7 +13,7 @@ import sqlite3
 import time
 from typing import NamedTuple
 
-from servecore.cache.tiers.disk.budget import Budget, checkpoint, transaction
+from servecore.cache.tiers.disk.budget import MAX_ROWS, Budget, checkpoint, transaction
 from servecore.cache.tiers.disk.folder import Damaged, Folder, size_of
 from servecore.cache.tiers.disk.schema import PAGE_BYTES
 
@@ -48,10 +48,10 @@ def read_state(db: sqlite3.Connection) -> State:
 def note_uses(db: sqlite3.Connection, budget: Budget, names: list[int]) -> None:
     """An entry among the newest sixteenth is left alone, so rereading a cache writes nothing."""
     state = read_state(db)
-    step = budget.max_rows(state.entries)
+    step, changes = budget.uses_step(state.entries)
     for start in range(0, len(names), step):
         part = names[start : start + step]
-        budget.make_wal_room(db, 2 * budget.index_changes(state.entries, len(part)))
+        budget.make_wal_room(db, min(changes, len(part) * 2 * PAGE_BYTES))
         db.execute(
             "INSERT OR REPLACE INTO uses SELECT entries.id, ?1 FROM json_each(?2) AS wanted"
             " CROSS JOIN entries ON name = wanted.value LEFT JOIN uses ON uses.id = entries.id"
@@ -85,7 +85,7 @@ def shrink(db: sqlite3.Connection, budget: Budget, limit: int = 0) -> bool:
     state = read_state(db)
     excess = state.file_bytes - max(limit, state.used_bytes)
     if excess > 0:
-        pages = min(math.ceil(excess / PAGE_BYTES), budget.step_bytes // (2 * PAGE_BYTES), 2048)
+        pages = min(math.ceil(excess / PAGE_BYTES), budget.step_bytes // (4 * PAGE_BYTES), 2048)
         budget.make_wal_room(db, 4 * pages * PAGE_BYTES)
         db.executescript(f"PRAGMA incremental_vacuum({pages})")
         if read_state(db).file_bytes >= state.file_bytes:
@@ -148,7 +148,8 @@ def _remove(
 ) -> bool:
     """Remove the first of the selected rows, as many as fit in a step. Return False if none."""
     entries = read_state(db).entries
-    most = budget.max_rows(entries)
+    room = budget.value_bytes(entries)
+    most = min(room // 512, MAX_ROWS)
     (rows,) = db.execute(
         f"SELECT json_group_array(json_array(id, size)) FROM ({select} LIMIT {most})", parameters
     ).fetchone()
@@ -157,14 +158,14 @@ def _remove(
     for row_id, size in json.loads(rows):
         # Removing a row on its own may also rebalance the pages on either side of it.
         follows = ids and row_id == ids[-1] + 1
-        change = 2 * min(size, PAGE_BYTES) if follows else 3 * PAGE_BYTES
-        if ids and (goal <= 0 or changes + change > budget.step_bytes):
+        change = 2 * min(size + 64, PAGE_BYTES) if follows else 3 * PAGE_BYTES
+        if ids and (goal <= 0 or changes + change > room):
             break
         ids.append(row_id)
         changes, goal = changes + change, goal - size
     if not ids:
         return False
-    budget.make_wal_room(db, changes + budget.index_changes(entries, len(ids)))
+    budget.make_wal_room(db, changes + budget.name_changes(entries, len(ids)))
     with transaction(db):
         if not delete_ids(db, ids):
             raise Damaged("an index names entries that it does not have")

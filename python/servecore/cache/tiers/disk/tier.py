@@ -100,18 +100,20 @@ class DiskTier(Tier):
         ttl_ns: int,
         cost_ns: int,
         position: int | None = None,
-    ) -> None:
+    ) -> bool:
         """`position` is the store's position in the log when the responses were last current."""
         queue = self._write_queue
         position = self._store.log_position() if position is None else position
         if not (scope := _core.valid_scope(self._store, keys[0])):
-            return
+            return False
         digest = self._tokens_digest(scope)
         if digest is None or self._pending or not (queue.has_room() or self._is_worth_waiting()):
             queue.count_dropped(len(keys))
         elif _core.valid_scope(self._store, keys[0]):
             sealed = self._codec.seal(keys, encodings, ttl_ns, cost_ns, digest)
             queue.add(sealed, scope, ttl_ns, position)
+            return not self._storage.is_failing
+        return False
 
     def is_full(self) -> bool:
         """Whether callers should wait before they make more writes."""
@@ -131,7 +133,10 @@ class DiskTier(Tier):
         if not _core.valid_scope(self._store, key):
             return False
         name = self._codec.name(key)
-        was_queued = self._write_queue.cancel(name)
+        was_queued = False
+        if queued := self._write_queue.find([name]):
+            with contextlib.suppress(DiskError), self._storage.reading() as database:
+                was_queued = bool(entries.read_queued(database, queued))
         return self._append(Record(name, _core.portable_key(self._store, key).hex())) or was_queued
 
     def invalidate(self, name: int | None) -> None:
@@ -173,12 +178,11 @@ class DiskTier(Tier):
         if self._pending:
             return lookup.count_errors(len(names))
         # The queue comes first: a value leaves it only once it is in the database.
-        if self._write_queue.queued_bytes:
-            for sealed in self._write_queue.find(names, lookup.log_position()):
-                lookup.open_all(sealed, digest)
+        queued = self._write_queue.find(names) if self._write_queue.queued_bytes else None
         file_id = storage.database.file_id
         try:
-            rows = entries.read(storage.database, names, scope)
+            rows = entries.read_queued(storage.database, queued) if queued else []
+            rows += entries.read(storage.database, names, scope)
         except FAILURES as error:
             lookup.count_errors(len(names))
             return storage.fail(error, file_id)

@@ -58,13 +58,14 @@ class RedisTier(Tier):
         self._run_and_log_errors(self._invalidation_sync.sync)
         self._start()
 
-    def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> None:
+    def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> bool:
         queue = self._write_queue
         if not (scope := _core.valid_scope(self._store, keys[0])):
-            return
+            return False
         digest = self._tokens_digest(scope)
         if digest is None or not _core.valid_scope(self._store, keys[0]):
-            return queue.count_dropped(len(keys))
+            queue.count_dropped(len(keys))
+            return False
         for key, encoding in zip(keys, encodings, strict=True):
             is_failing = self._servers.owner(self._address(self._codec.name(key))).is_failing
             if is_failing or not queue.has_room(len(encoding) + _core.SEALED_HEADER_BYTES):
@@ -72,6 +73,7 @@ class RedisTier(Tier):
             else:
                 sealed = self._codec.seal([key], [encoding], ttl_ns, cost_ns, digest)
                 queue.add(sealed, scope, ttl_ns, 0)
+        return False
 
     def delete(self, key: Key) -> bool:
         if not (scope := _core.valid_scope(self._store, key)):
