@@ -1,5 +1,7 @@
 """Embeds lines of text with MiniLM, without and with the cache, singly and in batches.
 
+It ends by embedding the same lines in a second process, from the disk.
+
 The text and the model are real. The repeats are synthetic: lines are drawn from a seeded Zipf
 distribution. Exits with 1 if the cache changes an answer, and 2 if the run cannot start.
 """
@@ -13,6 +15,7 @@ import numpy as np
 import batches
 import corpus
 import minilm
+import restart
 import servecore as sc
 from replay import Run, replay
 from zipf import zipf_stream
@@ -48,6 +51,15 @@ def show_batches(result: batches.Comparison) -> bool:
     print_result("model alone on missed rows", floor, plain)
     print(f"  Row caching took {rows.seconds / floor.seconds:.2f}x the model's time on those rows.")
     return print_equality(result.wrong_answers(), f"equal to within {batches.TOLERANCE:g}")
+
+
+def show_restart(model: minilm.MiniLM, lines: list[str]) -> bool:
+    """Returns whether the second process got the first one's answers."""
+    print(f"\n{f'{len(lines):,} lines, with a disk':<32}{'computed':>10}{'time':>14}", flush=True)
+    first, second = restart.compare(model, lines)
+    for name, outcome in (("this process", first), ("a second process", second)):
+        print(f"  {name:<30}{outcome.lines_computed:>10,}{outcome.seconds * 1e3:>11.1f} ms")
+    return print_equality(len(lines) * (first.fingerprint != second.fingerprint), "exactly equal")
 
 
 def print_equality(wrong: int, equal: str) -> bool:
@@ -104,8 +116,10 @@ def main() -> int:
     source = args.file or "Python's language reference"
     print(f"Drawing from {len(lines):,} distinct lines of {source}.")
     print(f"The repeats are synthetic (Zipf, seed {args.seed}): your traffic sets your hit rate.")
-    equal = show_single_requests(model, zipf_stream(lines, args.requests, seed=args.seed))
+    stream = zipf_stream(lines, args.requests, seed=args.seed)
+    equal = show_single_requests(model, stream)
     equal &= show_batches(batches.compare(model, lines, count=args.batches, seed=args.seed))
+    equal &= show_restart(model, list(dict.fromkeys(stream)))
     return 0 if equal else 1
 
 

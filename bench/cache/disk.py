@@ -31,6 +31,7 @@ from corpus import python_reference_lines
 WIDTH, BATCH = 384, 256
 FEW, BULK, MANY = 10_000, 100_000, 1_000_000
 MEMORY = "128KiB"
+GET = "answer = cache.get(cache.key(request, model='m'))"
 
 _LINES = python_reference_lines()
 _VECTORS = np.random.default_rng(0).random((1009, WIDTH), dtype=np.float32)
@@ -97,15 +98,18 @@ def random_round(code: str, names: dict[str, Any], *, rows: int = 0, among: int 
 
 
 def hits(folder: Path) -> Iterator[Row]:
-    with open_cache(folder / "few") as cache, diskcache.Cache(folder / "table") as table:
+    with contextlib.ExitStack() as stack:
+        table = stack.enter_context(diskcache.Cache(folder / "table"))
+        caches = [stack.enter_context(open_cache(folder / name)) for name in ("get", "one", "rows")]
+        cache = caches[0]
         store = LocalFileStore(folder / "langchain")
         chain = CacheBackedEmbeddings.from_bytes_store(
             FakeEmbeddings(size=WIDTH), store, key_encoder="blake2b"
         )
         names = {
             "cache": cache,
-            "one": cache.memoize(version=1)(embed_one),
-            "rows": by_rows(cache),
+            "one": caches[1].memoize(version=1)(embed_one),
+            "rows": by_rows(caches[2]),
             "table": table,
             "job": joblib.Memory(folder / "joblib", verbose=0).cache(embed_one),
             "chain": chain,
@@ -117,15 +121,15 @@ def hits(folder: Path) -> Iterator[Row]:
                 cache.put(cache.key(text, model="m"), vector)
                 table[text] = vector.tobytes()
                 names["one"](text), names["job"](text)
-        require(cache.flush(), "every line is on the disk")
+        require(all(each.flush() for each in caches), "every line is on the disk")
 
         single = {
-            "get": "answer = cache.get(cache.key(request, model='m'))",
+            "get": GET,
             "memoize": "answer = one(request)",
             "diskcache": "answer = np.frombuffer(table.get(request), np.float32)",
             "joblib": "answer = job(request)",
         }
-        times = interleave({name: random_round(code, names) for name, code in single.items()}, 101)
+        times = interleave({name: random_round(code, names) for name, code in single.items()})
         gather = "np.frombuffer(b''.join([table.get(t) for t in request]), np.float32)"
         gather = f"answer = {gather}.reshape(len(request), -1)"
         batched = {
@@ -136,8 +140,9 @@ def hits(folder: Path) -> Iterator[Row]:
         }
         rounds = {name: random_round(code, names, rows=BATCH) for name, code in batched.items()}
         times |= interleave(rounds, 101)
-        stats, lookups = cache.disk_stats(), cache.stats().hits
-        require(stats and stats.hits > 0.98 * lookups, "the disk answered nearly every lookup")
+        for each in caches:
+            stats, lookups = each.disk_stats(), each.stats().hits
+            require(stats and stats.hits > 0.98 * lookups, "the disk answered nearly every lookup")
 
     def peer(name: str) -> Timing:
         return Timing(name, times[name])
@@ -145,12 +150,13 @@ def hits(folder: Path) -> Iterator[Row]:
     loop = fastest(times, [name for name in times if name.startswith("diskcache loop")])
     yield speed_up("disk hit, get", times["get"], peer("diskcache"), at_least=1.5)
     yield speed_up("disk hit, memoize", times["memoize"], peer("joblib"), at_least=10)
+    yield speed_up(f"{BATCH} rows from disk", times["rows"], peer("diskcache loop"))
     yield speed_up(f"{BATCH} rows from disk", times["rows"], loop, at_least=3)
     yield speed_up(f"{BATCH} rows from disk", times["rows"], peer("LangChain"), at_least=3)
 
 
 def bulk_writes(folder: Path) -> Iterator[Row]:
-    """Each contender opens an empty cache, embeds what it lacks a batch at a time, and closes it."""
+    """Each contender opens an empty cache, embeds what it lacks in batches, and closes it."""
     work, sizes = list(batches(BULK)), []
 
     def ours(path: Path) -> None:
@@ -194,27 +200,27 @@ def bulk_writes(folder: Path) -> Iterator[Row]:
 def many_entries(folder: Path) -> Iterator[Row]:
     for count in (FEW, MANY):
         with open_cache(folder / str(count)) as cache:
-            rows = by_rows(cache)
             for texts in batches(count):
-                rows(texts)
+                for text, vector in zip(texts, embed(texts), strict=True):
+                    cache.put(cache.key(text, model="m"), vector)
 
     def open_and_hit() -> float:
         started = time.perf_counter()
         with open_cache(folder / str(MANY)) as cache:
-            by_rows(cache)([line(0)])
+            require(cache.get(cache.key(line(0), model="m")) is not None, "the first line hits")
             return time.perf_counter() - started
 
     seconds = interleave({"open": open_and_hit}, 11)["open"]
     label = f"opening {MANY:,} entries, and a first hit"
     yield Row(label, duration(seconds), "-", "-", "< 100 ms", seconds < 0.1)
     with open_cache(folder / str(FEW)) as few, open_cache(folder / str(MANY)) as many:
-        code = "answer = rows([request])[0]"
         times = interleave(
             {
-                count: random_round(code, {"rows": by_rows(cache)}, among=count)
+                count: random_round(GET, {"cache": cache}, among=count)
                 for count, cache in ((FEW, few), (MANY, many))
             }
         )
+        require(few.stats().misses == many.stats().misses == 0, "every lookup hits")
     floor = Timing(f"among {FEW:,}", times[FEW])
     yield overhead(f"disk hit among {MANY:,}", times[MANY], floor, at_most=2)
 
@@ -226,8 +232,7 @@ def memory_hit(folder: Path) -> Row:
         for name, cache in (("disk", with_disk), ("no disk", without)):
             for text in texts:
                 cache.put(cache.key(text, model="m"), embed_one(text))
-            code = "answer = cache.get(cache.key(request, model='m'))"
-            snippets[name] = Snippet(code, {"cache": cache})
+            snippets[name] = Snippet(GET, {"cache": cache})
         times = compare(snippets, texts)
         require(with_disk.stats().misses == 0, "memory answered every lookup")
     floor = Timing("no disk", times["no disk"])

@@ -1,4 +1,4 @@
-"""`servecore cache`, on shared caches that these tests make."""
+"""`servecore cache`, on shared and disk caches that these tests make."""
 
 import dataclasses
 import json
@@ -8,7 +8,8 @@ import sys
 import uuid
 
 import pytest
-from waiting import DEADLINE
+from disk_caches import fill, found, open_cache
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 from servecore.cache.trace.format import read_trace
@@ -145,3 +146,32 @@ def test_record_ends_after_its_seconds(name, shared, tmp_path):
     assert main(["cache", "record", name, "--seconds=0.01", f"--output={tmp_path / 'out'}"]) == 0
     with open(tmp_path / "out", "rb") as file:
         assert read_trace(file).cache_size == SIZE
+
+
+def test_stats_and_clear_take_a_disks_folder_while_it_is_in_use(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with open_cache("folder") as cache:
+        assert fill(cache, range(1000))
+        stats = run("stats", "folder", "--json")
+        assert (stats["format"], stats["capacity"], stats["entries"]) == (1, 64 << 20, 1000)
+        assert stats["used_bytes"] == cache.disk_stats().used_bytes > 1536 * 1000
+        assert "entries      1000" in run("stats", str(tmp_path / "folder"))
+        assert run("clear", "./folder", "--json") == {"cleared": "./folder"}
+        eventually(lambda: found(cache, [999]) == [])
+    stats = run("stats", "folder/", "--json")
+    assert stats["entries"] == 0 and stats["used_bytes"] < 300_000
+
+
+def test_clearing_a_shared_cache_clears_its_disk(run, name, tmp_path):
+    with open_cache(tmp_path / "folder", shared=name) as cache:
+        assert fill(cache, [1])
+        run("clear", name)
+        assert (found(cache, [1]), cache.disk_stats().entries) == ([], 0)
+
+
+@pytest.mark.parametrize("action", ["stats", "clear"])
+def test_a_folder_with_no_cache_is_an_error_and_is_left_alone(tmp_path, capsys, action):
+    for path in (tmp_path, tmp_path / "absent"):
+        assert main(["cache", action, str(path)]) == 1
+        assert capsys.readouterr().err == f"servecore: there is no disk cache in {path}\n"
+    assert not list(tmp_path.iterdir())

@@ -64,6 +64,10 @@ def test_each_distinct_line_misses_once(text_file):
     assert hit_rate(result.stdout, "memoize: whole requests") == "0.0%"
     # At worst the whole first batch of four misses.
     assert 75 <= float(hit_rate(result.stdout, "memoize_rows: each row").rstrip("%")) < 100
+    assert [hit_rate(result.stdout, name) for name in ("this process", "a second process")] == [
+        "3",
+        "0",
+    ]
 
 
 def test_unequal_answers_fail_the_run(text_file):

@@ -11,6 +11,7 @@ import platform
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -45,6 +46,15 @@ def check_rows():
     assert batches == [[1, 2], [3]]
 
 
+def check_disk():
+    with tempfile.TemporaryDirectory() as folder:
+        for misses in (2, 0):
+            with sc.Cache("1MiB", disk=sc.Disk(folder, size="8MiB")) as cache:
+                negate = cache.memoize_rows("x", version=1)(lambda x: [-each for each in x])
+                assert negate([1, 2]) == [-1, -2]
+                assert negate.cache_info().misses == misses
+
+
 def check_command_and_shared_cache():
     name, command = f"smoke-{uuid.uuid4().hex}", Path(sysconfig.get_path("scripts"), "servecore")
     try:
@@ -77,6 +87,7 @@ if __name__ == "__main__":
     check_files()
     check_values()
     check_rows()
+    check_disk()
     check_command_and_shared_cache()
     if "--extras" in sys.argv:
         check_public_names()

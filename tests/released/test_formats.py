@@ -1,7 +1,8 @@
 """Stored data keeps opening.
 
-Commit 49d4ee9 wrote everything in formats/ but the trace. Never write those files again: a new
-format version gets a new folder and a new test.
+Commit 49d4ee9 wrote everything in formats/ but the trace and the disk tier, which
+test_disk_format.py reads. Never write those files again: a new format version gets a new
+folder and a new test.
 """
 
 import json

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 from serving import HOST
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 from servecore.cli import main
 
@@ -32,7 +32,9 @@ def is_refusing(server):
         ("--cache-config=local,size=lots", "--cache-config local,size must be"),
         ("--cache-config=local,size=1MiB,policy=lfu", "policy must be lru or learned"),
         ("--cache-config=local,ttl=5", "needs size=N"),
-        ("--cache-config=disk,size=1GiB", "local or redis, not 'disk'"),
+        ("--cache-config=tape,size=1GiB", "local, disk or redis, not 'tape'"),
+        ("--cache-config=disk,size=1GiB", "disk needs path=DIR and size=N"),
+        ("--cache-config=disk,path=x,size=1kB", "size must be from 1MiB"),
         (f"--cache-config=redis,host={HOST},port=1", f"needs {SECRET}"),
         ("--cache-config=redis,password=hunter2,hunter2=x", "redis takes host, port"),
         ("--backend-config=threads=2", "a name, a comma"),
@@ -101,6 +103,19 @@ def test_a_star_loads_everything_and_a_backends_settings_reach_it(models, start)
     (row,) = server.client().get_model_repository_index()
     assert (row["name"], row["state"]) == ("m", "UNAVAILABLE")
     assert "no_such_setting" in row["reason"]
+
+
+def test_a_restarted_server_answers_from_its_disk(models, start, as_json, tmp_path):
+    vouched = 'parameters { key: "servecore.depends_on" value { string_value: "" } }'
+    models.scaling("m", 2, config=f"response_cache {{ enable: true }} {vouched}")
+    flag, replies = f"--cache-config=disk,path={tmp_path / 'a,b'},size=8MiB", []
+    for workers in (2, 1):
+        server = start(flag, "--cache-config=local,size=1MiB", f"--workers={workers}")
+        replies.append(server.ask(INFER, as_json([1])).json())
+        server.process.terminate()
+        assert server.process.wait(DEADLINE) == 0
+    assert [reply["parameters"]["cached"] for reply in replies] == [False, True]
+    assert replies[0]["outputs"] == replies[1]["outputs"]
 
 
 def test_servers_with_one_redis_and_secret_share_answers(models, start, stack, as_json):

@@ -98,7 +98,8 @@ def test_a_database_whose_secret_is_lost_is_set_aside(start, folder, warnings_lo
         assert fill(cache, [1])
     header = folder / "servecore-cache.json"
     header.unlink() if text is None else header.write_text(text)
-    assert found(cache := start(), [1]) == []
+    cache = start()
+    assert found(cache, [1]) == []
     assert_works(cache, folder)
     assert len(warnings_logged()) == 1 and (folder / ASIDE).exists()
 
@@ -247,7 +248,8 @@ def test_a_stopped_writer_delays_no_lookup_and_no_start(
     assert fill(start(), [1])
     monkeypatch.setattr(storage, "LOCK_SECONDS", 0.05)
     with Folder(str(folder)).locked(60):
-        assert found(cache := start(), [1]) == [1]
+        cache = start()
+        assert found(cache, [1]) == [1]
         assert not fill(cache, [2])
     assert_works(cache, folder)
     assert "held its lock" in warnings_logged()[0]

@@ -70,7 +70,8 @@ def test_a_folder_that_holds_something_else_is_refused_and_left_alone(start, fol
 def test_a_stray_file_in_a_cache_is_left_alone(start, folder):
     assert fill(start(), [1])
     (folder / ".DS_Store").write_text("x")
-    assert found(cache := start(), [1]) == [1]
+    cache = start()
+    assert found(cache, [1]) == [1]
     cache.clear()
     assert (folder / ".DS_Store").exists()
 

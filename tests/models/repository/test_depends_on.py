@@ -1,0 +1,126 @@
+"""A model's answers are on the disk only if its identity covers all that it reads."""
+
+import contextlib
+import os
+
+import pytest
+from disk_caches import open_cache
+
+import servecore as sc
+from servecore.cache.tiers.disk.storage import Storage
+
+CACHED = "response_cache { enable: true }\n"
+READS_OUTSIDE = """
+import os, pathlib
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def initialize(self, args):
+        weights = pathlib.Path(os.environ["ROOT"], "w/scale").read_text()
+        self.scale = int(os.environ["SCALE"]) * int(weights)
+
+    def execute(self, requests):
+        x = pb_utils.get_input_tensor_by_name(requests[0], "x").as_numpy()
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x * self.scale)])]
+"""
+ENSEMBLE = """platform: "ensemble" ensemble_scheduling { step { model_name: "m" model_version: -1
+    input_map { key: "x" value: "x" } output_map { key: "y" value: "y" } } }"""
+
+
+def depends_on(text):
+    return f'parameters {{ key: "servecore.depends_on" value {{ string_value: "{text}" }} }}'
+
+
+@pytest.fixture
+def weights(folder, tmp_path, monkeypatch):
+    """The file that model "m" reads. Its answer is that number times $SCALE."""
+    folder.write("m/1/model.py", READS_OUTSIDE)
+    folder.configure("e", CACHED + ENSEMBLE)
+    (folder / "e/1").mkdir()
+    monkeypatch.setenv("ROOT", str(tmp_path))
+    monkeypatch.setenv("SCALE", "2")
+    (tmp_path / "w").mkdir()
+    (path := tmp_path / "w/scale").write_text("1")
+    return path
+
+
+@pytest.fixture
+def restart(folder, tmp_path, ask):
+    """Start a server, ask one model, and return the scale and whether it was cached."""
+
+    def restart(name="m", *, loads=0):
+        control = "explicit" if loads else "none"
+        with (
+            open_cache(tmp_path / "disk") as cache,
+            sc.Repository(folder.root, cache=cache, control=control) as repo,
+        ):
+            for _ in range(loads):
+                repo.load(name).result()
+            answer = ask(repo, name)
+        return answer.scale, answer.cached
+
+    return restart
+
+
+@pytest.mark.parametrize("name", ["m", "e"])
+def test_a_python_model_that_states_nothing_stays_off_the_disk(folder, weights, restart, name):
+    folder.configure("m", CACHED)
+    for scale in (2, 2, 3):
+        os.environ["SCALE"] = str(scale)
+        with pytest.warns(sc.ConfigWarning, match="not kept on the disk.*servecore.depends_on"):
+            assert restart(name) == (scale, False)
+
+
+@pytest.mark.parametrize("name", ["m", "e"])
+@pytest.mark.parametrize("listed", ["$SCALE, $ROOT/w/scale", "../../w ,${SCALE},"])
+def test_listed_files_and_variables_are_part_of_the_identity(
+    folder, weights, restart, name, listed
+):
+    folder.configure("m", CACHED + depends_on(listed))
+    assert [restart(name), restart(name)] == [(2, False), (2, True)]
+    os.environ["SCALE"] = "3"
+    assert restart(name) == (3, False)
+    weights.write_text("5")
+    assert [restart(name), restart(name, loads=1)] == [(15, False), (15, True)]
+
+
+@pytest.mark.parametrize("kind", ["onnx", "python"])
+def test_only_a_reload_invalidates_a_complete_identity(folder, restart, kind, caplog):
+    folder.add("m", scale=2, kind=kind, config=CACHED + depends_on("") * (kind == "python"))
+    assert [restart(loads=n)[1] for n in (1, 1, 0, 2)] == [False, True, True, False]
+    assert not caplog.records
+
+
+def test_the_parameter_is_not_logged_as_one_that_the_backend_ignores(folder, restart, caplog):
+    folder.add("m", scale=2, kind="onnx", config=CACHED + depends_on("$HOME"))
+    assert (restart(), caplog.records) == ((2, False), [])
+
+
+def test_a_listed_path_that_is_missing_fails_the_load(folder):
+    folder.add("m", config=depends_on("/no/such/weights"))
+    assert "lists '/no/such/weights', but" in folder.open().failures()["m"]
+
+
+def test_a_listed_file_that_changes_during_the_load_fails_it(folder, probe, tmp_path):
+    (path := tmp_path / "weights").write_text("old")
+    folder.add("m", config=depends_on(path))
+    pause, repo = probe.pause_at("load m/1"), folder.open(control="explicit")
+    loading = repo.load("m")
+    pause.wait_until_reached()
+    path.write_text("newer")
+    pause.resume()
+    with pytest.raises(sc.ModelUnavailable, match="weights changed during the load"):
+        loading.result()
+
+
+def test_a_failing_disk_does_not_fail_a_reload(folder, tmp_path, ask, monkeypatch):
+    def fail(*arguments):
+        raise sc.DiskError("full")
+
+    folder.add("m", scale=2, kind="onnx", config=CACHED)
+    with contextlib.closing(open_cache(tmp_path / "disk")) as cache:
+        repo = folder.open(cache=cache)
+        assert ask(repo).scale == 2 and cache.flush()
+        monkeypatch.setattr(Storage, "append", fail)
+        repo.load("m").result()
+        assert [ask(repo).cached for _ in range(2)] == [False, True]
