@@ -35,6 +35,8 @@ def versions(part, monkeypatch):
     if part == "fingerprinted_code":
         for library in (np, torch):
             monkeypatch.setattr(library, "__version__", "pinned")
+        # The settings of scikit-learn are in an estimator's keys, if it has been imported.
+        monkeypatch.setattr("servecore.cache.wrap.sklearn.imported", {}.get)
     monkeypatch.setattr(sc, "__version__", "a later release")
     version_of.cache_clear()
     yield

@@ -170,8 +170,7 @@ class Cache(_core.CacheBase):
             if disk:
                 from servecore.cache.tiers.disk.tier import DiskTier  # it imports sqlite3
 
-                fleet = redis_tier.tracker if redis_tier else None
-                disk_tier = DiskTier(self, store, disk, ttl=ttl, fleet=fleet)
+                disk_tier = DiskTier(self, store, disk, ttl=ttl, redis=redis_tier)
             on_failure.pop_all()
         return Tiers(store, disk_tier, redis_tier) if disk_tier or redis_tier else None
 

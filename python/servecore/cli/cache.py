@@ -74,6 +74,8 @@ def _stats(args: argparse.Namespace) -> dict[str, Any]:
     if _is_folder(args.name):
         from servecore.cache.tiers.disk import admin
 
+        if args.models:
+            raise ValueError("--models needs a shared cache: a disk does not store models' names")
         return admin.stats(args.name)
     store, _ = segment.attach(args.name)
     stats = dataclasses.asdict(stats_from(store.counters(None)))

@@ -16,6 +16,7 @@ from servecore.cache.memoize.identity import (
     class_token,
     function_name,
     instance_token,
+    script_of,
     variant_of,
 )
 
@@ -130,7 +131,7 @@ def describe(
         version=version,
         depends_on=depends_on,
         instance_token=_token_function(positional[0], is_shareable) if is_method else None,
-        variant=_variant(function, version, depends_on),
+        variant=_variant(function, model, version, depends_on),
     )
     spec.check_names("ignore", spec.ignore)
     return spec
@@ -180,12 +181,17 @@ def _check_function(function: object) -> None:
 
 
 def _variant(
-    function: Callable[..., Any], version: Version | None, depends_on: DependsOn | None
+    function: Callable[..., Any],
+    model: Model | None,
+    version: Version | None,
+    depends_on: DependsOn | None,
 ) -> tuple[object, ...]:
     kind = ("stream",) if is_generator(function) else ()  # its entries have another layout
     if depends_on is not None:
         return (*kind, "depends_on")  # the code is in each key, and a lambda's position must not be
-    return () if version is None else (*kind, *variant_of(function))
+    if version is None:
+        return ()
+    return (*kind, *variant_of(function), *(script_of(function) if model is None else ()))
 
 
 def _token_function(first: str, is_shareable: bool) -> Callable[[object], bytes] | None:

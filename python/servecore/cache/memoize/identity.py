@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -58,6 +59,15 @@ def variant_of(function: Callable[..., Any]) -> tuple[object, ...]:
     if getattr(function, "__name__", "") == "<lambda>":
         parts += function.__code__.co_positions()
     return tuple(parts)
+
+
+def script_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    """Return the file name of a script that defines the function. Every script is "__main__"."""
+    # While a spawned worker imports the script, its __main__ is still another module.
+    script = sys.modules.get("__mp_main__") or sys.modules.get("__main__")
+    path = getattr(script, "__file__", None)
+    is_in_script = path and function_name(function).startswith("__main__.")
+    return (os.path.basename(str(path)),) if is_in_script else ()
 
 
 def function_name(function: Callable[..., Any]) -> str:

@@ -4,20 +4,16 @@ The disk is asked before single flight, which would cost as much as a hit from i
 a flight's leader.
 """
 
-import os
 import time
 from typing import TYPE_CHECKING, Any
 
 from servecore import _core
 from servecore._core import Key, TierLookup
-from servecore.cache.tiers.tier import Tier, close_all
-from servecore.extras import imported
+from servecore.cache.tiers.tier import Tier
 
 if TYPE_CHECKING:
     from servecore.cache.tiers.disk.tier import DiskTier
     from servecore.cache.tiers.redis.tier import RedisTier
-
-_finalized_pid = 0
 
 
 class Tiers:
@@ -36,7 +32,7 @@ class Tiers:
 
     def get(self, key: Key) -> Any:
         """Return the response, or the key itself if there is none."""
-        response = self.disk.get(key, None) if self.disk and not key._skips_disk else key
+        response = disk.get(key, None) if (disk := self.disk_for(key)) else key
         if response is key and self.redis:
             lookup = self.redis.fetch([key])
             response = lookup.response(key, None)
@@ -51,8 +47,6 @@ class Tiers:
 
     def write(self, keys: list[Key], encodings: list[bytes], ttl_ns: int, cost_ns: int) -> bool:
         """Return whether the disk took all the responses."""
-        if _finalized_pid != os.getpid():
-            _close_when_worker_exits()
         is_held = False
         for tier in self._of(keys[0]):
             if max(map(len, encodings)) <= tier.max_size:
@@ -75,7 +69,9 @@ class Tiers:
 
     def delete(self, key: Key) -> bool:
         """The last tier goes first, or a concurrent lookup could promote its copy."""
-        return any([tier.delete(key) for tier in reversed(self._all)])  # noqa: C419
+        existed = [tier.delete(key) for tier in reversed(self._all)]
+        self._save_undelivered()
+        return any(existed)
 
     def invalidate(self, name: int | None) -> None:
         try:
@@ -83,6 +79,7 @@ class Tiers:
                 self.disk.invalidate(name)
         finally:
             (self.redis or self._store).invalidate(name)
+        self._save_undelivered()
 
     def flush(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
@@ -92,13 +89,9 @@ class Tiers:
         for tier in self._all:
             tier.close()
 
+    def _save_undelivered(self) -> None:
+        if self.disk and self.redis and self.redis.undelivered():
+            self.disk.fleet.save()
+
     def _of(self, key: Key) -> tuple[Tier, ...]:
         return self._without_disk if key._skips_disk else self._all
-
-
-def _close_when_worker_exits() -> None:
-    """A forked `multiprocessing` worker skips `atexit`, and forgets its parent's finalizers."""
-    global _finalized_pid
-    _finalized_pid = os.getpid()
-    if util := imported("multiprocessing.util"):
-        util.Finalize(None, close_all, exitpriority=-100)

@@ -2,6 +2,7 @@
 
 import abc
 import atexit
+import functools
 import logging
 import os
 import threading
@@ -14,9 +15,10 @@ from typing import Any
 from servecore import _core
 from servecore._core import Key, TierLookup
 from servecore.cache.tiers.write_queue import Batch, QueueLimits, WriteQueue
+from servecore.extras import imported
 
 _ASYNC_THREADS = 8
-_JOIN_SECONDS = 5
+_CLOSE_SECONDS = 5
 
 Jobs = dict[str, tuple[Callable[[], object], float]]  # each with the pause between its runs
 
@@ -32,7 +34,6 @@ class Tier(abc.ABC):
 
     log: logging.Logger
     max_size: int  # of an encoding
-    _close_seconds: float  # how long `close` waits for the queued writes
     _async_timeout = float("inf")  # an async lookup that waits longer for a thread is a miss
 
     def __init__(
@@ -103,17 +104,21 @@ class Tier(abc.ABC):
             self._write_queue.count_dropped(1)
             _core.log_too_large(self._store, key, f"it takes {size} bytes, and {self._too_large()}")
 
+    def finish_writes(self) -> None:
+        """Flush, for a cache or a process that is ending."""
+        self.flush(_CLOSE_SECONDS)
+
     def close(self) -> None:
         if self._stopped.is_set():
             return
-        self.flush(self._close_seconds)
+        self.finish_writes()
         self._stopped.set()
         _open_tiers.discard(self)
         self._write_queue.stop()
         self._pool.shutdown(wait=False)
         for thread in self._background:
             if thread is not threading.current_thread():
-                thread.join(_JOIN_SECONDS)
+                thread.join(_CLOSE_SECONDS)
         self._disconnect()
 
     def _may_answer(self, lookup: TierLookup) -> bool:
@@ -152,6 +157,7 @@ class Tier(abc.ABC):
         for thread in self._background:
             thread.start()
         _open_tiers.add(self)
+        _watch_worker_exit(os.getpid())
 
     @property
     def _thread_name(self) -> str:
@@ -185,10 +191,27 @@ def _restart_all() -> None:
         tier._restart_in_child()
 
 
-def close_all() -> None:
+@functools.lru_cache(maxsize=1)
+def _watch_worker_exit(pid: int) -> None:
+    """A forked `multiprocessing` worker skips `atexit`, and drops its finalizers as it starts."""
+    if util := imported("multiprocessing.util"):
+
+        def register(_: object) -> None:
+            util.Finalize(None, _finish_all_writes, exitpriority=-100)
+
+        register(None)
+        util.register_after_fork(_finish_all_writes, register)
+
+
+def _finish_all_writes() -> None:
+    for tier in list(_open_tiers):
+        tier.finish_writes()
+
+
+def _close_all() -> None:
     for tier in list(_open_tiers):
         tier.close()
 
 
 os.register_at_fork(after_in_child=_restart_all)
-atexit.register(close_all)
+atexit.register(_close_all)

@@ -49,19 +49,19 @@ class WriteQueue:
         self.sending = threading.Lock()  # held from taking a batch until it is written
         self._queue: collections.deque[Put] = collections.deque()
         self._latest: dict[int, Put] = {}  # for each name that is queued or being written
-        # The puts before `_finished` are done with, and those before `_taken` have left the queue.
-        self._finished = self._taken = self._accepted = 0
-        self._wanted = self._reported_drops = 0
-        self._stopping = False
+        self._batch: Batch = []  # being written
+        self._accepted = self._wanted = self._reported_drops = 0
+        self._stopping = self._is_idle = False
         self._progress_at = time.monotonic()
         self.queued_bytes = self.written = self.dropped = 0
 
     def has_room(self, size: int = 0) -> bool:
-        return self.queued_bytes + size + OVERHEAD_BYTES <= self._limits.size
+        queued = self.queued_bytes if self._batch or self._queue else 0
+        return queued + size + OVERHEAD_BYTES <= self._limits.size
 
     def stalled_for(self) -> float:
         """Return how long there have been writes to make, with none of them finished."""
-        return time.monotonic() - self._progress_at if self.queued_bytes else 0
+        return time.monotonic() - self._progress_at if self._batch or self._queue else 0
 
     def count_dropped(self, count: int) -> None:
         with self._changed:
@@ -75,14 +75,16 @@ class WriteQueue:
                 return
             for name in values.keys() & self._latest.keys():
                 self.cancel(name)
-            if not self.queued_bytes:
+            if not (self._batch or self._queue):
                 self._progress_at = time.monotonic()
+            # Ctrl-C may come between any two lines. A number may then go unused, and `queued_bytes`
+            # is too large until the queue is next empty.
             put = Put(values, scope, ttl_ns, log_position, time.monotonic_ns(), self._accepted)
-            self._queue.append(put)
-            self._latest.update(dict.fromkeys(values, put))
-            self.queued_bytes += _size_of(put)
             self._accepted += 1
-            if len(self._queue) == 1 or self._is_urgent():
+            self.queued_bytes += _size_of(put)
+            self._latest.update(dict.fromkeys(values, put))
+            self._queue.append(put)
+            if self._is_idle or self._is_urgent():
                 self._changed.notify_all()
 
     def find(self, names: list[int]) -> Batch:
@@ -95,7 +97,7 @@ class WriteQueue:
         """Remove a value, unless it is being written. Return whether it was either."""
         with self._changed:
             put = self._latest.pop(name, None)
-            if put is not None and put.number >= self._taken:
+            if put is not None and not (self._batch and put.number <= self._batch[-1].number):
                 # The put itself stays in the queue, and so does its overhead.
                 self.queued_bytes -= len(put.values.pop(name)) + (
                     OVERHEAD_BYTES if put.values else 0
@@ -106,12 +108,16 @@ class WriteQueue:
         with self._changed:
             self._changed.wait_for(lambda: self.has_room() or self._stopping, timeout)
 
+    def wait_until_written(self, is_worth_waiting: Callable[[], bool]) -> None:
+        """Wait for the writes queued so far, for as long as that is worth it."""
+        accepted = self._accepted
+        while is_worth_waiting() and not self._wait_for_puts(accepted, 0.1):
+            pass
+
     def drain(self, timeout: float) -> bool:
         """Wait for the writes queued so far. Return whether all since the last drain are stored."""
         with self._changed:
-            self._wanted = accepted = self._accepted
-            self._changed.notify_all()
-            drained = self._changed.wait_for(lambda: self._finished >= accepted, timeout)
+            drained = self._wait_for_puts(self._accepted, timeout)
             reported, self._reported_drops = self._reported_drops, self.dropped
             return drained and self.dropped == reported
 
@@ -125,7 +131,9 @@ class WriteQueue:
         with self._changed:
             if self.written:
                 self._changed.wait_for(self._is_urgent, self._limits.pause)
+            self._is_idle = True
             self._changed.wait_for(lambda: self._queue or self._stopping)
+            self._is_idle = False
             if self._stopping:
                 return False
         with self.sending:
@@ -137,19 +145,28 @@ class WriteQueue:
                 self._finish_batch(batch, count - lost, lost)
         return True
 
+    def _wait_for_puts(self, number: int, timeout: float) -> bool:
+        with self._changed:
+            self._wanted = max(self._wanted, number)
+            self._changed.notify_all()
+            return self._changed.wait_for(lambda: not self._has_put_before(number), timeout)
+
+    def _has_put_before(self, number: int) -> bool:
+        unfinished = self._batch or self._queue
+        return bool(unfinished) and unfinished[0].number < number
+
     def _is_urgent(self) -> bool:
         enough = min(self._limits.size // 2, self._limits.batch_bytes)
-        return self._stopping or self.queued_bytes >= enough or self._finished < self._wanted
+        return self._stopping or self.queued_bytes >= enough or self._has_put_before(self._wanted)
 
     def _take_batch(self) -> Batch:
         """The last put may take it over the limits."""
-        batch: Batch = []
+        batch = self._batch
         size, count = self._limits.batch_bytes, self._limits.batch_writes
         with self._changed:
             while self._queue and size > 0 and count > 0:
                 batch.append(put := self._queue.popleft())
                 size, count = size - _size_of(put), count - len(put.values)
-            self._taken += len(batch)
         return batch
 
     def _finish_batch(self, batch: Batch, written: int, lost: int) -> None:
@@ -162,7 +179,9 @@ class WriteQueue:
                         del latest[name]
             self.written += written
             self.dropped += lost
-            self._finished, self._progress_at = self._taken, time.monotonic()
+            self._batch, self._progress_at = [], time.monotonic()
+            if not self._queue:
+                self._latest, self.queued_bytes = {}, 0
             self._changed.notify_all()
 
 

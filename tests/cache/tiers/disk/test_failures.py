@@ -1,12 +1,14 @@
 """Whatever happens to the files, every answer is right, and one line says what happened."""
 
 import contextlib
+import errno
 import logging
 import os
 import random
 import resource
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from waiting import eventually
 import servecore as sc
 from servecore.cache.tiers.disk import storage
 from servecore.cache.tiers.disk.folder import Folder
+from servecore.cache.tiers.write_queue import WriteQueue
 
 ASIDE = "servecore-cache.damaged"
 
@@ -171,9 +174,13 @@ def test_an_invalidation_follows_the_folder_that_replaced_a_deleted_one(start, f
 
 def test_a_new_folder_in_the_place_of_a_deleted_one_is_left_to_its_own_processes(start, folder):
     old = start(sync_seconds=NEVER)
+    assert fill(old, [3])
     shutil.rmtree(folder)
-    assert fill(new := start(), [1])
+    new = start()
+    assert fill(new, [1])
     assert not fill(old, [2])
+    old._tiers.disk._poll()
+    assert found(old, [3]) == []
     with pytest.raises(sc.DiskError, match="another secret"):
         old.clear()
     assert new.disk_stats().entries == 1
@@ -247,9 +254,55 @@ def test_a_stopped_writer_delays_no_lookup_and_no_start(
 ):
     assert fill(start(), [1])
     monkeypatch.setattr(storage, "LOCK_SECONDS", 0.05)
-    with Folder(str(folder)).locked(60):
+    with Folder(str(folder)).lock.held(60):
         cache = start()
         assert found(cache, [1]) == [1]
         assert not fill(cache, [2])
     assert_works(cache, folder)
     assert "held its lock" in warnings_logged()[0]
+
+
+def test_a_folder_that_cannot_be_examined_fails_only_a_removal(start, monkeypatch, warnings_logged):
+    def fail(folder):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    cache = start()
+    assert fill(cache, [1])
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "database_id", fail)
+        cache._tiers.disk._storage.database._disconnect(wait=True)  # as a fork does
+        assert cache.memoize(version=1)(lambda x: 2 * x)(2) == 4
+        with pytest.raises(sc.DiskError, match="Stale"):
+            cache.invalidate("m")
+        assert (found(cache, [1]), cache.disk_stats().healthy) == ([], False)
+    cache.close()  # records the invalidation
+    assert (found(start(), [1]), len(warnings_logged())) == ([], 1)
+
+
+def test_a_damaged_log_is_set_aside_with_its_database(start, folder):
+    cache = start(sync_seconds=NEVER)
+    assert fill(cache, [1])
+    query(folder, "INSERT INTO log (name, key) VALUES (1, 'not a key')")
+    assert_works(cache, folder)
+    assert (found(cache, [1]), (folder / ASIDE).exists()) == ([], True)
+
+
+def test_an_interrupt_anywhere_in_a_put_loses_no_later_write(start):
+    cache, add = start(), WriteQueue.add.__code__
+
+    def interrupt(frame, event, argument):
+        if frame.f_code is add and event == "line" and frame.f_lineno == line:
+            raise KeyboardInterrupt
+        return interrupt
+
+    # The `with` line is left out: a tracer runs there before the lock's release, and no signal can.
+    lines = sorted({number for *_, number in add.co_lines() if number})[2:]
+    for line in lines:
+        sys.settrace(interrupt)
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                put(cache, -line, "interrupted")
+        finally:
+            sys.settrace(None)
+        assert fill(cache, [line]) and cache.disk_stats().queued_bytes == 0
+        assert found(start(), [line]) == [line]

@@ -58,6 +58,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 def test_a_folder_that_holds_something_else_is_refused_and_left_alone(start, folder):
     folder.mkdir(mode=0o755)
     (folder / "cache.db").write_text("another library's")
+    (folder / "servecore-cache.json").write_text("a user's own")
     before = contents(folder)
     with pytest.raises(sc.InvalidConfig, match=r"is not a disk cache: it holds 'cache\.db'"):
         start()

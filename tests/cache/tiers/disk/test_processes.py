@@ -3,6 +3,9 @@
 import multiprocessing
 import os
 import random
+import shutil
+import subprocess
+import sys
 import time
 import uuid
 import warnings
@@ -12,9 +15,11 @@ import pytest
 from children import Fork, isolated
 from disk_caches import assert_consistent, bytes_in, fill, found, open_cache, vector
 from segments import put
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 import servecore as sc
+from servecore.cache.tiers.disk import locks, storage
+from servecore.cache.tiers.disk.folder import Folder
 
 
 def write_then_read(index, folder, shared):
@@ -140,3 +145,77 @@ def test_kills_at_any_moment_leave_a_sound_cache(folder, children, warnings_logg
         assert bytes_in(folder) <= 2 << 20
         assert_consistent(folder)
     assert warnings_logged() == []
+
+
+SCRIPT = """
+import multiprocessing, os, sys, servecore as sc
+cache = sc.Cache("1MiB", disk=sc.Disk(os.environ["FOLDER"], size="8MiB"))
+
+@cache.memoize(version=1)
+def predict(x):
+    return x * FACTOR
+
+predict(os.getpid())
+
+def work(first):
+    for x in range(first, first + 50):
+        predict(x)
+
+if __name__ == "__main__":
+    for index, method in enumerate(sys.argv[1:]):
+        worker = multiprocessing.get_context(method).Process(target=work, args=[-100 * (index + 1)])
+        worker.start()
+        worker.join()
+        work(-100 * (index + 1))
+    print(predict(-1), predict.cache_info().hits)
+"""
+
+
+@pytest.fixture
+def run_script(tmp_path, folder):
+    def run_script(name, factor, *arguments):
+        (path := tmp_path / name).write_text(SCRIPT.replace("FACTOR", str(factor)))
+        command, environment = (
+            [sys.executable, path, *arguments],
+            os.environ | {"FOLDER": str(folder)},
+        )
+        return subprocess.check_output(
+            command, env=environment, text=True, timeout=DEADLINE
+        ).strip()
+
+    return run_script
+
+
+def test_two_scripts_do_not_share_a_function_of_the_same_name(run_script):
+    runs = [("a.py", 2), ("b.py", 3), ("a.py", 2)]
+    assert [run_script(*each) for each in runs] == ["-2 0", "-3 0", "-2 1"]
+
+
+def test_a_script_finds_what_its_workers_computed(run_script):
+    assert run_script("a.py", 2, "spawn", "forkserver") == "-2 100"
+
+
+def open_and_close(folder):
+    with open_cache(folder) as cache:
+        return found(cache, [1, 2])
+
+
+def test_copying_the_folder_does_not_part_a_process_from_the_others(start, folder, children):
+    """Closing a file drops all of a process's POSIX locks on it."""
+    cache = start()
+    assert fill(cache, [1])
+    shutil.copytree(folder, folder.with_name("backup"))
+    assert children.start(open_and_close, folder).get() == [1]
+    assert fill(cache, [2])
+    assert children.start(open_and_close, folder).get() == [1, 2]
+
+
+def test_a_writer_waits_for_as_long_as_others_make_progress(start, folder, monkeypatch, threads):
+    cache, lock = start(), Folder(str(folder)).lock
+    assert fill(cache, [0])
+    monkeypatch.setattr(storage, "LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(locks.WriterLock, "_written_at", lambda self: time.monotonic_ns())
+    with lock.held(DEADLINE):
+        calls = [threads.start(fill, cache, [1]), threads.start(cache.invalidate, "n")]
+        time.sleep(0.1)
+    assert [call.result() for call in calls] == [True, None]

@@ -1,9 +1,10 @@
 """A host with a disk in front of Redis. A folder stands for a host."""
 
 import asyncio
+import socket
 
 import pytest
-from disk_caches import open_cache
+from disk_caches import open_cache, query
 from waiting import eventually
 
 import servecore as sc
@@ -93,3 +94,18 @@ def test_a_folder_with_another_secret_is_refused_and_kept(fleet, host, tmp_path)
         host(fleet)
     with open_cache(tmp_path / "a") as cache:
         assert fleet.get(cache, "x") == "answer"
+
+
+def test_removals_that_redis_missed_are_sent_by_the_next_process(fleet, host, tmp_path):
+    with host(fleet) as cache:
+        for model in "mno":
+            fleet.put(cache, "x", "old", model=model)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with host(fleet, url=f"redis://127.0.0.1:{closed.getsockname()[1]}") as cache:
+            cache.invalidate("m")
+            cache.delete(cache.key("x", model="n"))
+    for cache in (restarted := host(fleet), fleet.host()):
+        assert [fleet.get(cache, "x", model=model) for model in "mno"] == [None, None, "old"]
+    assert restarted.flush()
+    assert query(tmp_path / "a", "SELECT * FROM undelivered") == []

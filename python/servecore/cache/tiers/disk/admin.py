@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from servecore.cache.tiers.disk.budget import Budget
+from servecore.cache.tiers.disk.database import FAILURES
 from servecore.cache.tiers.disk.folder import FORMAT, Damaged, Folder
 from servecore.cache.tiers.disk.invalidation_log import Record
 from servecore.cache.tiers.disk.settings import MIN_SIZE, Disk
@@ -45,7 +46,10 @@ def _opened(path: str, *, repair: bool) -> Iterator[Storage]:
         raise DiskError(f"the disk cache in {folder.path} is damaged: {error}") from None
     storage = Storage(str(folder.path), secret, MIN_SIZE)
     with contextlib.closing(storage.database):
-        storage.open(repair=repair)
+        try:
+            storage.open(repair=repair)
+        except FAILURES as error:
+            raise DiskError(f"cannot open the disk cache in {folder.path}: {error}") from None
         with storage.reading() as database:
             ((size,),) = database.read("SELECT CAST(ifnull(size, 0) AS INTEGER) FROM state")
         storage.budget = Budget(folder, max(size, MIN_SIZE))

@@ -62,6 +62,22 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def durable_transaction(db: sqlite3.Connection, budget: Budget) -> Iterator[None]:
+    """A small transaction that survives a power cut. It goes ahead even if the WAL is full."""
+    with contextlib.suppress(OSError, sqlite3.OperationalError):
+        budget.make_wal_room(db, 0)
+    db.execute("PRAGMA synchronous = FULL")
+    try:
+        with transaction(db):
+            yield
+    finally:
+        db.execute("PRAGMA synchronous = NORMAL")
+    # SQLite ignores the end of a damaged WAL, so the changes must not be left there alone.
+    with contextlib.suppress(OSError, sqlite3.OperationalError):
+        checkpoint(db)
+
+
 def checkpoint(db: sqlite3.Connection) -> None:
     if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
         raise TimeoutError("another process has been in the middle of a read for seconds")

@@ -14,6 +14,7 @@ from typing import Any
 
 from servecore.cache.tiers.disk import schema
 from servecore.cache.tiers.disk.folder import Damaged, Folder, private_opener
+from servecore.cache.tiers.disk.locks import in_use
 from servecore.errors import InvalidConfig
 
 # Each connection's page cache. A reader is used only while those before it are busy.
@@ -52,9 +53,11 @@ class _Connection:
         self.file_id: tuple[int, int] | None = None
 
     def close(self) -> None:
-        db, self.db, self.file_id = self.db, None, None
+        db, file_id, self.db, self.file_id = self.db, self.file_id, None, None
         if db is not None:
-            db.close()
+            with in_use.lock:
+                in_use.remove(file_id)
+                db.close()
 
 
 class Database:
@@ -80,7 +83,7 @@ class Database:
     def repair(self, size: int, timeout: float) -> str | None:
         """Make what is missing, and open it. Return the cause if a database was set aside."""
         self._check_secret(self.folder.ensure_secret(self._secret, timeout))
-        with self._locked(timeout):
+        with self.folder.lock.held(timeout, urgent=True), self._writer.lock:
             try:
                 self.open()  # another process may have repaired it
                 return None
@@ -97,8 +100,8 @@ class Database:
             self.open()
             return damage
 
-    def check_in_place(self) -> None:
-        if self.file_id is None or self.folder.database_id() != self.file_id:
+    def check_in_place(self, file_id: tuple[int, int] | None) -> None:
+        if file_id is None or self.folder.database_id() != file_id:
             raise Removed("it was deleted or replaced")
 
     def abandon(self, file_id: tuple[int, int] | None, *, is_damaged: bool) -> None:
@@ -120,11 +123,11 @@ class Database:
             return db.execute(sql, parameters).fetchall()
 
     @contextlib.contextmanager
-    def writing(self, timeout: float) -> Iterator[sqlite3.Connection]:
+    def writing(self, timeout: float, *, urgent: bool) -> Iterator[sqlite3.Connection]:
         """Yield a connection, while no other thread or process can write."""
-        self.check_in_place()
-        with self._locked(timeout):
-            self.check_in_place()
+        self.check_in_place(self.file_id)
+        with self.folder.lock.held(timeout, urgent=urgent), self._writer.lock:
+            self.check_in_place(self.file_id)
             db = self._writer.db
             if db is None or self._writer.file_id != self.file_id:
                 db = self._connect(self._writer, self.file_id)
@@ -134,31 +137,20 @@ class Database:
         self.file_id = None
         self._disconnect(wait=True)
 
-    @contextlib.contextmanager
-    def _locked(self, timeout: float) -> Iterator[None]:
-        if not self._writer.lock.acquire(timeout=timeout):
-            raise TimeoutError(f"another thread has been writing to it for {timeout:g} s")
-        try:
-            with self.folder.locked(timeout):
-                yield
-        finally:
-            self._writer.lock.release()
-
     def _check_secret(self, found: bytes) -> None:
         if found != self._secret:
             raise InvalidConfig(
                 f"the disk cache in {self.folder.path} has keys that were made with another "
-                "secret. With remote=, a folder must be first used with that same secret=. With "
-                "shared=, remove the shared cache with Cache.unlink. Or name another folder."
+                "secret. With remote=, a folder must be first used with that same secret=. If the "
+                "folder was made anew, open the cache again, after Cache.unlink if it is shared."
             )
 
     def _connect(
         self, connection: _Connection, file_id: tuple[int, int] | None
     ) -> sqlite3.Connection:
         connection.close()
-        if file_id is None or file_id != self.folder.database_id():
-            raise Removed("it was deleted or replaced")
-        with contextlib.ExitStack() as on_failure:
+        self.check_in_place(file_id)
+        with in_use.lock, contextlib.ExitStack() as on_failure:
             db = on_failure.enter_context(contextlib.closing(self._new_connection()))
             schema.verify(db, self.folder, self._secret)
             db.executescript(
@@ -166,10 +158,10 @@ class Database:
                 "PRAGMA temp_store = MEMORY; PRAGMA secure_delete = OFF;"
                 "PRAGMA wal_autocheckpoint = 0; PRAGMA cell_size_check = ON;"
             )
-            if file_id != self.folder.database_id():
-                raise Removed("it was deleted or replaced")
+            self.check_in_place(file_id)
             on_failure.pop_all()
-        connection.db, connection.file_id = db, file_id
+            in_use.add(file_id, self.folder.database, self.folder.shm)
+            connection.db, connection.file_id = db, file_id
         return db
 
     def _new_connection(self) -> sqlite3.Connection:

@@ -1,4 +1,4 @@
-"""A disk tier's folder: its files, its owner, its secret and its lock.
+"""A disk tier's folder: its files, its owner and its secret.
 
     servecore-cache.json      the format's version, and the secret for hashing requests
     servecore-cache.sqlite    the entries, with SQLite's -wal and -shm files while it is open
@@ -9,22 +9,18 @@ refuse a newer folder.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
 import stat
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
+from servecore.cache.tiers.disk.locks import LOCK_SECONDS, WriterLock
 from servecore.errors import InvalidConfig
 
 FORMAT = 1
-LOCK_SECONDS = 20.0  # a process that holds the lock for longer is taken to be stopped
 
 _STEM = "servecore-cache."
-_LOCK_POLL_SECONDS = 0.002
 
 
 class Damaged(Exception):
@@ -35,8 +31,9 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
         self.database, self.damaged = self._file("sqlite"), self._file("damaged")
-        self.wal, self._shm = self._file("sqlite-wal"), self._file("sqlite-shm")
+        self.wal, self.shm = self._file("sqlite-wal"), self._file("sqlite-shm")
         self._header = self._file("json")
+        self.lock = WriterLock(self.path, self.wal)
 
     def check(self) -> None:
         """Refuse a folder that is not ours to use, and make one that is private to its owner."""
@@ -51,7 +48,10 @@ class Folder:
         except OSError:
             return  # opening the database will report it
         others = sorted(n for n in names if not n.startswith(_STEM) and n != "lost+found")
-        if others and self._header.name not in names:
+        is_ours = self.database.name in names
+        with contextlib.suppress(OSError, Damaged):
+            is_ours |= bool(self.read_secret())  # it refuses a newer format
+        if others and not is_ours:
             raise InvalidConfig(
                 f"{self.path} is not a disk cache: it holds {others[0]!r}. Name a new or empty "
                 f"folder, such as {self.path / 'servecore'}."
@@ -61,8 +61,6 @@ class Folder:
                 f"a disk cache's folder must belong to this user, and {self.path} belongs to user "
                 f"{found.st_uid}. Name a new folder inside it, or change its owner."
             )
-        with contextlib.suppress(OSError, Damaged):
-            self.read_secret()  # refuses a newer format
         if found.st_mode & 0o077:
             with contextlib.suppress(OSError):  # a read-only file system may still be read
                 self.path.chmod(stat.S_IMODE(found.st_mode) & ~0o077)
@@ -100,7 +98,7 @@ class Folder:
             return self.read_secret()
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.check()
-        with self.locked(timeout):
+        with self.lock.held(timeout, urgent=True):
             with contextlib.suppress(FileNotFoundError, Damaged):
                 return self.read_secret()
             draft = self._file("json.new")
@@ -110,20 +108,6 @@ class Folder:
                 os.fsync(file.fileno())
             draft.replace(self._header)
         return offered
-
-    @contextlib.contextmanager
-    def locked(self, timeout: float) -> Iterator[None]:
-        """Keep other writers out. Unlike SQLite's lock, it also covers replacing the database."""
-        deadline, fd = time.monotonic() + timeout, os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            while not _try_lock(fd):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"another process has held its lock for {timeout:g} s")
-                time.sleep(_LOCK_POLL_SECONDS)
-            yield
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # closing would not unlock it if a child has a copy
-            os.close(fd)
 
     def database_id(self) -> tuple[int, int] | None:
         """Return what identifies the file that is now the database, or None if there is none."""
@@ -138,10 +122,10 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             self.database.replace(self.damaged)
         self.wal.unlink(missing_ok=True)
-        self._shm.unlink(missing_ok=True)
+        self.shm.unlink(missing_ok=True)
 
     def used_bytes(self) -> int:
-        return sum(map(size_of, (self._header, self.database, self.wal, self._shm, self.damaged)))
+        return sum(map(size_of, (self._header, self.database, self.wal, self.shm, self.damaged)))
 
     def _file(self, suffix: str) -> Path:
         return self.path / f"{_STEM}{suffix}"
@@ -161,11 +145,3 @@ def private_opener(path: str, flags: int) -> int:
 def _header_for(secret: bytes) -> dict[str, object]:
     checksum = hashlib.blake2b(secret, digest_size=8).hexdigest()
     return {"format": FORMAT, "secret": secret.hex(), "checksum": checksum}
-
-
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

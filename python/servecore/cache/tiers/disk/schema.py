@@ -1,15 +1,16 @@
 """The database's tables. A change to them needs a new format, and a migration from this one.
 
-entries   The sealed values. Ids rise, so they also tell the time at which entries were written.
-          `expires` is in seconds since 1970, rounded up: it is only for finding what to remove.
-scopes    The model, version and function of entries. An entry is served only while its scope is
-          listed here. Ids are random, so a damaged entry does not fall into another scope.
-dropped   The scopes that were invalidated, until their entries are removed.
-uses      For each entry that has been used, the latest entry's id at the time.
-log       The latest invalidations and deletions, for processes to replay in their memory. Its
-          numbers are consecutive from a random start, so no two databases have the same ones.
-state     One row. Every entry up to `horizon` is in `uses`. `tokens` is the last that was seen of
-          a fleet's invalidations.
+entries      The sealed values. Ids rise, so they also tell the time at which entries were written.
+             `expires` is in seconds since 1970, rounded up: it is only for finding what to remove.
+scopes       The model, version and function of entries. An entry is served only while its scope is
+             listed here. Ids are random, so a damaged entry does not fall into another scope.
+dropped      The scopes that were invalidated, until their entries are removed.
+uses         For each entry that has been used, the latest entry's id at the time.
+log          The latest invalidations and deletions, for processes to replay in their memory. Its
+             numbers are consecutive from a random start, so no two databases have the same ones.
+undelivered  The invalidations and deletions that a fleet's Redis has not taken yet.
+state        One row. Every entry up to `horizon` is in `uses`. `tokens` is the last that was seen
+             of a fleet's invalidations.
 """
 
 import secrets
@@ -33,7 +34,8 @@ _STATEMENTS = (
     "CREATE TABLE dropped (scope INTEGER PRIMARY KEY)",
     "CREATE TABLE uses (id INTEGER PRIMARY KEY, time INTEGER)",
     "CREATE INDEX uses_by_time ON uses (time)",
-    "CREATE TABLE log (number INTEGER PRIMARY KEY, name INTEGER, key TEXT)",
+    "CREATE TABLE log (number INTEGER PRIMARY KEY, name INTEGER, key BLOB)",
+    "CREATE TABLE undelivered (id INTEGER PRIMARY KEY, name INTEGER, is_deletion INTEGER)",
     "CREATE TABLE state (secret_id BLOB, size INTEGER, entries INTEGER, horizon INTEGER,"
     " tokens TEXT)",
 )

@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from servecore.cache.tiers.disk import eviction, invalidation_log
 from servecore.cache.tiers.disk.budget import Budget, checkpoint
 from servecore.cache.tiers.disk.database import FAILURES, Database, Removed, is_damage
-from servecore.cache.tiers.disk.folder import LOCK_SECONDS, Folder, size_of
+from servecore.cache.tiers.disk.folder import Folder, size_of
 from servecore.cache.tiers.disk.invalidation_log import Record
+from servecore.cache.tiers.disk.locks import LOCK_SECONDS
 from servecore.errors import DiskError, InvalidConfig
 
 _BRIEF_LOCK_SECONDS = 0.5
@@ -30,13 +31,14 @@ class Storage:
         self.folder = Folder(path)
         self.database, self.budget = Database(self.folder, secret), Budget(self.folder, size)
         self.is_failing = False  # the last attempt to open or to write failed
+        self.is_cut_off = False  # the folder was made anew with another secret
         self._logged_at: dict[str, float] = {}
         self._remake_at = 0.0
 
     def start(self) -> None:
         """Open the database, and fit it to the size. Only a refusal of the folder is raised."""
         try:
-            self._open(repair=True, timeout=LOCK_SECONDS)
+            self.open(repair=True)
             stated = self.database.read("SELECT size FROM state")
             if stated != [(self.budget.size,)] or self.folder.used_bytes() > self.budget.size:
                 self._resize()
@@ -47,28 +49,35 @@ class Storage:
         except FAILURES as error:
             self.fail(error, self.database.file_id)
 
-    def open(self, *, repair: bool) -> None:
-        """Open the database for a caller that reports any failure itself."""
-        try:
-            self._open(repair=repair, timeout=LOCK_SECONDS)
-        except FAILURES as error:
-            raise self._failed(error) from error
+    def open(self, *, repair: bool, timeout: float = LOCK_SECONDS) -> None:
+        """Open the database that is in the folder now. Raises one of FAILURES, and logs none.
 
-    def ensure_open(self, *, repair: bool, now: bool = False) -> None:
-        """Follow the folder, if its database was replaced. Only `repair` makes a new one."""
-        file_id = self.database.file_id
+        With `repair`, it makes what is missing and sets aside what is damaged.
+        """
         try:
-            if file_id is not None:
-                self.database.check_in_place()
-                return
-        except OSError as error:
-            self.fail(error, file_id)
+            self.database.open()
+        except FAILURES:
+            if not repair:
+                raise
+            if damage := self.database.repair(self.budget.size, timeout):
+                self._warn_of_damage(damage)
+        self.is_failing = self.is_cut_off = False
+
+    def follow_folder(self, *, repair: bool, urgent: bool = False) -> None:
+        """Open the database again if it was replaced, or if it could not be opened before."""
+        if (file_id := self.database.file_id) is not None:
+            try:
+                return self.database.check_in_place(file_id)
+            except OSError as error:
+                self.fail(error, file_id)
+        repair = repair and (urgent or time.monotonic() >= self._remake_at)
         try:
-            repair = repair and (now or time.monotonic() >= self._remake_at)
-            self._open(repair=repair, timeout=LOCK_SECONDS if now else _BRIEF_LOCK_SECONDS)
+            self.open(repair=repair, timeout=LOCK_SECONDS if urgent else _BRIEF_LOCK_SECONDS)
         except FAILURES as error:
-            if not self.is_failing:
-                self.fail(error, None)
+            if isinstance(error, InvalidConfig):
+                self.is_cut_off = True
+                self.warn("cut off", f"can no longer be used by this process: {error}")
+            self.fail(error, None)
             raise self._failed(error) from error
 
     @contextlib.contextmanager
@@ -81,24 +90,23 @@ class Storage:
             raise self._failed(error) from error
 
     @contextlib.contextmanager
-    def writing(self, *, patient: bool = False) -> Iterator[sqlite3.Connection]:
-        """After a failure, only a `patient` caller waits long for the lock."""
-        timeout = _BRIEF_LOCK_SECONDS if self.is_failing and not patient else LOCK_SECONDS
-        with self.reading() as database, database.writing(timeout) as db:
+    def writing(self, *, urgent: bool = False) -> Iterator[sqlite3.Connection]:
+        """After a failure, only an `urgent` caller waits long for a writer that has stopped."""
+        timeout = _BRIEF_LOCK_SECONDS if self.is_failing and not urgent else LOCK_SECONDS
+        with self.reading() as database, database.writing(timeout, urgent=urgent) as db:
             yield db
 
-    def append(self, records: list[Record]) -> bool:
+    def append(self, records: list[Record], *, may_retry: bool = True) -> bool:
         """See `invalidation_log.append`. A database that turns out to be damaged is replaced."""
-        for is_last in (False, True):
-            self.ensure_open(repair=True, now=True)
-            file_id = self.database.file_id
-            try:
-                with self.writing(patient=True) as db:
-                    return invalidation_log.append(db, self.budget, records)
-            except DiskError:
-                if is_last or self.database.file_id == file_id:
-                    raise
-        raise AssertionError
+        self.follow_folder(repair=True, urgent=True)
+        file_id = self.database.file_id
+        try:
+            with self.writing(urgent=True) as db:
+                return invalidation_log.append(db, self.budget, records)
+        except DiskError:
+            if not may_retry or self.database.file_id == file_id:
+                raise
+        return self.append(records, may_retry=False)
 
     def sweep(self, seconds: float = math.inf) -> None:
         """Remove invalidated and expired entries, and give their room back if it is a lot."""
@@ -132,7 +140,10 @@ class Storage:
         if file_id != database.file_id or (file_id is None and self.is_failing):
             return  # it has been dealt with
         self.is_failing = True
-        if file_id is not None and self.folder.database_id() != file_id:
+        is_gone = False
+        with contextlib.suppress(OSError):
+            is_gone = file_id is not None and self.folder.database_id() != file_id
+        if is_gone:
             database.abandon(file_id, is_damaged=False)
             self._remake_at = time.monotonic() + _REMAKE_SECONDS
             self.warn("removed", "was deleted or replaced, and its entries will be computed again")
@@ -140,7 +151,7 @@ class Storage:
             database.abandon(file_id, is_damaged=True)
             self._warn_of_damage(str(error))
             with contextlib.suppress(*FAILURES):
-                self._open(repair=True, timeout=_BRIEF_LOCK_SECONDS)
+                self.open(repair=True, timeout=_BRIEF_LOCK_SECONDS)
         elif not isinstance(error, Removed):
             self.warn("failing", f"is failing, so some answers will be computed again: {error}")
 

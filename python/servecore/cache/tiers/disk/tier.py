@@ -1,11 +1,6 @@
-"""The disk tier of one cache.
-
-Behind a fleet's Redis, the disk is part of this host's own state. Its values carry the digest of
-the fleet's tokens, as those in Redis do, so they honour what was invalidated while no process ran.
-"""
+"""The disk tier of one cache."""
 
 import contextlib
-import json
 import sqlite3
 import time
 from typing import TYPE_CHECKING, Any
@@ -15,24 +10,18 @@ from servecore._core import CallSite, Key, TierLookup
 from servecore.cache.stats import DiskStats
 from servecore.cache.tiers.disk import entries, eviction, invalidation_log
 from servecore.cache.tiers.disk.database import FAILURES
-from servecore.cache.tiers.disk.folder import LOCK_SECONDS, Damaged
+from servecore.cache.tiers.disk.fleet import Fleet
 from servecore.cache.tiers.disk.invalidation_log import Record
+from servecore.cache.tiers.disk.locks import LOCK_SECONDS
 from servecore.cache.tiers.disk.settings import Disk
 from servecore.cache.tiers.disk.storage import Storage, log
-from servecore.cache.tiers.sealing import (
-    ALL,
-    NO_TOKENS_DIGEST,
-    Scope,
-    Tokens,
-    new_codec,
-    tokens_digest,
-)
+from servecore.cache.tiers.sealing import ALL, NO_TOKENS_DIGEST, new_codec
 from servecore.cache.tiers.tier import Jobs, Tier
 from servecore.cache.tiers.write_queue import Batch, QueueLimits
 from servecore.errors import DiskError
 
 if TYPE_CHECKING:
-    from servecore.cache.tiers.redis.invalidation_state import InvalidationTracker
+    from servecore.cache.tiers.redis.tier import RedisTier
 
 _QUEUE_BYTES = 32 << 20
 _PAUSE_SECONDS = 0.05
@@ -44,7 +33,6 @@ _MANY_USES = 4096
 
 class DiskTier(Tier):
     log = log
-    _close_seconds = 60
 
     def __init__(
         self,
@@ -53,10 +41,11 @@ class DiskTier(Tier):
         settings: Disk,
         *,
         ttl: float | None,
-        fleet: "InvalidationTracker | None",
+        redis: "RedisTier | None",
     ) -> None:
-        self._settings, self._fleet = settings, fleet
+        self._settings = settings
         self._storage = storage = Storage(settings.path, store.secret(), settings.size)
+        self.fleet = Fleet(storage, redis)
         queue_bytes = min(_QUEUE_BYTES, settings.size // 4)
         limits = QueueLimits(
             size=queue_bytes,
@@ -70,19 +59,17 @@ class DiskTier(Tier):
         self._pending: dict[Record, None] = {}
         self._position = 0  # the store's, when this process last checked which database is there
         self._unswept: set[int] = set()
-        self._saved_tokens: Tokens = {}
-        self._offered_tokens: Tokens = {}
         self._next_uses_at = 0.0
         self._read_one = entries.one_reader(storage.database)
         storage.start()
         self._poll()
+        with contextlib.suppress(DiskError):
+            self.fleet.resend()
         self._start()
 
     def get(self, key: Key, site: CallSite | None) -> Any:
         """Return the response, or the key itself. `fetch` deals with all that is unusual."""
-        if not (
-            self._fleet or self._saved_tokens or self._pending or self._write_queue.queued_bytes
-        ):
+        if not (self.fleet.has_tokens or self._pending or self._write_queue.queued_bytes):
             try:
                 found = self._codec.look_up_one(
                     key, site, self._position, self._read_one, NO_TOKENS_DIGEST
@@ -106,7 +93,7 @@ class DiskTier(Tier):
         position = self._store.log_position() if position is None else position
         if not (scope := _core.valid_scope(self._store, keys[0])):
             return False
-        digest = self._tokens_digest(scope)
+        digest = self.fleet.digest(scope)
         if digest is None or self._pending or not (queue.has_room() or self._is_worth_waiting()):
             queue.count_dropped(len(keys))
         elif _core.valid_scope(self._store, keys[0]):
@@ -137,7 +124,7 @@ class DiskTier(Tier):
         if queued := self._write_queue.find([name]):
             with contextlib.suppress(DiskError), self._storage.reading() as database:
                 was_queued = bool(entries.read_queued(database, queued))
-        return self._append(Record(name, _core.portable_key(self._store, key).hex())) or was_queued
+        return self._append(Record(name, _core.portable_key(self._store, key))) or was_queued
 
     def invalidate(self, name: int | None) -> None:
         self._append(Record(ALL if name is None else name))
@@ -146,11 +133,19 @@ class DiskTier(Tier):
 
     def flush(self, timeout: float) -> bool:
         drained = self._write_queue.drain(timeout)
-        if not self._storage.is_failing:
-            with contextlib.suppress(DiskError):
-                self._save_tokens()
+        with contextlib.suppress(DiskError):
+            if self._pending:
+                self._append()
+            if not self._storage.is_failing:
+                self.fleet.save()
                 self._save_uses()
         return drained and not self._pending
+
+    def finish_writes(self) -> None:
+        self._write_queue.wait_until_written(self._is_worth_waiting)
+        super().finish_writes()
+        if self._pending:
+            self._storage.warn("lost", "could not record an invalidation, so it has old answers")
 
     def stats(self) -> DiskStats:
         storage, count = self._storage, 0
@@ -169,10 +164,7 @@ class DiskTier(Tier):
             self._poll()
         if not (scope := lookup.scope()):
             return
-        digest: bytes | None = NO_TOKENS_DIGEST
-        if self._fleet or self._saved_tokens:
-            digest = self._tokens_digest(scope)
-        if digest is None or (self._fleet and not lookup.scope()):
+        if (digest := self.fleet.digest(scope)) is None or not lookup.scope():
             return
         storage, names = self._storage, lookup.names()
         if self._pending:
@@ -191,16 +183,9 @@ class DiskTier(Tier):
                 lookup.count_errors(damaged)
                 storage.warn("damaged", "has damaged entries, which will be computed again")
 
-    def _tokens_digest(self, scope: Scope) -> bytes | None:
-        """Return None if the scope's tokens are about to change."""
-        tokens = self._fleet.tokens_for(scope) if self._fleet else {}
-        if tokens is None:
-            return None
-        tokens = tokens or self._saved_tokens  # Redis has not been reached yet
-        return tokens_digest(tokens, scope) if tokens else NO_TOKENS_DIGEST
-
     def _is_worth_waiting(self) -> bool:
-        if self._write_queue.stalled_for() > _STALL_SECONDS:
+        others_idle_for = time.monotonic() - self._storage.folder.lock.progress_at
+        if min(self._write_queue.stalled_for(), others_idle_for) > _STALL_SECONDS:
             self._storage.warn("failing", f"has taken no writes for {_STALL_SECONDS:g} s")
             return False
         return not self._storage.is_failing and not self._stopped.is_set()
@@ -208,7 +193,7 @@ class DiskTier(Tier):
     def _write_batch(self, batch: Batch) -> int:
         storage = self._storage
         try:
-            storage.ensure_open(repair=True)
+            storage.follow_folder(repair=True)
             self._poll()
             with storage.writing() as db:
                 lost = entries.write(
@@ -229,8 +214,8 @@ class DiskTier(Tier):
         except DiskError as error:
             self._pending.update(dict.fromkeys(records))
             raise DiskError(
-                f"{error}. The change has taken effect in this process, and will be retried. Until "
-                "flush() returns True, other processes may still get the old answers."
+                f"{error}. The change will be retried. Until flush() returns True, other "
+                "processes, and a cache that is shared with them, may still give the old answers."
             ) from error.__cause__
         for record in listed:
             self._pending.pop(record, None)
@@ -240,37 +225,29 @@ class DiskTier(Tier):
     def _poll(self) -> None:
         """Replay in memory what has been invalidated and deleted on the disk."""
         with contextlib.suppress(DiskError):
-            self._storage.ensure_open(repair=False)
+            self._storage.follow_folder(repair=False)
+            self.fleet.load_tokens()
             with self._storage.reading() as database:
                 start = self._store.log_position()
                 records = invalidation_log.records_after(database.read, start)
                 end = invalidation_log.last_position(database.read) if records is None else 0
-                self._saved_tokens = _parse_tokens(database.read("SELECT tokens FROM state"))
             if records is None:
                 self._replay(start, end, Record(ALL))
             for position, record in enumerate(records or (), start):
                 self._replay(position, position + 1, record)
             self._position = end or start + len(records or ())
+        if self._storage.is_cut_off and (start := self._store.log_position()):
+            self._replay(start, 0, Record(ALL))  # the rest of the old log can never be replayed
+            self._position = 0
 
     def _replay(self, start: int, end: int, record: Record) -> None:
-        if record.key is not None:
-            _core.replay_deletion(self._store, start, end, bytes.fromhex(record.key))
+        if record.key:
+            _core.replay_deletion(self._store, start, end, record.key)
             return
         name = None if record.name == ALL else record.name
-        with self._fleet.local_change() if self._fleet else contextlib.nullcontext():
+        with self.fleet.local_change():
             if _core.replay_invalidation(self._store, start, end, name):
                 self._unswept.add(record.name)
-
-    def _save_tokens(self) -> None:
-        """Keep the fleet's tokens, for a process that starts while Redis cannot be reached."""
-        tokens = self._fleet.tokens_for(()) if self._fleet else None
-        if tokens and (tokens != self._offered_tokens or not self._saved_tokens):
-            if tokens != self._saved_tokens:
-                text = json.dumps({name: token.hex() for name, token in tokens.items()})
-                with self._storage.writing() as db:
-                    self._storage.budget.make_wal_room(db, len(text))
-                    db.execute("UPDATE state SET tokens = ?", (text,))
-            self._offered_tokens = tokens
 
     def _save_uses(self) -> None:
         if names := self._codec.take_used_names():
@@ -296,7 +273,7 @@ class DiskTier(Tier):
         with contextlib.suppress(DiskError):
             if self._pending:
                 self._append()
-            self._save_tokens()
+            self.fleet.save()
             if time.monotonic() >= self._next_uses_at:
                 self._save_uses()
             self._storage.sweep(_UPKEEP_SECONDS / 2)
@@ -311,9 +288,6 @@ class DiskTier(Tier):
     def _disconnect(self) -> None:
         self._storage.database.close()
 
-
-def _parse_tokens(rows: list[tuple[bytes]]) -> Tokens:
-    try:
-        return {int(name): bytes.fromhex(token) for name, token in json.loads(rows[0][0]).items()}
-    except (AttributeError, IndexError, TypeError, ValueError):
-        raise Damaged("its record of the fleet's invalidations cannot be read") from None
+    def _restart_in_child(self) -> None:
+        self.fleet.after_fork()
+        super()._restart_in_child()

@@ -8,6 +8,7 @@ Deletions do not queue. A deletion cancels any queued write of the same name and
 at once, so that an earlier write can never bring a deleted entry back.
 """
 
+import itertools
 import time
 
 from servecore import _core
@@ -27,10 +28,11 @@ _POLLS_PER_SYNC = 4
 _RECOVERY_SECONDS = 0.25
 _MAX_PENDING_DELETIONS = 4096
 
+Removal = tuple[int, bool]  # a name, and whether it is that of a deleted entry
+
 
 class RedisTier(Tier):
     log = log
-    _close_seconds = 5
 
     def __init__(
         self,
@@ -53,7 +55,7 @@ class RedisTier(Tier):
         invalidations_name = self._prefix + b"epochs"
         self._invalidation_sync = InvalidationSync(self.tracker, self._servers, invalidations_name)
         # Names whose deletion failed and will be retried. Lookups must skip them until then.
-        self._pending_deletions: set[bytes] = set()
+        self._pending_deletions: set[int] = set()
         self._servers.connect(invalidations_name)
         self._run_and_log_errors(self._invalidation_sync.sync)
         self._start()
@@ -84,7 +86,7 @@ class RedisTier(Tier):
             if existed is not None:
                 return was_queued or existed
             if len(self._pending_deletions) < _MAX_PENDING_DELETIONS:
-                self._pending_deletions.add(self._address(name))
+                self._pending_deletions.add(name)
                 return was_queued
         self.invalidate(scope[1])  # too many deletions are pending, so the key's version goes
         return False
@@ -99,6 +101,18 @@ class RedisTier(Tier):
         if self.tracker.read().pending:
             self._run_and_log_errors(self._invalidation_sync.sync)
         return drained and not self._pending_deletions and not self.tracker.read().pending
+
+    def undelivered(self) -> set[Removal]:
+        invalidated = {(name, False) for name in self.tracker.read().pending}
+        return invalidated | {(name, True) for name in self._pending_deletions.copy()}
+
+    def resend(self, removals: set[Removal]) -> None:
+        """Take over the removals that an earlier process could not deliver."""
+        self._pending_deletions.update(name for name, is_deletion in removals if is_deletion)
+        if names := [n for n, is_deletion in removals if not is_deletion and ALL <= n < 2**32]:
+            self.tracker.invalidate(names)
+        if removals:
+            self.flush(0)
 
     def stats(self) -> RemoteStats:
         connected = self._is_synced() and self._servers.are_healthy()
@@ -139,9 +153,9 @@ class RedisTier(Tier):
             return b"", {}
         return digest, {
             index: address
-            for index, address in enumerate(map(self._address, lookup.names()))
-            if address not in self._pending_deletions
-            and not self._servers.owner(address).is_failing
+            for index, name in enumerate(lookup.names())
+            if name not in self._pending_deletions
+            and not self._servers.owner(address := self._address(name)).is_failing
         }
 
     def _tokens_digest(self, scope: Scope) -> bytes | None:
@@ -161,15 +175,16 @@ class RedisTier(Tier):
         return time.monotonic() - self._invalidation_sync.synced_at < self._settings.sync_seconds
 
     def _write_batch(self, batch: Batch) -> int:
+        names: list[int] = []
         entries, max_ttl_ns = [], int(self._settings.max_ttl * 1e9)
         for put in batch:
             ttl_ns = min(put.ttl_ns or max_ttl_ns, max_ttl_ns)
             if (left_ms := (put.queued_ns + ttl_ns - time.monotonic_ns()) // 1_000_000) > 0:
+                names += put.values
                 entries += [(self._address(n), sealed, left_ms) for n, sealed in put.values.items()]
         results = self._servers.set_many(entries) if entries else []
-        written = [entry[0] for entry, stored in zip(entries, results, strict=True) if stored]
-        self._pending_deletions.difference_update(written)
-        return sum(len(put.values) for put in batch) - len(written)
+        self._pending_deletions.difference_update(itertools.compress(names, results))
+        return sum(len(put.values) for put in batch) - sum(results)
 
     def _too_large(self) -> str:
         return f"Redis(queue_size=) has room for {self.max_size}, so it is not sent to Redis"
@@ -178,11 +193,11 @@ class RedisTier(Tier):
         if not self._pending_deletions:
             return
         with self._write_queue.sending:
-            addresses = list(self._pending_deletions)
-            results = self._servers.delete_many(addresses) if addresses else []
-            for address, existed in zip(addresses, results, strict=True):
+            names = list(self._pending_deletions)
+            results = self._servers.delete_many(list(map(self._address, names))) if names else []
+            for name, existed in zip(names, results, strict=True):
                 if existed is not None:
-                    self._pending_deletions.discard(address)
+                    self._pending_deletions.discard(name)
 
     def _jobs(self) -> Jobs:
         poll_seconds = self._settings.sync_seconds / _POLLS_PER_SYNC
