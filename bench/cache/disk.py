@@ -4,7 +4,8 @@ A line of prose has an embedding of 384 floats. Every time includes making the k
 tier is too small to help. Lines are asked for in random order, from files in the page cache.
 
 diskcache is at its fastest: the text is its key, its values are raw bytes, and it neither tracks
-uses nor verifies what it reads. It is timed with and without one transaction around each batch.
+uses nor verifies what it reads. It is timed with and without one transaction around each batch, and
+also as it is usually used, with pickled arrays. "SQLite alone" runs only our query, on our file.
 """
 
 import contextlib
@@ -27,6 +28,9 @@ import servecore as sc
 from bench.harness.table import Row, Timing, byte_size, duration, overhead, speed_up
 from bench.harness.timing import Round, Snippet, compare, fastest, interleave, require
 from corpus import python_reference_lines
+from servecore.cache.tiers.disk import entries
+from servecore.cache.tiers.disk.database import Database
+from servecore.cache.tiers.disk.folder import Folder
 
 WIDTH, BATCH = 384, 256
 FEW, BULK, MANY = 10_000, 100_000, 1_000_000
@@ -100,6 +104,7 @@ def random_round(code: str, names: dict[str, Any], *, rows: int = 0, among: int 
 def hits(folder: Path) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         table = stack.enter_context(diskcache.Cache(folder / "table"))
+        pickles = stack.enter_context(diskcache.Cache(folder / "pickles"))
         caches = [stack.enter_context(open_cache(folder / name)) for name in ("get", "one", "rows")]
         cache = caches[0]
         store = LocalFileStore(folder / "langchain")
@@ -111,6 +116,7 @@ def hits(folder: Path) -> Iterator[Row]:
             "one": caches[1].memoize(version=1)(embed_one),
             "rows": by_rows(caches[2]),
             "table": table,
+            "pickles": pickles,
             "job": joblib.Memory(folder / "joblib", verbose=0).cache(embed_one),
             "chain": chain,
         }
@@ -119,7 +125,7 @@ def hits(folder: Path) -> Iterator[Row]:
             chain.document_embedding_store.mset(list(zip(texts, vectors.tolist(), strict=True)))
             for text, vector in zip(texts, vectors, strict=True):
                 cache.put(cache.key(text, model="m"), vector)
-                table[text] = vector.tobytes()
+                table[text], pickles[text] = vector.tobytes(), vector
                 names["one"](text), names["job"](text)
         require(all(each.flush() for each in caches), "every line is on the disk")
 
@@ -127,18 +133,22 @@ def hits(folder: Path) -> Iterator[Row]:
             "get": GET,
             "memoize": "answer = one(request)",
             "diskcache": "answer = np.frombuffer(table.get(request), np.float32)",
+            "diskcache, pickled": "answer = pickles.get(request)",
             "joblib": "answer = job(request)",
         }
-        times = interleave({name: random_round(code, names) for name, code in single.items()})
+        rounds = {name: random_round(code, names) for name, code in single.items()}
+        times = interleave(rounds | {"SQLite alone": query_round(stack, folder / "get", 1)})
         gather = "np.frombuffer(b''.join([table.get(t) for t in request]), np.float32)"
         gather = f"answer = {gather}.reshape(len(request), -1)"
         batched = {
             "rows": "answer = rows(request)",
             "diskcache loop": gather,
             "diskcache loop in a transaction": f"with table.transact():\n    {gather}",
+            "diskcache loop, pickled": "answer = np.stack([pickles.get(t) for t in request])",
             "LangChain": "answer = chain.embed_documents(request)",
         }
         rounds = {name: random_round(code, names, rows=BATCH) for name, code in batched.items()}
+        rounds["SQLite alone, in one query"] = query_round(stack, folder / "rows", BATCH)
         times |= interleave(rounds, 101)
         for each in caches:
             stats, lookups = each.disk_stats(), each.stats().hits
@@ -149,10 +159,33 @@ def hits(folder: Path) -> Iterator[Row]:
 
     loop = fastest(times, [name for name in times if name.startswith("diskcache loop")])
     yield speed_up("disk hit, get", times["get"], peer("diskcache"), at_least=1.5)
+    yield speed_up("disk hit, get", times["get"], peer("diskcache, pickled"))
+    yield overhead("disk hit, get", times["get"], peer("SQLite alone"))
     yield speed_up("disk hit, memoize", times["memoize"], peer("joblib"), at_least=10)
-    yield speed_up(f"{BATCH} rows from disk", times["rows"], peer("diskcache loop"))
-    yield speed_up(f"{BATCH} rows from disk", times["rows"], loop, at_least=3)
-    yield speed_up(f"{BATCH} rows from disk", times["rows"], peer("LangChain"), at_least=3)
+    label = f"{BATCH} rows from disk"
+    yield speed_up(label, times["rows"], loop, at_least=3)
+    yield speed_up(label, times["rows"], peer("diskcache loop, pickled"))
+    yield speed_up(label, times["rows"], peer("LangChain"), at_least=3)
+    yield overhead(label, times["rows"], peer("SQLite alone, in one query"))
+
+
+def query_round(stack: contextlib.ExitStack, path: Path, rows: int) -> Round:
+    folder = Folder(str(path))
+    database = stack.enter_context(contextlib.closing(Database(folder, folder.read_secret())))
+    database.open()
+    names = [name for (name,) in database.read("SELECT name FROM entries")]
+    (scope,) = database.read("SELECT model, version, function FROM scopes")
+
+    def run() -> float:
+        requests = [random.sample(names, rows) for _ in range(64 if rows == 1 else 1)]
+        started = time.perf_counter()
+        for request in requests:
+            found = entries.read(database, request, scope)
+        seconds = time.perf_counter() - started
+        require(found and found[0][0], "the query finds its rows")
+        return seconds / len(requests)
+
+    return run
 
 
 def bulk_writes(folder: Path) -> Iterator[Row]:
@@ -213,6 +246,11 @@ def many_entries(folder: Path) -> Iterator[Row]:
     seconds = interleave({"open": open_and_hit}, 11)["open"]
     label = f"opening {MANY:,} entries, and a first hit"
     yield Row(label, duration(seconds), "-", "-", "< 100 ms", seconds < 0.1)
+    for _ in range(2):  # a virtual machine may drop pages that were only written
+        for path in folder.glob("1*/*.sqlite"):
+            with path.open("rb") as file:
+                while file.read(1 << 24):
+                    pass
     with open_cache(folder / str(FEW)) as few, open_cache(folder / str(MANY)) as many:
         times = interleave(
             {

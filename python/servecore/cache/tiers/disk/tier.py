@@ -11,6 +11,7 @@ from servecore.cache.stats import DiskStats
 from servecore.cache.tiers.disk import entries, eviction, invalidation_log
 from servecore.cache.tiers.disk.database import FAILURES
 from servecore.cache.tiers.disk.fleet import Fleet
+from servecore.cache.tiers.disk.folder import size_of
 from servecore.cache.tiers.disk.invalidation_log import Record
 from servecore.cache.tiers.disk.locks import LOCK_SECONDS
 from servecore.cache.tiers.disk.settings import Disk
@@ -29,6 +30,7 @@ _STALL_SECONDS = LOCK_SECONDS + 10  # a disk that writes nothing for this long i
 _POLLS_PER_SYNC = 4
 _UPKEEP_SECONDS = 1.0
 _MANY_USES = 4096
+_ROOMY_USES_SECONDS = 60
 
 
 class DiskTier(Tier):
@@ -59,7 +61,7 @@ class DiskTier(Tier):
         self._pending: dict[Record, None] = {}
         self._position = 0  # the store's, when this process last checked which database is there
         self._unswept: set[int] = set()
-        self._next_uses_at = 0.0
+        self._next_uses_at = time.monotonic()
         self._read_one = entries.one_reader(storage.database)
         storage.start()
         self._poll()
@@ -249,6 +251,11 @@ class DiskTier(Tier):
             if _core.replay_invalidation(self._store, start, end, name):
                 self._unswept.add(record.name)
 
+    def _are_uses_due(self) -> bool:
+        """Any write empties every reader's page cache, so uses wait while eviction is far off."""
+        is_roomy = size_of(self._storage.folder.database) < self._settings.size // 4
+        return time.monotonic() >= self._next_uses_at + _ROOMY_USES_SECONDS * is_roomy
+
     def _save_uses(self) -> None:
         if names := self._codec.take_used_names():
             with self._storage.writing() as db:
@@ -261,8 +268,8 @@ class DiskTier(Tier):
         started = time.thread_time()
         if names:
             eviction.note_uses(db, self._storage.budget, names)
-        if len(names) > _MANY_USES:
-            self._next_uses_at = time.monotonic() + 20 * (time.thread_time() - started)
+            pause = 20 * (time.thread_time() - started) if len(names) > _MANY_USES else 0
+            self._next_uses_at = time.monotonic() + pause
 
     def _upkeep(self) -> None:
         if self._close_if_abandoned():
@@ -274,7 +281,7 @@ class DiskTier(Tier):
             if self._pending:
                 self._append()
             self.fleet.save()
-            if time.monotonic() >= self._next_uses_at:
+            if self._are_uses_due():
                 self._save_uses()
             self._storage.sweep(_UPKEEP_SECONDS / 2)
 
