@@ -9,16 +9,17 @@ import sys
 import time
 import uuid
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 from children import Fork, isolated
-from disk_caches import assert_consistent, bytes_in, fill, found, open_cache, vector
+from disk_caches import NEVER, assert_consistent, bytes_in, fill, found, open_cache, vector
 from segments import put
 from waiting import DEADLINE, eventually
 
 import servecore as sc
-from servecore.cache.tiers.disk import locks, storage
+from servecore.cache.tiers.disk import database, locks, storage
 from servecore.cache.tiers.disk.folder import Folder
 
 
@@ -97,6 +98,19 @@ def test_a_child_goes_on_after_its_parent_has_closed_the_database(folder):
     assert child.result()
     with open_cache(folder) as later:
         assert found(later, range(3)) == [0, 1, 2]
+
+
+@isolated
+def test_a_fork_finds_no_file_of_the_database_open(folder):
+    def open_files():
+        return [fd for fd in Path("/proc/self/fd").iterdir() if fd.resolve().parent == folder]
+
+    with open_cache(folder, sync_seconds=NEVER) as cache:
+        assert fill(cache, range(500)) and found(cache, [0]) and open_files()
+        database._before_fork()
+        inherited = open_files()
+        database._after_fork()
+    assert inherited == []
 
 
 def put_and_wait(folder):

@@ -1,6 +1,7 @@
 """`size` bounds the files, eviction keeps what is in use, and a full queue makes callers wait."""
 
 import asyncio
+import concurrent.futures
 import random
 
 import pytest
@@ -133,8 +134,7 @@ def test_a_job_waits_for_a_full_queue_and_loses_nothing(start, held_back, thread
     with held_back(cache):
         job = threads.start(lambda: [store(n) for n in range(1500)])
         eventually(cache._tiers.disk.is_full)
-        threads.settle()
-        assert not job.done()
+        assert not concurrent.futures.wait([job], 0.1).done
         assert cache.disk_stats().queued_bytes < 2 * MIB + 5000
     job.result()
     assert cache.flush(60)

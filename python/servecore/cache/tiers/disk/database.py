@@ -7,6 +7,7 @@ thread makes it wait 5 ms each time. So many rows always travel as one parameter
 import contextlib
 import os
 import sqlite3
+import sysconfig
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,9 @@ from servecore.errors import InvalidConfig
 _WRITER_CACHE_KIB = 32768
 _READER_CACHE_KIB = (32768, 2048, 2048, 2048)
 _BUSY_SECONDS = 5
+# A connection stays open until its statements are freed. Without a GIL, a statement that another
+# thread made is freed at some later time, which may be after a fork.
+_CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 128
 _DAMAGE_CODES = {
     sqlite3.SQLITE_CORRUPT,
     sqlite3.SQLITE_NOTADB,
@@ -170,6 +174,7 @@ class Database:
             timeout=_BUSY_SECONDS,
             isolation_level=None,
             check_same_thread=False,
+            cached_statements=_CACHED_STATEMENTS,
             uri=True,
         )
         db.text_factory = bytes
