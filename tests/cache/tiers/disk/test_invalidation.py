@@ -12,6 +12,7 @@ from segments import get, put
 from waiting import eventually
 
 import servecore as sc
+from servecore import _core
 from servecore.cache.tiers.disk import entries
 from servecore.cache.tiers.disk.invalidation_log import Record
 
@@ -215,3 +216,14 @@ def test_random_operations_agree_with_a_dict(start, folder, seed):
             assert cache.get_or_compute(key, lambda: fresh) == expected.setdefault(wanted, fresh)  # noqa: B023
     cache.close()
     assert_consistent(folder)
+
+
+def test_a_stalled_shared_store_fails_no_lookup_and_loses_no_write(start, name, monkeypatch):
+    def time_out(*arguments):
+        raise TimeoutError
+
+    one, other = (start(shared=name, sync_seconds=NEVER) for _ in range(2))
+    one.invalidate("n")
+    start().invalidate("n")
+    monkeypatch.setattr(_core, "replay_invalidation", time_out)
+    assert found(other, [1]) == [] and fill(other, [1])

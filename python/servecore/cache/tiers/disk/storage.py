@@ -160,16 +160,6 @@ class Storage:
             self._logged_at[kind] = time.monotonic()
             log.warning("the disk cache in %s %s", self.folder.path, what)
 
-    def _open(self, *, repair: bool, timeout: float) -> None:
-        try:
-            self.database.open()
-        except FAILURES:
-            if not repair:
-                raise
-            if damage := self.database.repair(self.budget.size, timeout):
-                self._warn_of_damage(damage)
-        self.is_failing = False
-
     def _resize(self) -> None:
         # While the file is too large anyway, the steps may be as large as its old size allowed.
         steps = Budget(self.folder, max(self.budget.size, size_of(self.folder.database)))

@@ -225,8 +225,11 @@ class DiskTier(Tier):
         return found
 
     def _poll(self) -> None:
-        """Replay in memory what has been invalidated and deleted on the disk."""
-        with contextlib.suppress(DiskError):
+        """Replay in memory what has been invalidated and deleted on the disk.
+
+        It times out if a stopped process holds a shared store's lock. The next poll tries again.
+        """
+        with contextlib.suppress(DiskError, TimeoutError):
             self._storage.follow_folder(repair=False)
             self.fleet.load_tokens()
             with self._storage.reading() as database:
@@ -239,8 +242,9 @@ class DiskTier(Tier):
                 self._replay(position, position + 1, record)
             self._position = end or start + len(records or ())
         if self._storage.is_cut_off and (start := self._store.log_position()):
-            self._replay(start, 0, Record(ALL))  # the rest of the old log can never be replayed
-            self._position = 0
+            with contextlib.suppress(TimeoutError):
+                self._replay(start, 0, Record(ALL))  # the rest of the old log can never be replayed
+                self._position = 0
 
     def _replay(self, start: int, end: int, record: Record) -> None:
         if record.key:
