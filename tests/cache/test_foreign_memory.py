@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import hashlib
+import sysconfig
 import threading
 
 import numpy as np
@@ -31,6 +32,10 @@ def test_half_built_outputs_are_safe_to_inspect(cache):
     assert [text for _, text in boxes(["a", "bb"])] == ["a", "bb"]
 
 
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="only the GIL keeps PyTorch's setter of .data apart from a reader",
+)
 def test_tensor_may_get_new_data_while_it_is_being_hashed(cache):
     torch = pytest.importorskip("torch")
     tensor, done = torch.zeros(10_000_000), threading.Event()

@@ -96,17 +96,21 @@ def assert_steady(call, watched, rounds):
         gc.collect(1)
         return np.array([sys.getrefcount(item) for item in watched])
 
+    def growth():
+        tracemalloc.start()
+        try:
+            after = measure(rounds)
+            grown, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        # A leak in each call would move a count by `rounds`, or hold at least 16 bytes a round.
+        assert np.abs(after - before).max() < max(rounds // 10, 50)
+        return grown
+
     before = measure(rounds // 20)
-    tracemalloc.start()
-    try:
-        after = measure(rounds)
-        grown, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    # A leak in each call would move a count by `rounds`, or hold at least 16 bytes a round.
-    assert np.abs(after - before).max() < max(rounds // 10, 50)
-    # Free lists and caches take a few kB once, so the quick run finds only larger leaks.
-    assert grown < 16 * max(rounds, 1000)
+    # Free lists and caches take a few kB once, so the quick run finds only larger leaks. A leak
+    # shows in every try, unlike an allocation that the interpreter or another thread makes once.
+    assert any(growth() < 16 * max(rounds, 1000) for _ in range(3))
 
 
 @pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.slow)])
