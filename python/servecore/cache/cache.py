@@ -34,7 +34,6 @@ from servecore.cache.singleflight.compute import async_compute_once, compute_onc
 from servecore.cache.size import parse_size
 from servecore.cache.stats import DiskStats, RemoteStats, Stats, stats_from
 from servecore.cache.tiers.chain import Tiers
-from servecore.cache.tiers.disk.folder import Folder
 from servecore.cache.tiers.disk.settings import Disk
 from servecore.cache.tiers.redis.settings import Redis, fleet_id
 from servecore.cache.tiers.sealing import check_secret, hash_secret
@@ -141,6 +140,8 @@ class Cache(_core.CacheBase):
         if redis and secret:
             make_secret, fleet = partial(hash_secret, secret), fleet_id(redis, secret)
         if disk:
+            from servecore.cache.tiers.disk.folder import Folder  # it registers a fork handler
+
             (folder := Folder(disk.path)).check()
             if fleet is None:
                 make_secret = partial(folder.secret_or, new_secret())

@@ -4,7 +4,6 @@ hide a fault, most caches here never poll."""
 import os
 import random
 import signal
-import uuid
 
 import pytest
 from disk_caches import NEVER, assert_consistent, bytes_in, fill, found, open_cache, vector
@@ -27,13 +26,6 @@ REMOVALS = {
 @pytest.fixture(params=REMOVALS)
 def removal(request):
     return request.param
-
-
-@pytest.fixture
-def name():
-    name = f"test-{uuid.uuid4().hex}"
-    yield name
-    sc.Cache.unlink(name)
 
 
 def remove_and_die(folder, removal):
