@@ -1,5 +1,6 @@
 """The core of an inference server, as a library."""
 
+from servecore.batching.settings import Batching
 from servecore.cache import (
     AuditWarning,
     Cache,
@@ -14,6 +15,7 @@ from servecore.cache import (
 from servecore.cache.fingerprint.reader import fingerprint
 from servecore.errors import (
     CudaError,
+    DeadlineExceeded,
     DiskError,
     Error,
     InferenceError,
@@ -21,6 +23,7 @@ from servecore.errors import (
     InvalidRequest,
     ModelNotFound,
     ModelUnavailable,
+    QueueFull,
     StreamLost,
 )
 from servecore.models import Agent, ConfigWarning, Lifecycle, ModelState, Repository, publish
@@ -31,10 +34,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Agent",
     "AuditWarning",
+    "Batching",
     "Cache",
     "CacheInfo",
     "ConfigWarning",
     "CudaError",
+    "DeadlineExceeded",
     "Disk",
     "DiskError",
     "DiskStats",
@@ -47,6 +52,7 @@ __all__ = [
     "ModelNotFound",
     "ModelState",
     "ModelUnavailable",
+    "QueueFull",
     "Redis",
     "RemoteStats",
     "Repository",

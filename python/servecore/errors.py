@@ -13,6 +13,14 @@ class ModelUnavailable(Error, RuntimeError):
     """The model is loading, failed to load or was unloaded, or its repository is shutting down."""
 
 
+class QueueFull(ModelUnavailable):
+    """Too many requests or rows are waiting for the model."""
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    """The request's time ran out before it was answered."""
+
+
 class InvalidRequest(Error, ValueError):
     """The request is malformed, or does not match the model's inputs and outputs."""
 

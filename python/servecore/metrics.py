@@ -50,6 +50,7 @@ _MODEL_METRICS: dict[str, tuple[str, str, Callable[[RequestStats], float]]] = {
     ),
     "nv_inference_count": (_COUNTER, "Rows that the model ran", lambda s: s.inferences),
     "nv_inference_exec_count": (_COUNTER, "Times that the model ran", lambda s: s.executions),
+    "nv_inference_pending_request_count": ("gauge", "Requests that wait", lambda s: s.pending),
     "nv_model_load_duration_secs": ("gauge", "Seconds of the last load", lambda s: s.load_ns / 1e9),
 }
 

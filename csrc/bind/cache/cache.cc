@@ -69,6 +69,8 @@ PyObject* cache_store(PyObject* self, void* /*closure*/) {
       [&] { return keep(CacheCall(state_of(self)).cache().store_owner().ptr()); });
 }
 
+// With `kHasContext`, the request is a dict whose first item, in order of names, is not the user's.
+template <bool kHasContext>
 PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return translate_errors([&] {
     const auto [request, model, given_version] = key_parser.parse(args, count, keywords);
@@ -83,6 +85,7 @@ PyObject* cache_key(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
     RequestEncoder encoder = call.new_request();
     KeyDraft draft(encoder.head());
     const Stamp stamp = prefix.write(encoder.head(), call.store(), model, version);
+    if constexpr (kHasContext) encoder.leave_first_item_uncounted();
     encoder.sorted_tree(request, "request");
     const Key key = encoder.key(stamp);
     call.store().prefetch(key.digest);
@@ -214,8 +217,9 @@ void init_cache(py::module_& module) {
   put_parser = {"put", {"key", "response", "ttl", "cost"}, 2, 2};
   delete_parser = {"delete", {"key"}, 1, 1};
   constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
-  static std::array<PyMethodDef, 10> methods{{
-      {"key", as_method(cache_key), kFast, kKeyDoc},
+  static std::array<PyMethodDef, 11> methods{{
+      {"key", as_method(cache_key<false>), kFast, kKeyDoc},
+      {"_key_with_context", as_method(cache_key<true>), kFast, nullptr},
       {"get", as_method(cache_get<true>), kFast, kGetDoc},
       {"_get_local", as_method(cache_get<false>), kFast, nullptr},
       {"put", as_method(cache_put<true>), kFast, kPutDoc},

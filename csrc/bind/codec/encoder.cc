@@ -239,7 +239,10 @@ void Encoder::sorted_tree(PyObject* object, std::string_view root) try {
     return PyUnicode_Compare(left.first.ptr(), right.first.ptr()) < 0;
   });
   head_.put_counted(Kind::kDict, items.size());
-  for (const auto& [name, child] : items) item(object, name.ptr(), child.ptr(), 0);
+  for (const auto& [name, child] : items) {
+    item(object, name.ptr(), child.ptr(), 0);
+    if (std::exchange(is_first_item_uncounted_, false)) data_bytes_ = 0;
+  }
 }
 
 void RequestEncoder::buffer(const StridedView& source, py::handle /*owner*/) {

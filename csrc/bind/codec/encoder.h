@@ -74,6 +74,7 @@ class Encoder {
   Writer head_;
   std::size_t values_ = 0;
   std::size_t data_bytes_ = 0;  // bytes of values in the head, not counting dict keys
+  bool is_first_item_uncounted_ = false;
 
  private:
   // A key is never decoded, so it can hold values that could not be restored.
@@ -107,6 +108,9 @@ class RequestEncoder final : public Encoder {
   // Whether data of this size goes into the key as it is. Otherwise its digest does.
   [[nodiscard]] bool keeps(std::size_t size) const { return exact_ || size <= kInlineBytes; }
   [[nodiscard]] const Secret& secret() const { return store_->secret(); }
+
+  // Keeps the first item of sorted_tree()'s dict from counting towards kInlineBytes.
+  void leave_first_item_uncounted() { is_first_item_uncounted_ = true; }
 
   void digest(const Digest& digest) {
     head_.put_plain(digest);

@@ -1,6 +1,6 @@
 // One call to a function that is memoized by rows. Constructing the RowBatch hashes each row, looks
 // it up, and copies the hits into the output. Python then computes the missing rows and passes them
-// to fill() and store(). A batch belongs to its call, so only one thread uses it at a time.
+// to fill() and store(). Only one thread may use a batch at a time.
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -93,13 +93,15 @@ class RowBatch {
     return new_key(at_padded_length(key_from(key, store_id).key), store_id);
   }
 
-  // Fills in the output from the rows that were computed for `keys`. Throws if one does not fit.
-  void fill(const py::list& keys, const ComputedRows& rows) {
+  // Fills in the output from the rows that were computed for `keys`, which start at row `first` of
+  // `rows`. Skips a key that is no longer missing. Throws if a row does not fit.
+  void fill(const py::list& keys, const ComputedRows& rows, std::size_t first) {
     DeviceReads reads(call_.store());
     std::vector<py::object> sources;  // keeps device tensors alive until they are copied
     for (std::size_t row = 0; row < keys.size(); ++row) {
+      if (!missing_.contains(keys[row])) continue;
       ResponseEncoder encoder;
-      rows.encode(row, encoder);
+      rows.encode(first + row, encoder);
       for (const DeviceBuffer& buffer : encoder.device_buffers()) sources.push_back(buffer.owner);
       const py::bytes flat = encoder.flat(false);
       for (const py::handle index : missing_[keys[row]]) {
@@ -113,7 +115,7 @@ class RowBatch {
   }
 
   // Stores the rows that were computed for `keys`. Requires: fill() accepted them.
-  void store(const py::list& keys, const ComputedRows& rows,
+  void store(const py::list& keys, const ComputedRows& rows, std::size_t first,
              const std::vector<bool>& need_padded_length, py::handle ttl, std::uint64_t cost_ns) {
     const Store::Lifetime lifetime{.ttl_ns = ttl_from(ttl.ptr(), call_.cache().ttl_ns),
                                    .cost_ns = cost_ns};
@@ -124,7 +126,7 @@ class RowBatch {
       std::vector<Insertion> insertions;
       for (; row < keys.size() && insertions.size() < rows_per_put; ++row) {
         const Key& key = key_from(keys[row], call_.cache().store_id).key;
-        rows.encode(row, encoders.emplace_back());
+        rows.encode(first + row, encoders.emplace_back());
         insertions.push_back({.key = need_padded_length.at(row) ? at_padded_length(key) : key,
                               .response = &encoders.back()});
       }

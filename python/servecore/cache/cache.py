@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar, overload
 import servecore.values  # noqa: F401  (installs the codec's hooks)
 from servecore import _core
 from servecore._core import Key
+from servecore.batching.settings import Batching
 from servecore.cache.fingerprint.dependencies import DependsOn, check_depends_on
 from servecore.cache.memoize.audit import Audit
 from servecore.cache.memoize.call_site import CallSite, decorate
@@ -285,6 +286,7 @@ class Cache(_core.CacheBase):
         version: str | int | None = None,
         ttl: float | None = None,
         audit: float = 0.0,
+        batch: Batching | None = None,
     ) -> Wrapped:
         """Return an object that stands in for a model, and caches each row of its answers.
 
@@ -294,9 +296,10 @@ class Cache(_core.CacheBase):
         straight to the model.
 
         `model` is the name for `stats` and `invalidate`: by default, the name of the model's class.
-        For a model whose contents cannot be read, `model` and `version` identify it instead.
+        For a model whose contents cannot be read, `model` and `version` identify it instead. With
+        `batch`, the missed rows of concurrent callers run together.
         """
-        options = WrapOptions(model=model, version=version, ttl=ttl, audit=audit)
+        options = WrapOptions(model=model, version=version, ttl=ttl, audit=audit, batch=batch)
         proxy: Wrapped = wrap(self, wrapped, options)
         return proxy
 
@@ -385,6 +388,7 @@ class Cache(_core.CacheBase):
         rtol: float = 1e-3,
         atol: float = 1e-5,
         depends_on: DependsOn | None = None,
+        batch: Batching | None = None,
     ) -> Decorator:
         """Decorate a batch function, so that it is called with only the rows that are not cached.
 
@@ -396,13 +400,18 @@ class Cache(_core.CacheBase):
         `key` takes the arguments, and returns one tree for each row to hash in place of them all.
         `mask` names an attention mask. The right padding that it marks is left out of the key.
         `audit` is the fraction of hits to recompute. A difference beyond `rtol` and `atol` emits an
-        `AuditWarning` and is counted in `cache_info()`. The other options are those of `memoize`.
+        `AuditWarning` and is counted in `cache_info()`. With `batch`, the missed rows of concurrent
+        callers run together, and a large call is cut up. The other options are those of `memoize`.
         """
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError('name the arguments to split into rows, as in memoize_rows("texts")')
         depends_on = self._check_options(model, version, depends_on, ttl)
         ignore = ignore if isinstance(ignore, str) else tuple(ignore)
-        options = RowOptions(key=key, ttl=ttl, audit=Audit(audit, rtol, atol))
+        if not isinstance(batch, Batching | None):
+            raise TypeError(
+                f"batch must be a servecore.Batching, as in Batching(max_size=32), not {batch!r}"
+            )
+        options = RowOptions(key=key, ttl=ttl, audit=Audit(audit, rtol, atol), batch=batch)
 
         def decorator(function: Callable[..., Any]) -> Any:
             spec = describe(
@@ -486,3 +495,6 @@ _core.define_methods(Cache)
 
 # `get_local(cache, key)` is `Cache.get` without the tiers, so it never waits on I/O.
 get_local = Cache._get_local
+# Like `Cache.key`, for a dict whose first item by name is ours. That item's bytes do not count
+# towards the 1 KiB up to which a request is compared exactly.
+key_with_context = Cache._key_with_context

@@ -83,6 +83,12 @@ def add_to(commands: Any) -> None:
         type=_positive,
         default=256,
     )
+    option(
+        "--max-execution-secs",
+        "SECONDS",
+        "a version is not ready while one of its batches has been running for longer",
+        type=float,
+    )
     option("--workers", "N", "worker processes, which share one cache", type=_positive, default=1)
     option(
         "--strict-readiness",
@@ -146,6 +152,7 @@ def _run(args: argparse.Namespace) -> int:
             "backend_config": _grouped_settings("--backend-config", args.backend_config),
             "host_policies": _grouped_settings("--host-policy", args.host_policy),
             "min_compute_capability": args.min_supported_compute_capability,
+            "max_execution_seconds": args.max_execution_secs,
         },
         app={
             "max_body": parse_size(args.http_max_input_size, "--http-max-input-size"),

@@ -52,7 +52,7 @@ def all_models_ready(repo: Repository) -> bool:
         if name in failures or ModelState.LOADING in states or not states:
             return False
         with contextlib.suppress(ModelNotFound, ModelUnavailable), repo.acquire(name):
-            return False  # loaded but not ready: an ensemble that lacks a member
+            return False  # loaded but not ready: a member is missing, or an instance hangs
     return True
 
 
@@ -81,13 +81,14 @@ def _tensors(config: Config, kind: str) -> list[Report]:
 
 
 def _model_statistics(name: str, version: int, stats: RequestStats) -> Report:
+    computed = stats.successes - stats.hits
     durations = {
         "success": (stats.successes, stats.success_ns),
         "fail": (sum(stats.failures.values()), stats.failure_ns),
         "queue": (stats.successes, stats.queue_ns),
-        "compute_input": (stats.executions, 0),
-        "compute_infer": (stats.executions, stats.compute_ns),
-        "compute_output": (stats.executions, 0),
+        "compute_input": (computed, 0),
+        "compute_infer": (computed, stats.compute_ns),
+        "compute_output": (computed, 0),
         "cache_hit": (stats.hits, stats.hit_ns),
         "cache_miss": (stats.misses, stats.miss_ns),
     }
@@ -99,6 +100,14 @@ def _model_statistics(name: str, version: int, stats: RequestStats) -> Report:
         "execution_count": stats.executions,
         "inference_stats": {kind: {"count": n, "ns": ns} for kind, (n, ns) in durations.items()},
         "response_stats": {},
-        "batch_stats": [],
+        "batch_stats": [
+            {
+                "batch_size": size,
+                "compute_input": {"count": count, "ns": 0},
+                "compute_infer": {"count": count, "ns": ns},
+                "compute_output": {"count": count, "ns": 0},
+            }
+            for size, (count, ns) in stats.batches.items()
+        ],
         "memory_usage": [],
     }

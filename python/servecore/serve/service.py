@@ -5,6 +5,7 @@ A front end parses a request, calls `Service`, and formats the result.
 
 import asyncio
 from collections.abc import Coroutine, Mapping
+from time import perf_counter
 from typing import Any
 
 import servecore
@@ -13,7 +14,7 @@ from servecore.models import ModelState, Outputs, Repository
 from servecore.models.config import with_defaults
 from servecore.models.lifecycle.states import Version
 from servecore.models.repository.repository import dispatcher_of, unused_members
-from servecore.models.runtime.request import Inputs, Names, Parameters
+from servecore.models.runtime.request import Inputs, Names, Parameters, Schedule
 from servecore.models.runtime.signature import Signature
 from servecore.serve import reports
 from servecore.serve.errors import PermissionDenied
@@ -27,6 +28,7 @@ _EXTENSIONS = (
     "model_repository",
     "model_repository(unload_dependents)",
     "parameters",
+    "schedule_policy",
     "statistics",
 )
 
@@ -60,12 +62,23 @@ class Service:
         outputs: Names,
         parameters: Parameters,
         fresh: bool,
+        priority: int = 0,
+        timeout_us: int = 0,
     ) -> Outputs | Execution:
-        """Return a hit at once. For a miss, return a coroutine, which the caller must await."""
+        """Return a hit at once. For a miss, return a coroutine, which the caller must await.
+
+        The inputs must not change until then. `priority` and `timeout_us` are Triton's parameters.
+        """
         found = self._dispatcher.look_up(name, version, inputs, outputs, parameters, fresh)
         if isinstance(found, Outputs):
             return found
-        return self._dispatcher.async_run(found, version, self._max_queue)
+        schedule = Schedule(
+            began_at=perf_counter(),
+            priority=priority,
+            timeout_us=timeout_us,
+            queue_limit=self._max_queue,
+        )
+        return self._dispatcher.async_run(found, version, schedule)
 
     def signature(self, name: str, version: Version) -> Signature:
         with self._repo.acquire(name, version) as held:

@@ -134,7 +134,9 @@ def test_unsupported_config_fails_the_load_by_name(folder, probe, load_error, co
 
 def test_ignored_field_warns_once_for_each_model(folder, ask):
     for name in "first", "second":
-        folder.add(name, config="dynamic_batching {} version_policy { all {} }")
+        folder.add(
+            name, config='cc_model_filenames { key: "7.5" value: "a" } version_policy { all {} }'
+        )
         folder.add(name, 2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -143,7 +145,7 @@ def test_ignored_field_warns_once_for_each_model(folder, ask):
     assert [warning.category for warning in caught] == [sc.ConfigWarning] * 2
     for name in "first", "second":
         (message,) = (str(w.message) for w in caught if name in str(w.message))
-        assert "dynamic_batching" in message
+        assert "cc_model_filenames" in message
         assert ask(repo, name).scale == 2
 
 

@@ -39,8 +39,7 @@ def test_cost_leaves_out_the_wait_for_an_instance(repo, cache, probe, threads, i
     infer = (lambda *args: asyncio.run(repo.ainfer(*args))) if is_async else repo.infer
     started_at = time.monotonic_ns()
     queued = threads.start(infer, "m", {"x": X})
-    with repo.acquire("m") as handle:
-        eventually(lambda: handle._loaded_version().model._instances._waiting)
+    eventually(lambda: repo.stats()["m", 1].pending == 1)
     threads.settle()
     time.sleep(0.1)
     pause.resume()

@@ -22,8 +22,11 @@ def watch_call(
     same_dependencies = None
     if site.dependencies is not None:
         same_dependencies = site.dependencies.unchanged(site.spec.instance_in(args, kwargs))
-    if digest is None:
-        return same_dependencies
+    return same_dependencies if digest is None else watch_digest(digest, same_dependencies)
+
+
+def watch_digest(digest: Callable[[], object], same_dependencies: IsCurrent | None) -> IsCurrent:
+    """Return a test that `digest` is as it is now, and that `same_dependencies` holds."""
     before = digest()
 
     def is_current() -> bool:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 
 from servecore._core import CacheBase, Key, Store
-from servecore.cache.singleflight.flight import Flight
+from servecore.cache.singleflight.flight import Flight, time_left
 from servecore.cache.singleflight.steps import Step, Steps
 
 # The kernel keeps a file's locks in a list, so one call computes any further keys unclaimed.
@@ -47,20 +47,20 @@ class Claims:
                 self._store.unclaim(_claim_id(key))
         # Our claims are released by now, so two processes never wait for each other.
         if theirs:
-            yield Step(self._wait, self._async_wait, theirs)
+            yield Step(self._wait, self._async_wait, theirs, flight.deadline)
             yield from compute(flight, theirs)
 
-    def _wait(self, keys: list[Key]) -> None:
-        for pause in self._pauses(keys):
+    def _wait(self, keys: list[Key], deadline: float) -> None:
+        for pause in self._pauses(keys, deadline):
             time.sleep(pause)
 
-    async def _async_wait(self, keys: list[Key]) -> None:
+    async def _async_wait(self, keys: list[Key], deadline: float) -> None:
         import asyncio  # here, to keep `import servecore` quick
 
-        for pause in self._pauses(keys):
+        for pause in self._pauses(keys, deadline):
             await asyncio.sleep(pause)
 
-    def _pauses(self, keys: list[Key]) -> Iterator[float]:
+    def _pauses(self, keys: list[Key], deadline: float) -> Iterator[float]:
         """Yield the seconds to sleep between polls, until the keys are free or time is up.
 
         A pause is a twentieth of the wait so far, so polling adds about 5% to the wait at most.
@@ -70,7 +70,7 @@ class Claims:
             while self._store.is_claimed_elsewhere(_claim_id(key)):
                 if (waited := time.monotonic() - start) >= self._timeout:
                     return
-                yield min(max(waited / 20, 1e-4), 0.02)
+                yield min(max(waited / 20, 1e-4), 0.02, time_left(deadline))
 
 
 def _claim_id(key: Key) -> int:

@@ -1,5 +1,6 @@
 """Single flight for one key: computes a missing response once, however many callers want it."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -15,6 +16,8 @@ from servecore.cache.tiers.chain import Tiers
 set_cost = Key._set_cost
 # `skip_disk(key)` is for a new key whose answer may depend on something that is not in it.
 skip_disk = Key._skip_disk
+# `peek(cache, key)` looks in memory again, without counting. It returns the key if it is missing.
+peek = CacheBase._peek
 
 
 def compute_once(
@@ -24,6 +27,7 @@ def compute_once(
     ttl: float | None,
     site: CallSite | None = None,
     is_current: Callable[[], bool] | None = None,
+    deadline: float = math.inf,
 ) -> Any:
     """Return the response for a key that has just missed in the local cache.
 
@@ -31,13 +35,14 @@ def compute_once(
     a memoized function, `site` is that function's call site, which counts a tier's hit.
 
     `is_current()` says whether the request still has this key. If it does not, just before or just
-    after `compute()`, the response goes to this caller alone, and is not stored.
+    after `compute()`, the response goes to this caller alone, and is not stored. At `deadline`, a
+    wait for another caller raises DeadlineExceeded.
     """
     disk = (tiers := cache._tiers) and tiers.disk_for(key)
     if disk and (response := disk.get(key, site)) is not key:
         return response
     miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
-    run_blocking(single_flight(miss, False))
+    run_blocking(single_flight(miss, False, (), deadline))
     return miss.response
 
 
@@ -48,13 +53,14 @@ async def async_compute_once(
     ttl: float | None,
     site: CallSite | None = None,
     is_current: Callable[[], bool] | None = None,
+    deadline: float = math.inf,
 ) -> Any:
     """Like `compute_once`, without blocking the event loop. `compute` may be async."""
     disk = (tiers := cache._tiers) and tiers.disk_for(key)
     if disk and (response := (await disk.async_fetch([key])).response(key, site)) is not key:
         return response
     miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
-    await run_async(single_flight(miss, True))
+    await run_async(single_flight(miss, True, (), deadline))
     return miss.response
 
 

@@ -8,6 +8,7 @@ through other flights, on the follower's own computation or on the thread that t
 
 import contextlib
 import contextvars
+import math
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import Any, TypeVar
 
 from servecore._core import Key
 from servecore.cache.singleflight.steps import original_error
+from servecore.errors import DeadlineExceeded, QueueFull
 from servecore.extras import imported
 
 T = TypeVar("T")
@@ -25,6 +27,8 @@ T = TypeVar("T")
 _LOOP_CHECK_SECONDS = 0.25
 # A thread waits this long for a task at most, because the task may need that thread's pool.
 _THREAD_TIMEOUT_SECONDS = 30.0
+# These errors come from a leader's own limits, so its followers take over.
+_LEADERS_OWN_ERRORS = DeadlineExceeded, QueueFull
 
 # Reentrant, because the garbage collector may close an abandoned leader at any point.
 _lock = threading.RLock()
@@ -67,12 +71,15 @@ class Flight:
     The leader takes its keys and computes them inside `with flight`. After the flight has finished,
     `answers` holds its results, or `error` says why it failed. It has neither if the leader was
     cancelled or interrupted, and a follower must then take over.
+
+    A `deadline` is a caller's, on `time.perf_counter`'s clock. No wait outlasts it.
     """
 
-    def __init__(self, in_task: bool) -> None:
+    def __init__(self, in_task: bool, deadline: float = math.inf) -> None:
+        self.deadline = deadline
         self.keys: dict[Key, None] = {}
         self.answers: dict[Key, Any] = {}
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self._has_followers = self._closed = self._finished = False
         self._thread = threading.get_ident()
         self._loop = running_loop() if in_task else None
@@ -86,7 +93,8 @@ class Flight:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             error = original_error(error)
-            if isinstance(error, Exception) and self.close():
+            is_shared = isinstance(error, Exception) and not isinstance(error, _LEADERS_OWN_ERRORS)
+            if is_shared and self.close():
                 self._traceback, self.error = error.__traceback__, error
         self.finish()
         try:  # noqa: SIM105  (contextlib.suppress would slow a miss by 10%)
@@ -148,29 +156,31 @@ class Flight:
         if self.error is not None:
             raise self.error.with_traceback(self._traceback)
 
-    def wait(self) -> bool:
+    def wait(self, deadline: float = math.inf) -> bool:
         """Block until the flight finishes or is abandoned. Return False if that would deadlock."""
         finished = threading.Lock()
         finished.acquire()
-        deadline = time.monotonic() + _THREAD_TIMEOUT_SECONDS
+        period = _LOOP_CHECK_SECONDS if self._loop else threading.TIMEOUT_MAX
+        takes_over_at = time.monotonic() + _THREAD_TIMEOUT_SECONDS
         with self._waiting(finished.release, threading.get_ident()) as may_wait:
             while may_wait and not self._is_over():
-                if self._loop and time.monotonic() > deadline:
+                if self._loop and time.monotonic() > takes_over_at:
                     self.close()
                     break
-                finished.acquire(timeout=_LOOP_CHECK_SECONDS if self._loop else -1)
+                finished.acquire(timeout=min(period, time_left(deadline)))
         return may_wait
 
-    async def async_wait(self) -> bool:
+    async def async_wait(self, deadline: float = math.inf) -> bool:
         """Like `wait`, without blocking the event loop."""
         import asyncio  # here, to keep `import servecore` quick
 
         loop, finished = asyncio.get_running_loop(), asyncio.Event()
-        period = None if self._loop in (None, loop) else _LOOP_CHECK_SECONDS
+        period = math.inf if self._loop in (None, loop) else _LOOP_CHECK_SECONDS
         with self._waiting(lambda: loop.call_soon_threadsafe(finished.set), None) as may_wait:
             while may_wait and not self._is_over():
+                pause = min(period, time_left(deadline))
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(period):
+                    async with asyncio.timeout(None if pause == math.inf else pause):
                         await finished.wait()
         return may_wait
 
@@ -221,6 +231,13 @@ class Flight:
             if blocker := _blocked_threads.get(flight._thread):
                 pending.append(blocker)
         return False
+
+
+def time_left(deadline: float) -> float:
+    """Return the seconds until a deadline. Raises DeadlineExceeded if there are none."""
+    if (left := deadline - time.perf_counter()) <= 0:
+        raise DeadlineExceeded("the request's timeout expired while it waited for an equal request")
+    return left
 
 
 def running_loop() -> Any:

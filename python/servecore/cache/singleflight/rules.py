@@ -6,9 +6,11 @@
 3. If a wait would deadlock, the caller computes those keys itself, in a private flight.
 4. A leader's error is raised in a follower only if the follower wanted every key of that flight.
    Otherwise the error may have come from a row that the follower did not ask for.
-5. If a key is still missing, because its leader was cancelled for example, the caller starts again.
+5. If a key is still missing, because its leader was cancelled or ran out of time for example, the
+   caller starts again.
 """
 
+import math
 from collections.abc import Collection
 from typing import Protocol
 
@@ -31,13 +33,16 @@ class Miss(Protocol):
         """Take the answers for `keys` from another caller's flight, as far as it has them."""
 
 
-def single_flight(miss: Miss, in_task: bool, private_keys: Collection[Key] = ()) -> Steps[None]:
+def single_flight(
+    miss: Miss, in_task: bool, private_keys: Collection[Key] = (), deadline: float = math.inf
+) -> Steps[None]:
     """Obtain an answer for every missing key. `in_task` says whether the driver is `run_async`.
 
-    With `private_keys`, compute those alone, whoever else is computing them.
+    With `private_keys`, compute those alone, whoever else is computing them. A wait for another
+    caller raises DeadlineExceeded at `deadline`.
     """
     while keys := private_keys or miss.missing:
-        flight = Flight(in_task)
+        flight = Flight(in_task, deadline)
         try:
             with flight:
                 others = flight.take_keys(keys, keys is private_keys)
@@ -49,8 +54,8 @@ def single_flight(miss: Miss, in_task: bool, private_keys: Collection[Key] = ())
         if private_keys or not (others or miss.missing):
             return
         for other, their_keys in others.items():
-            if not (yield Step(other.wait, other.async_wait)):
-                yield from single_flight(miss, in_task, their_keys)
+            if not (yield Step(other.wait, other.async_wait, deadline)):
+                yield from single_flight(miss, in_task, their_keys, deadline)
             elif other.error is not None and len(their_keys) == len(other.keys):
                 yield other.raise_error  # as a step, since it may be a StopIteration
             else:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from servecore.batching.settings import Batching
 from servecore.cache.fingerprint.walk import Unreadable
 from servecore.cache.wrap.adapter import Adapter, Args, Kwargs, Plan, Uncached
 from servecore.cache.wrap.langchain import EmbeddingsAdapter
@@ -38,6 +39,7 @@ class WrapOptions:
     version: str | int | None
     ttl: float | None
     audit: float
+    batch: Batching | None
     # `version` names the model as it was wrapped. Each later state has random bytes of its own.
     revision: bytes = b""
 
@@ -155,6 +157,7 @@ class CachedModel:
             model=self._name,
             ttl=options.ttl,
             audit=options.audit,
+            batch=options.batch,
             ignore="attempt",
             **identity,
         )

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from servecore.models.config.types import Config
 
@@ -28,9 +28,10 @@ class InstanceSpec:
 class Backend(abc.ABC):
     """One loaded instance of a model. The constructor loads the model.
 
-    An instance is given one request at a time. `self.config` starts as `spec.config`. If the model
-    file declares inputs, outputs or a `max_batch_size` that the config lacks, the constructor may
-    add them.
+    An instance is given one request at a time. With `dynamic_batching`, that may be several
+    callers' requests, joined along the batch axis. `self.config` starts as `spec.config`. If the
+    model file declares inputs, outputs or a `max_batch_size` that the config lacks, the constructor
+    may add them.
     """
 
     filenames: ClassVar[tuple[str, ...]] = ()  # tried in order, unless the config names a file
@@ -61,3 +62,32 @@ class Backend(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release the model. Called once, after the last request."""
+
+
+class Request(NamedTuple):
+    """The arguments of `Backend.infer`, and the size of the batch axis if there is one."""
+
+    inputs: Tensors
+    outputs: Sequence[str]
+    parameters: Mapping[str, Any]
+    rows: int | None = None
+
+
+class BatchBackend(Backend):
+    """A backend that is given the requests of a batch as they are, and not joined."""
+
+    @abc.abstractmethod
+    def infer_batch(self, requests: list[Request]) -> list[Tensors | Exception]:
+        """Return each request's outputs, or its error."""
+
+    def infer(
+        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
+    ) -> Tensors:
+        (result,) = self.infer_batch([Request(inputs, outputs, parameters)])
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def stack(self) -> str:
+        """Format the model's calls in progress, if they are not on the thread that called it."""
+        return ""

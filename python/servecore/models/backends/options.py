@@ -6,7 +6,7 @@ from typing import Any
 
 from servecore.errors import InvalidConfig
 from servecore.models.backends.base import InstanceSpec
-from servecore.models.config.types import DEPENDS_ON
+from servecore.models.config import parameters
 
 logger = logging.getLogger("servecore.models")
 
@@ -17,12 +17,6 @@ def parse_count(text: str) -> int:
     if not (text.isascii() and text.isdigit()):
         raise ValueError("a whole number, 0 or more")
     return int(text)
-
-
-def parse_flag(text: str) -> bool:
-    if text.lower() not in ("0", "1", "false", "true", "off", "on"):
-        raise ValueError("0, 1, false or true")
-    return text.lower() in ("1", "true", "on")
 
 
 def choice_parser(*values: str) -> Parser:
@@ -50,7 +44,7 @@ def read_options(backend: str, spec: InstanceSpec, known: Mapping[str, Parser]) 
     for key, value in spec.config.get("parameters", {}).items():
         if key in known:
             given.append(("parameter", key, value.get("string_value", "")))
-        elif key != DEPENDS_ON:
+        elif key not in parameters.OURS:
             # Only warn: parameters are free-form, and this one may be meant for a client.
             logger.warning("%s: the %s backend ignores the parameter %r", spec.name, backend, key)
     options = {}

@@ -6,6 +6,7 @@ caller's kernels still read it.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -22,10 +23,13 @@ class Streams:
 
     def __init__(self) -> None:
         self._scopes: list[Callable[[], Any]] = []
+        self._thread = threading.get_ident()
+        self.key: tuple[int, ...] = ()  # equal for the same streams
         if (torch := imported("torch")) and torch.cuda.is_initialized():
             for device in range(torch.cuda.device_count()):
                 if (stream := torch.cuda.current_stream(device)).cuda_stream:
                     self._scopes.append(partial(torch.cuda.stream, stream))
+                    self.key += (stream.cuda_stream,)
         if cupy := imported("cupy"):
             for device in range(_device_count(cupy)):
                 if (stream := cupy.cuda.get_current_stream(device)).ptr == _PER_THREAD_STREAM:
@@ -33,6 +37,7 @@ class Streams:
                         stream.synchronize()
                 elif stream.ptr:
                     self._scopes.append(partial(_on_cupy_stream, cupy, device, stream))
+                    self.key += (stream.ptr,)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -42,7 +47,7 @@ class Streams:
             yield
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        if not self._scopes:
+        if not self._scopes or self._thread == threading.get_ident():
             return function(*args)
         with self.current():
             return function(*args)

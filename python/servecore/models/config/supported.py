@@ -1,7 +1,9 @@
 """Sorts a config's fields into those that are supported, ignored with a warning, or refused."""
 
 from servecore.errors import InvalidConfig
-from servecore.models.config.types import Config, is_ensemble
+from servecore.models.config.batching import DynamicBatching
+from servecore.models.config.parameters import CACHE_ROWS
+from servecore.models.config.types import DEPENDS_ON, Config, is_ensemble
 
 _TENSOR_FIELDS = {"name", "data_type", "dims", "reshape"}
 
@@ -10,7 +12,7 @@ _SUPPORTED: dict[str, set[str] | None] = {
     **dict.fromkeys(("name", "platform", "backend", "version_policy", "max_batch_size")),
     **dict.fromkeys(("default_model_filename", "model_warmup", "parameters", "response_cache")),
     **dict.fromkeys(("model_repository_agents", "model_transaction_policy")),
-    "ensemble_scheduling": None,
+    **dict.fromkeys(("ensemble_scheduling", "dynamic_batching")),
     "input": _TENSOR_FIELDS | {"optional"},
     "output": _TENSOR_FIELDS,
     "instance_group": {"name", "kind", "count", "gpus", "host_policy"},
@@ -47,7 +49,10 @@ def fields_without_effect(config: Config, backend: str) -> set[str]:
     """Return the ignored fields that the config sets, such as "instance_group.passive"."""
     found = config.keys() - _SUPPORTED.keys() - {"optimization"}
     if is_ensemble(config):
-        found |= config.keys() & {"backend", "instance_group", "model_warmup", "parameters"}
+        found |= config.keys() & {"backend", "instance_group", "model_warmup"}
+        if config.get("parameters", {}).keys() - {CACHE_ROWS, DEPENDS_ON}:
+            found.add("parameters")
+    found |= DynamicBatching(config).ignored
     applied = {"graph"} if backend == "onnxruntime" else set()
     found |= {f"optimization.{part}" for part in config.get("optimization", {}).keys() - applied}
     for field, parts in _SUPPORTED.items():

@@ -1,24 +1,29 @@
 """One version of an ensemble: other models' versions, run in dependency order."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from time import perf_counter_ns
 
+from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
 from servecore.errors import Error, InvalidConfig, ModelNotFound, ModelUnavailable
-from servecore.models.backends.base import Tensors
 from servecore.models.config.types import Config
 from servecore.models.ensemble.steps import check_members, needed_for, steps_of
 from servecore.models.runtime.dispatcher import Route
+from servecore.models.runtime.execution import Execution
 from servecore.models.runtime.lookup import look_up
+from servecore.models.runtime.pending_request import PendingRequest
 from servecore.models.runtime.request import Outputs, options_from
+from servecore.models.runtime.request_stats import count_batch
 from servecore.models.runtime.resolved_members import ResolvedMembers
 from servecore.models.runtime.servable import Servable, VersionContext
 
-_THREADS = 16  # for async requests; the members' instances limit how many really run at once
-
 
 class Ensemble(Servable):
+    """It has no threads or queue. Each step is a request to a member, which may batch it."""
+
     def __init__(self, context: VersionContext, config: Config, route: Route) -> None:
-        super().__init__(context, config, threads=_THREADS)
+        super().__init__(context, config)
         self.steps, self._route = steps_of(config), route
         members = [loaded.model for loaded, _ in self.resolve_members().steps]
         if None in members:
@@ -42,20 +47,29 @@ class Ensemble(Servable):
             steps.append((loaded, nested))
         return ResolvedMembers(steps)
 
-    def run(
-        self,
-        inputs: object,
-        outputs: Sequence[str],
-        parameters: Mapping[str, Any],
-        members: ResolvedMembers | None = None,
-        fresh: bool = False,
-    ) -> tuple[Tensors, int]:
-        """Requires: the caller holds every version in `members`."""
-        assert members is not None
-        tensors, batch = self.signature.check_inputs(inputs)
-        wanted = self.signature.check_wanted(outputs)
-        needed = needed_for(wanted, self.steps)
-        for step, (loaded, nested) in zip(self.steps, members.steps, strict=True):
+    def why_not_ready(self) -> str:
+        try:
+            members = self.resolve_members().steps
+        except Error as error:
+            return str(error)
+        for loaded, _ in members:
+            if (member := loaded.model) and (reason := member.why_not_ready()):
+                return f"in member {loaded.name!r}, {reason}"
+        return ""
+
+    def run(self, execution: Execution) -> None:
+        run_blocking(self._run_steps(execution))
+
+    async def async_run(self, execution: Execution) -> None:
+        await run_async(self._run_steps(execution))
+
+    def _run_steps(self, execution: Execution) -> Steps[None]:
+        assert execution.members is not None
+        tensors, started_ns = dict(execution.inputs), perf_counter_ns()
+        needed = needed_for(execution.wanted, self.steps)
+        deadline = execution.schedule.deadline_under(self.batching)
+        schedule = dataclasses.replace(execution.schedule, deadline=deadline, queue_limit=None)
+        for step, (loaded, nested) in zip(self.steps, execution.members.steps, strict=True):
             names = tuple(name for name, tensor in step.outputs.items() if tensor in needed)
             if not names:
                 continue
@@ -63,11 +77,30 @@ class Ensemble(Servable):
             # A direct request for all the outputs usually names none. Name none here too, so that
             # both requests have the same cache key.
             wants_all = set(names) == loaded.model.signature.outputs.keys()
-            options = options_from(None if wants_all else names, parameters)
-            try:
-                found = look_up(loaded, step_inputs, options, fresh, nested)
-                step_outputs = found if isinstance(found, Outputs) else found.run()
-            except Error as error:
-                raise type(error)(f"in step {step.model!r} of {self.name!r}: {error}") from error
-            tensors.update({step.outputs[name]: step_outputs[name] for name in names})
-        return self.signature.check_outputs(tensors, wanted, batch), batch or 1
+            options = options_from(None if wants_all else names, execution.parameters)
+            found = look_up(loaded, step_inputs, options, execution.fresh, nested)
+            if isinstance(request := found, PendingRequest):
+                request.schedule, request.holder = schedule, execution.holder
+                found = yield Step(self._run_member, self._async_run_member, request)
+                execution.cost_ns += request.cost_ns
+            assert isinstance(found, Outputs)
+            tensors.update({step.outputs[name]: found[name] for name in names})
+        execution.outputs = self.signature.check_outputs(tensors, execution.wanted, execution.rows)
+        execution.compute_ns, rows = perf_counter_ns() - started_ns, execution.rows or 1
+        count_batch(self.counters, rows, rows, execution.compute_ns)
+
+    def _run_member(self, request: PendingRequest) -> Outputs:
+        with self._naming_step(request):
+            return request.run()
+
+    async def _async_run_member(self, request: PendingRequest) -> Outputs:
+        with self._naming_step(request):
+            return await request.async_run()
+
+    @contextlib.contextmanager
+    def _naming_step(self, request: PendingRequest) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            where = f"in step {request.loaded.name!r} of {self.name!r}"
+            raise type(error)(f"{where}: {error}") from error

@@ -55,7 +55,7 @@ class Supervisor:
 
     def acquire(self, name: str, version: Version = None) -> Handle:
         """Hold a ready version, by default the latest, until the handle is released."""
-        return Handle(self._acquire(name, version))
+        return Handle(partial(self._route, name, version))
 
     def state(self, name: str, version: Version = None) -> ModelState:
         number = version_number(version)
@@ -173,12 +173,6 @@ class Supervisor:
     def _unknown(self, name: str) -> Exception:
         return ModelNotFound(f"there is no model named {name!r}")
 
-    def _acquire(self, name: str, version: Version) -> LoadedVersion:
-        # A version is retired only after the routes have changed, so this repeats once per swap.
-        while not (loaded := self._route(name, version)).try_acquire():
-            pass
-        return loaded
-
     def _load(self, attempt: LoadAttempt) -> Future[None]:
         if self._stopped:
             raise ModelUnavailable(f"cannot load {attempt.name!r}: the server is stopping")
@@ -277,15 +271,17 @@ class Supervisor:
     def _drained(self, loaded: LoadedVersion) -> None:
         # Finalise on a new thread. On this thread it would delay the last request's reply, and on a
         # load thread it could queue behind slow loads.
-        thread = threading.Thread(
-            target=self._finalise, args=(loaded,), name="servecore-finalise", daemon=False
-        )
+        def finalise() -> None:
+            if loaded.claim():
+                self._finalise(loaded)
+
+        thread = threading.Thread(target=finalise, name="servecore-finalise", daemon=False)
         try:
             with self._lock:
                 thread.start()
                 self._finalisers.add(thread)
         except RuntimeError:  # the interpreter is exiting
-            self._finalise(loaded)
+            finalise()
 
     def _finalise(self, loaded: LoadedVersion) -> None:
         _close(loaded)

@@ -51,6 +51,7 @@ class Environment:
     placement: PlacementPolicy
     backend_config: Mapping[str, Mapping[str, str]]
     stats: StatsRegistry
+    max_execution_seconds: float | None
     route: Route
     load_members: Callable[[Iterable[str], bool], None]  # the names, and whether to refresh them
     on_loaded: Callable[[str], None]
@@ -139,6 +140,7 @@ class RepositoryLoad(LoadAttempt):
             is_identified=self._is_identified(version),
             cache=environment.cache,
             counters=environment.stats.open(self.name, version, serving=self.versions),
+            max_execution_seconds=environment.max_execution_seconds,
             agents=self._chain,
             overridden=self._override is not None,
             upload=self._upload,

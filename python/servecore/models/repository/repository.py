@@ -7,12 +7,13 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from servecore.artifacts import check_name
 from servecore.cache import Cache
-from servecore.errors import Error, InvalidRequest, ModelNotFound, ModelUnavailable
+from servecore.errors import InvalidRequest, ModelNotFound, ModelUnavailable
 from servecore.models.agents.base import Agent
 from servecore.models.backends.base import Backend
 from servecore.models.config import parse_config
@@ -31,11 +32,13 @@ from servecore.models.runtime.lookup import look_up
 from servecore.models.runtime.placement import PlacementPolicy
 from servecore.models.runtime.request import (
     NO_OPTIONS,
+    NO_SCHEDULE,
     Inputs,
     Names,
     Outputs,
     Parameters,
     options_from,
+    schedule_from,
 )
 from servecore.models.runtime.request_stats import RequestStats, StatsRegistry
 
@@ -63,12 +66,17 @@ class Repository(Supervisor):
         host_policies: Mapping[str, Mapping[str, Any]] | None = None,
         min_compute_capability: float = 6.0,
         stats_dir: str | os.PathLike[str] | None = None,
+        max_execution_seconds: float | None = None,
     ) -> None:
         super().__init__(load_threads)
         if not isinstance(cache, Cache | None):
             raise TypeError(f"cache must be a servecore.Cache or None, not {type(cache).__name__}")
         if not 0 < poll_seconds < math.inf:
             raise ValueError(f"poll_seconds must be more than 0, not {poll_seconds!r}")
+        if max_execution_seconds is not None and not max_execution_seconds > 0:
+            raise ValueError(
+                f"max_execution_seconds must be more than 0, or None, not {max_execution_seconds!r}"
+            )
         root = Path(path).absolute()
         names = _first_models(root, control, load_models)
         self._environment = Environment(
@@ -81,6 +89,7 @@ class Repository(Supervisor):
                 for backend, settings in (backend_config or {}).items()
             },
             stats=StatsRegistry(None if stats_dir is None else Path(stats_dir).absolute()),
+            max_execution_seconds=max_execution_seconds,
             route=self._route,
             load_members=self._load_members,
             on_loaded=self._on_loaded,
@@ -146,16 +155,24 @@ class Repository(Supervisor):
         outputs: Names = None,
         parameters: Parameters = None,
         fresh: bool = False,
+        timeout: float | None = None,
+        priority: int = 0,
     ) -> Outputs:
         """Run a request on a ready version, by default the latest, or answer it from the cache.
 
-        With `fresh=True`, the model runs even if the cache has the answer.
+        With `fresh=True`, the model runs even if the cache has the answer. After `timeout`
+        seconds it raises DeadlineExceeded. `priority` is one of `dynamic_batching`'s levels.
         """
         # `Dispatcher.look_up`, inlined: one more call would add several percent to a hit.
         plain = outputs is None and parameters is None
         options = NO_OPTIONS if plain else options_from(outputs, parameters)
+        schedule = NO_SCHEDULE
+        if timeout is not None or priority:
+            schedule = schedule_from(timeout, priority)
         found = look_up(self._route(name, version), inputs, options, fresh)
-        return found if isinstance(found, Outputs) else self._dispatcher.run(found, version)
+        if isinstance(found, Outputs):
+            return found
+        return self._dispatcher.run(found, version, schedule)
 
     async def ainfer(
         self,
@@ -167,21 +184,24 @@ class Repository(Supervisor):
         parameters: Parameters = None,
         fresh: bool = False,
         queue_limit: int | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
     ) -> Outputs:
         """`infer` for asyncio. A hit is answered on the event loop, and a miss on another thread.
 
-        A miss raises ModelUnavailable if its version already has `queue_limit` requests waiting or
-        running.
+        A miss raises QueueFull if its version already has `queue_limit` requests waiting or
+        running. Those that share an execution count as one.
         """
+        schedule = schedule_from(timeout, priority, queue_limit)
         found = self._dispatcher.look_up(name, version, inputs, outputs, parameters, fresh)
         if isinstance(found, Outputs):
             return found
         found.copy_inputs()
-        return await self._dispatcher.async_run(found, version, queue_limit)
+        return await self._dispatcher.async_run(found, version, schedule)
 
     def acquire(self, name: str, version: Version = None) -> ModelHandle:
         """Hold a ready version, by default the latest, until the handle is released."""
-        return ModelHandle(self._acquire(name, version))
+        return ModelHandle(partial(self._route, name, version))
 
     def config(self, name: str, version: Version = None) -> Config:
         """Return the config in effect for a ready version, with what its backend filled in."""
@@ -254,14 +274,11 @@ class Repository(Supervisor):
                 self._poller.retry(ensemble)
 
     def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
-        """Report a loaded ensemble as UNAVAILABLE while any of its members is not being served."""
+        """An ensemble that lacks a member is UNAVAILABLE, as is a version whose instance hangs."""
         states = record.states()
         for version, loaded in record.ready.items():
-            if loaded.model.is_ensemble and not self._stopped:
-                try:
-                    loaded.model.resolve_members()
-                except Error as error:
-                    states[version] = VersionState(state=ModelState.UNAVAILABLE, reason=str(error))
+            if not self._stopped and (reason := loaded.model.why_not_ready()):
+                states[version] = VersionState(state=ModelState.UNAVAILABLE, reason=reason)
         return states
 
     def _unknown(self, name: str) -> Exception:

@@ -3,20 +3,22 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from servecore.errors import Error, InferenceError, InvalidConfig
-from servecore.models.backends.base import Backend, InstanceSpec, Tensors
+from servecore.errors import InvalidConfig
+from servecore.models.backends.base import Backend, InstanceSpec, Request
+from servecore.models.config.parameters import max_execution_seconds
 from servecore.models.config.supported import check_supported
 from servecore.models.config.types import Config
-from servecore.models.runtime.instances import Instance, InstancePool
+from servecore.models.runtime.execution import Execution
+from servecore.models.runtime.instances import Instance
 from servecore.models.runtime.placement import InstancePlacement
-from servecore.models.runtime.resolved_members import ResolvedMembers
+from servecore.models.runtime.scheduler import Scheduler
 from servecore.models.runtime.servable import Servable, VersionContext
 from servecore.models.runtime.signature import Signature
 from servecore.models.runtime.warmup import warmup_inputs
+from servecore.models.runtime.watchdog import Watchdog
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,51 +56,49 @@ class BackendModel(Servable):
                 on_failure.callback(instances[-1].close)
             config = copy.deepcopy(instances[0].backend.config)  # as the backend completed it
             check_supported(context.name, config)
-            super().__init__(context, config, threads=len(instances))
-            self._instances = InstancePool(instances)
+            super().__init__(context, config)
+            limit = max_execution_seconds(config, context.max_execution_seconds)
+            self._instances = instances
+            self._scheduler = Scheduler(context, self.batching, self.signature, instances)
             self._warm_up(spec.location)
+            self._watchdog = None
+            if limit is not None:
+                scheduler = self._scheduler
+                self._watchdog = Watchdog(scheduler.name, scheduler.queue, instances, limit)
             on_failure.pop_all()
 
-    def run(
-        self,
-        inputs: object,
-        outputs: Sequence[str],
-        parameters: Mapping[str, Any],
-        members: ResolvedMembers | None = None,
-        fresh: bool = False,
-    ) -> tuple[Tensors, int]:
-        return self._run_on(self._instances, inputs, outputs, parameters)
+    def run(self, execution: Execution) -> None:
+        self._scheduler.run(execution)
+
+    async def async_run(self, execution: Execution) -> None:
+        await self._scheduler.async_run(execution)
+
+    def would_queue(self) -> bool:
+        return self.batching.max_size > 1 or bool(self._scheduler.queue.running)
+
+    def why_not_ready(self) -> str:
+        return self._watchdog.reason() if self._watchdog else ""
 
     def _finalise(self) -> None:
-        self._instances.close()
-
-    def _run_on(
-        self,
-        runner: Instance | InstancePool,
-        inputs: object,
-        outputs: Sequence[str],
-        parameters: Mapping[str, Any],
-    ) -> tuple[Tensors, int]:
-        tensors, batch = self.signature.check_inputs(inputs)
-        wanted = self.signature.check_wanted(outputs)
-        try:
-            returned = runner.infer(tensors, wanted, dict(parameters))
-        except Error:
-            raise
-        except (Exception, SystemExit) as error:
-            raise InferenceError(
-                f"version {self.version} of model {self.name!r} failed: "
-                f"{type(error).__name__}: {error}"
-            ) from error
-        return self.signature.check_outputs(returned, wanted, batch), batch or 1
+        if self._watchdog:
+            self._watchdog.stop()
+        self._scheduler.queue.close()
+        with contextlib.ExitStack() as closing:  # close them all, even if one raises
+            while self._instances:  # the scheduler is in a cycle, and must not keep them alive
+                closing.callback(self._instances.pop(0).close)
 
     def _warm_up(self, location: Path) -> None:
+        signature = self.signature
         for sample in self.config.get("model_warmup", []):
             try:
-                inputs = warmup_inputs(sample, location, batched=self.signature.max_batch_size > 0)
-                for instance in self._instances.all:
+                given = warmup_inputs(sample, location, batched=signature.max_batch_size > 0)
+                inputs, rows = signature.check_inputs(given)
+                for instance in self._instances:
                     for _ in range(sample.get("count", 1)):
-                        self._run_on(instance, inputs, (), {})
+                        request = Request(inputs, signature.check_wanted(()), {}, rows)
+                        (result,) = self._scheduler.infer(instance, [request])
+                        if isinstance(result, Exception):
+                            raise result
             except Exception as error:
                 raise InvalidConfig(f"model_warmup {sample.get('name', '')!r}: {error}") from error
 

@@ -8,10 +8,12 @@ from servecore.models.runtime.lookup import look_up
 from servecore.models.runtime.pending_request import PendingRequest
 from servecore.models.runtime.request import (
     NO_OPTIONS,
+    NO_SCHEDULE,
     Inputs,
     Names,
     Outputs,
     Parameters,
+    Schedule,
     options_from,
 )
 
@@ -22,11 +24,13 @@ Route = Callable[[str, Version], LoadedVersion]
 class Dispatcher:
     """Runs a request in two calls, so that a cache hit needs no asyncio task.
 
-    Call `look_up` first. If it returns a `PendingRequest`, pass that to `run` or `async_run`.
+    Call `look_up` first. If it returns a `PendingRequest`, pass that to `run` or `async_run`. They
+    take the same `version`, since the lookup is repeated if a version has been retired meanwhile.
+    A retired version is still used if `holder` holds it.
     """
 
-    def __init__(self, route: Route) -> None:
-        self._route = route
+    def __init__(self, route: Route, holder: object = None) -> None:
+        self._route, self._holder = route, holder
 
     def look_up(
         self,
@@ -41,31 +45,38 @@ class Dispatcher:
         options = NO_OPTIONS if plain else options_from(outputs, parameters)
         return look_up(self._route(name, version), inputs, options, fresh)
 
-    def run(self, request: PendingRequest, version: Version) -> Outputs:
-        """Run a miss. `version` is what was passed to `look_up`, in case the lookup is repeated."""
-        if isinstance(held := self._acquire(request, version), Outputs):
-            return held
+    def run(self, request: PendingRequest, version: Version, schedule: Schedule) -> Outputs:
         try:
-            return held.run()
-        finally:
-            held.release()
+            try:
+                while not request.try_acquire(self._holder):
+                    if isinstance(found := self._look_up_again(request, version), Outputs):
+                        return found
+                    request = found
+                if schedule is not NO_SCHEDULE or request.loaded.model.would_queue():
+                    request.copy_inputs()
+                request.schedule = schedule
+                return request.run()
+            finally:
+                request.release()
+        except BaseException:  # again, in case an interrupt came while releasing
+            request.release()
+            raise
 
     async def async_run(
-        self, request: PendingRequest, version: Version, queue_limit: int | None
+        self, request: PendingRequest, version: Version, schedule: Schedule
     ) -> Outputs:
-        if isinstance(held := self._acquire(request, version), Outputs):
-            return held
+        """Requires: the inputs will not change. See `PendingRequest.copy_inputs`."""
         try:
-            return await held.async_run(queue_limit)
+            while not request.try_acquire(self._holder):
+                if isinstance(found := self._look_up_again(request, version), Outputs):
+                    return found
+                request = found
+            request.schedule = schedule
+            return await request.async_run()
         finally:
-            held.release()
+            request.release()
 
-    def _acquire(self, request: PendingRequest, version: Version) -> Outputs | PendingRequest:
-        """Hold the request's versions. If one was retired, look the request up on its successor."""
-        while not request.try_acquire():
-            successor = self._route(request.loaded.name, version)
-            found = look_up(successor, request.inputs, request.options, request.fresh)
-            if isinstance(found, Outputs):
-                return found
-            request = found
-        return request
+    def _look_up_again(self, request: PendingRequest, version: Version) -> Outputs | PendingRequest:
+        request.release()
+        successor = self._route(request.loaded.name, version)
+        return look_up(successor, request.inputs, request.options, request.fresh)

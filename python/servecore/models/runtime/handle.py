@@ -1,16 +1,8 @@
 """What `Repository.acquire` returns."""
 
 from servecore.models.lifecycle.loaded_version import Handle
-from servecore.models.runtime.lookup import look_up
-from servecore.models.runtime.pending_request import PendingRequest
-from servecore.models.runtime.request import (
-    Inputs,
-    Names,
-    Options,
-    Outputs,
-    Parameters,
-    options_from,
-)
+from servecore.models.runtime.dispatcher import Dispatcher
+from servecore.models.runtime.request import Inputs, Names, Outputs, Parameters, schedule_from
 
 
 class ModelHandle(Handle):
@@ -29,14 +21,12 @@ class ModelHandle(Handle):
         outputs: Names = None,
         parameters: Parameters = None,
         fresh: bool = False,
+        timeout: float | None = None,
+        priority: int = 0,
     ) -> Outputs:
-        found = self._look_up(inputs, options_from(outputs, parameters), fresh)
-        if isinstance(found, Outputs):
-            return found
-        try:
-            return found.run()
-        finally:
-            found.release()
+        schedule, dispatcher = schedule_from(timeout, priority), self._dispatcher()
+        found = dispatcher.look_up(self.name, None, inputs, outputs, parameters, fresh)
+        return found if isinstance(found, Outputs) else dispatcher.run(found, None, schedule)
 
     async def ainfer(
         self,
@@ -45,19 +35,16 @@ class ModelHandle(Handle):
         outputs: Names = None,
         parameters: Parameters = None,
         fresh: bool = False,
+        timeout: float | None = None,
+        priority: int = 0,
     ) -> Outputs:
-        found = self._look_up(inputs, options_from(outputs, parameters), fresh)
+        schedule, dispatcher = schedule_from(timeout, priority), self._dispatcher()
+        found = dispatcher.look_up(self.name, None, inputs, outputs, parameters, fresh)
         if isinstance(found, Outputs):
             return found
-        try:
-            found.copy_inputs()
-            return await found.async_run()
-        finally:
-            found.release()
+        found.copy_inputs()
+        return await dispatcher.async_run(found, None, schedule)
 
-    def _look_up(self, inputs: Inputs, options: Options, fresh: bool) -> Outputs | PendingRequest:
-        """A returned miss has its own holds, because the handle may be released while it runs."""
-        while True:
-            found = look_up(self._loaded_version(), inputs, options, fresh)
-            if isinstance(found, Outputs) or found.try_acquire(is_held=True):
-                return found
+    def _dispatcher(self) -> Dispatcher:
+        """A miss takes holds of its own, because the handle may be released while it runs."""
+        return Dispatcher(lambda name, version: self._loaded_version(), self._holder)

@@ -1,27 +1,22 @@
-"""The instances of one version. Each runs one request at a time."""
+"""One instance of a version, which runs one batch of requests at a time."""
 
-import collections
-import contextlib
+import itertools
 import os
+import sys
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from servecore.cache.memoize.rows.columns import join
+from servecore.errors import InferenceError
 from servecore.models import forks
-from servecore.models.backends.base import Backend, InstanceSpec, Tensors
-from servecore.models.backends.device_tensors import host_copies, wait_for
+from servecore.models.backends.base import Backend, BatchBackend, InstanceSpec, Request, Tensors
+from servecore.models.backends.device_tensors import host_copies, private_copy, wait_for
 from servecore.models.backends.streams import Streams
 
 Result = TypeVar("Result")
-
-
-class _Waits(threading.local):
-    total_ns = 0
-
-
-waits = _Waits()  # how long this thread has waited for instances, of any model
 
 
 class Instance:
@@ -30,28 +25,35 @@ class Instance:
     def __init__(
         self, backend: type[Backend], spec: InstanceSpec, cores: frozenset[int] | None
     ) -> None:
+        self.name = spec.instance_name
         self._thread = ThreadPoolExecutor(1, "servecore-instance") if cores else None
         self._pid = os.getpid()
         try:
             if cores:  # threads that the backend starts inherit the affinity
                 self._run(os.sched_setaffinity, 0, cores)
+            self._thread_id = self._run(threading.get_ident) if cores else None
             self.backend = self._run(backend, spec)
         except BaseException:
             self._stop_thread()
             raise
 
-    def infer(
-        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
-    ) -> Tensors:
+    def infer(self, requests: list[Request]) -> list[Tensors | Exception]:
+        """Return each request's outputs or error. Raises if the batch fails as a whole."""
         if self._thread and os.getpid() != self._pid:
             raise forks.lost("the thread that runs this model under its host policy")
         if not self.backend.takes_device_tensors:
-            inputs = host_copies(inputs)
+            requests = [
+                request._replace(inputs=host_copies(request.inputs)) for request in requests
+            ]
         if self._thread:
-            return self._run(
-                Streams().run, self._infer_and_synchronise, inputs, outputs, parameters
-            )
-        return self._infer_and_synchronise(inputs, outputs, parameters)
+            return self._run(Streams().run, self._infer_and_synchronise, requests)
+        return self._infer_and_synchronise(requests)
+
+    def stack(self, caller: int) -> str:
+        """Format the calls in progress. `caller` is the id of the thread that called `infer`."""
+        frame = sys._current_frames().get(self._thread_id or caller)
+        elsewhere = self.backend.stack() if isinstance(self.backend, BatchBackend) else ""
+        return elsewhere or "".join(traceback.format_stack(frame) if frame else ())
 
     def close(self) -> None:
         try:
@@ -59,14 +61,16 @@ class Instance:
         finally:
             self._stop_thread()
 
-    def _infer_and_synchronise(
-        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
-    ) -> Tensors:
+    def _infer_and_synchronise(self, requests: list[Request]) -> list[Tensors | Exception]:
         """Wait for the kernels to finish, since the next request may use another CUDA stream."""
-        returned = self.backend.infer(inputs, outputs, parameters)
-        if isinstance(returned, Mapping):  # otherwise `Signature.check_outputs` raises
-            wait_for(returned.values())
-        return returned
+        if isinstance(backend := self.backend, BatchBackend):
+            results = backend.infer_batch(requests)
+        else:
+            results = _infer_joined(backend, requests)
+        for returned in results:
+            if isinstance(returned, Mapping):  # otherwise `Signature.check_outputs` raises
+                wait_for(returned.values())
+        return results
 
     def _run(self, function: Callable[..., Result], *args: Any) -> Result:
         return self._thread.submit(function, *args).result() if self._thread else function(*args)
@@ -76,68 +80,19 @@ class Instance:
             self._thread.shutdown()
 
 
-class InstancePool:
-    """Gives each request an idle instance, first come, first served."""
-
-    def __init__(self, instances: list[Instance]) -> None:
-        self.all = instances
-        self._lock = threading.Lock()
-        self._idle = list(instances)
-        self._waiting: collections.deque[tuple[threading.Lock, list[Instance]]] = (
-            collections.deque()
-        )
-        self._all_lost = False
-        forks.repair_in_child(self, InstancePool._after_fork)
-
-    def infer(
-        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
-    ) -> Tensors:
-        instance = self._acquire()
-        try:
-            return instance.infer(inputs, outputs, parameters)
-        finally:
-            self._release(instance)
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as closing:  # close them all, even if one raises
-            for instance in self.all:
-                closing.callback(instance.close)
-
-    def _after_fork(self) -> None:
-        """Instances that the parent's other threads were using will never be released here."""
-        self._lock = threading.Lock()
-        self._waiting.clear()
-        self._all_lost = not self._idle
-
-    def _acquire(self) -> Instance:
-        with self._lock:
-            if self._idle:
-                return self._idle.pop()
-            if self._all_lost:
-                raise forks.lost("the requests that hold all of this model's instances")
-            ready, received = waiter = threading.Lock(), list[Instance]()
-            ready.acquire()
-            self._waiting.append(waiter)
-        try:
-            started_at = time.perf_counter_ns()
-            ready.acquire()
-            waits.total_ns += time.perf_counter_ns() - started_at
-        except BaseException:  # interrupted: leave the queue, or return an instance just received
-            with self._lock:
-                if not received:
-                    self._waiting.remove(waiter)
-            if received:
-                self._release(received[0])
-            raise
-        return received[0]
-
-    def _release(self, instance: Instance) -> None:
-        # Give the instance straight to the first waiter. If it were marked idle, a newer request
-        # could take it before that waiter woke.
-        with self._lock:
-            if not self._waiting:
-                self._idle.append(instance)
-                return
-            ready, received = self._waiting.popleft()
-            received.append(instance)
-            ready.release()
+def _infer_joined(backend: Backend, requests: list[Request]) -> list[Tensors | Exception]:
+    """Run requests as one. Requires: they differ only in their rows."""
+    first = requests[0]
+    if len(requests) == 1:
+        return [backend.infer(first.inputs, first.outputs, first.parameters)]
+    inputs = {name: join([request.inputs[name] for request in requests]) for name in first.inputs}
+    joined = backend.infer(inputs, first.outputs, first.parameters)
+    joined = {name: joined[name] for name in first.outputs or joined}
+    bounds = list(itertools.accumulate((request.rows or 0 for request in requests), initial=0))
+    if any(len(output) != bounds[-1] for output in joined.values()):
+        raise InferenceError("an output does not have a row for each row of the batch")
+    # Copies, since a view would let one caller reach the others' rows.
+    return [
+        {name: private_copy(output[start:end]) for name, output in joined.items()}
+        for start, end in itertools.pairwise(bounds)
+    ]

@@ -1,33 +1,41 @@
 """A request that the cache could not answer: single flight, then the model, then the statistics."""
 
+import math
 from time import perf_counter_ns
+from typing import Any
 
 from servecore._core import add_counts
 from servecore.cache import Cache, Key
 from servecore.cache.singleflight.compute import (
     async_compute_once,
     compute_once,
+    peek,
     set_cost,
     store_unless_closed,
 )
-from servecore.errors import InferenceError, ModelUnavailable
+from servecore.errors import DeadlineExceeded, InferenceError, QueueFull
 from servecore.models.backends.base import Tensors
 from servecore.models.backends.device_tensors import private_copy
-from servecore.models.backends.streams import Streams
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime import request_stats as stat
-from servecore.models.runtime.instances import waits
-from servecore.models.runtime.request import Inputs, Options, Outputs
+from servecore.models.runtime.execution import Execution
+from servecore.models.runtime.request import NO_SCHEDULE, Inputs, Options, Outputs, Schedule
 from servecore.models.runtime.resolved_members import ResolvedMembers
 from servecore.models.runtime.servable import Servable
 
-
-class QueueFull(ModelUnavailable):
-    """Too many requests are waiting for the model."""
+_FAILURES: dict[type, int] = {
+    QueueFull: stat.REJECTED,
+    DeadlineExceeded: stat.REJECTED,
+    InferenceError: stat.BACKEND,
+}
 
 
 class PendingRequest:
     """A new one holds no version, so it may be dropped. It must hold them all while it runs."""
+
+    schedule: Schedule = NO_SCHEDULE
+    holder: object = None  # for an ensemble's step, which runs under the ensemble's holds
+    cost_ns = 0  # the time that the model spent on it
 
     def __init__(
         self,
@@ -39,93 +47,140 @@ class PendingRequest:
         started_at: int,
         destination: tuple[Cache, Key] | None = None,
     ) -> None:
-        """`destination` is where the answer is to be stored, if it may be cached."""
+        """`destination` is where the answer is to be stored, if it may be cached whole."""
         self.loaded, self.inputs, self.options, self.fresh = loaded, inputs, options, fresh
         self._members, self._destination = members, destination
         self._versions = [loaded, *members.versions] if members else [loaded]
         self._started_at, self._computed_at = started_at, 0
         self._lookup_ns = perf_counter_ns() - started_at if destination else 0
+        self._found: Any = None
 
-    def try_acquire(self, *, is_held: bool = False) -> bool:
+    def try_acquire(self, beside: object = None) -> bool:
         """Hold the version and any ensemble members. Return False if one of them is retired.
 
-        `is_held` says that the caller holds the version already, so it may be a retired one.
+        A retired version will do if `beside` holds it. The caller must `release` in either case.
         """
-        if is_held:
-            self.loaded.acquire_again()
-        for count in range(is_held, len(self._versions)):
-            if not self._versions[count].try_acquire():
-                for loaded in self._versions[:count]:
-                    loaded.release()
-                return False
-        return True
+        return all(loaded.try_acquire(self, beside) for loaded in self._versions)
 
     def release(self) -> None:
         for loaded in self._versions:
-            loaded.release()
+            loaded.release(self)
 
     def copy_inputs(self) -> None:
-        """Keep the inputs as they were hashed, for a caller that runs while the model does."""
-        if self._destination:
+        """Keep the inputs as they were hashed, whatever becomes of the caller's buffers."""
+        if hasattr(self.inputs, "items"):  # otherwise validation reports it
             self.inputs = {name: private_copy(value) for name, value in self.inputs.items()}
 
     def run(self) -> Outputs:
         try:
-            if self._destination is None or self.fresh:
-                return self._finish(self._store(self._compute()))
-            return self._finish(compute_once(*self._destination, self._compute, None))
+            return self._finish(self._answer())
         except BaseException as error:
             self._count_failure(error)
             raise
 
-    async def async_run(self, queue_limit: int | None = None) -> Outputs:
-        """Raises QueueFull if `queue_limit` requests to this version are waiting or running."""
-        model: Servable = self.loaded.model
-        model.queued.add(1)
+    async def async_run(self) -> Outputs:
         try:
-            if queue_limit is not None and model.queued.value > queue_limit:
-                raise QueueFull(
-                    f"model {model.name!r} has {queue_limit} requests waiting; try again later"
-                )
-            if self._destination is None or self.fresh:
-                return self._finish(self._store(await self._async_compute()))
-            return self._finish(
-                await async_compute_once(*self._destination, self._async_compute, None)
-            )
+            return self._finish(await self._async_answer())
         except BaseException as error:
             self._count_failure(error)
             raise
-        finally:
-            model.queued.add(-1)
+
+    def _answer(self) -> Tensors:
+        if self._destination is None or self.fresh:
+            return self._store(self._compute())
+        tensors: Tensors = compute_once(
+            *self._destination, self._compute, None, deadline=self._deadline()
+        )
+        return tensors
+
+    async def _async_answer(self) -> Tensors:
+        if self._destination is None or self.fresh:
+            return self._store(await self._async_compute())
+        tensors: Tensors = await async_compute_once(
+            *self._destination, self._async_compute, None, deadline=self._deadline()
+        )
+        return tensors
 
     def _compute(self) -> Tensors:
-        model: Servable = self.loaded.model
-        began_at, earlier_waits_ns = perf_counter_ns(), waits.total_ns
-        tensors, rows = model.run(self.inputs, *self.options, self._members, self.fresh)
-        self._computed_at = perf_counter_ns()
-        if self._destination:
-            waited_ns = waits.total_ns - earlier_waits_ns
-            set_cost(self._destination[1], self._computed_at - began_at - waited_ns)
-        queue_ns = began_at - self._started_at - self._lookup_ns
-        add_counts(model.counters, stat.EXECUTIONS, 1, stat.ROWS, rows, stat.QUEUE_NS, queue_ns)
-        add_counts(model.counters, stat.COMPUTE_NS, self._computed_at - began_at)
-        return tensors
+        self._execute(execution := self._whole_execution())
+        return self._outputs_of(execution)
 
     async def _async_compute(self) -> Tensors:
-        import asyncio  # not at the top, where it would slow down `import servecore`
+        await self._async_execute(execution := self._whole_execution())
+        return self._outputs_of(execution)
 
-        # The model keeps running if this task is cancelled, so the job holds the versions too.
-        job = self.loaded.model.submit(Streams().run, self._compute)
-        for loaded in self._versions:
-            loaded.acquire_again()
-        job.add_done_callback(lambda _: self.release())
-        tensors: Tensors = await asyncio.wrap_future(job)
-        return tensors
+    def _whole_execution(self) -> Execution:
+        execution = self._execution(*self.loaded.model.signature.check_inputs(self.inputs))
+        if self._destination:
+            execution.store = self._store_late
+            execution.is_answered = None if self.fresh else self._is_answered
+        return execution
+
+    def _outputs_of(self, execution: Execution) -> Tensors:
+        if self._destination:
+            set_cost(self._destination[1], execution.cost_ns)
+        return self._found if execution.outputs is None else execution.outputs
+
+    def _is_answered(self) -> bool:
+        assert self._destination is not None
+        cache, key = self._destination
+        self._found = key if cache.closed else peek(cache, key)
+        return self._found is not key
+
+    def _store_late(self, execution: Execution) -> None:
+        self._store(self._outputs_of(execution))
 
     def _store(self, tensors: Tensors) -> Tensors:
         if self._destination:
             store_unless_closed(*self._destination, tensors, None)
         return tensors
+
+    def _execution(self, inputs: Tensors, rows: int | None) -> Execution:
+        wanted, parameters = self.options
+        return Execution(
+            inputs=inputs,
+            rows=rows,
+            wanted=self.loaded.model.signature.check_wanted(wanted),
+            parameters=parameters,
+            schedule=self.schedule,
+            arrived_at=self._started_at / 1e9,
+            loaded=self.loaded,
+            holder=self.holder or self,
+            members=self._members,
+            fresh=self.fresh,
+        )
+
+    def _execute(self, execution: Execution) -> None:
+        self.loaded.model.run(execution)
+        self._count_execution(execution)
+
+    async def _async_execute(self, execution: Execution) -> None:
+        model: Servable = self.loaded.model
+        model.queued.add(1)
+        try:
+            if (limit := self.schedule.queue_limit) is not None and model.queued.value > limit:
+                raise QueueFull(
+                    f"model {model.name!r} has {limit} requests waiting; try again later"
+                )
+            await model.async_run(execution)
+        finally:
+            model.queued.add(-1)
+        self._count_execution(execution)
+
+    def _deadline(self) -> float:
+        if self.schedule is NO_SCHEDULE:
+            return math.inf
+        return self.schedule.deadline_under(self.loaded.model.batching)
+
+    def _count_execution(self, execution: Execution) -> None:
+        if execution.outputs is None:
+            return
+        began_at = self._computed_at or self._started_at + self._lookup_ns
+        self._computed_at = perf_counter_ns()
+        self.cost_ns += execution.cost_ns
+        queue_ns = max(self._computed_at - began_at - execution.compute_ns, 0)
+        counters = self.loaded.model.counters
+        add_counts(counters, stat.QUEUE_NS, queue_ns, stat.COMPUTE_NS, execution.compute_ns)
 
     def _finish(self, tensors: Tensors) -> Outputs:
         """Count the request. It is a hit if it shared another's execution or came from a tier."""
@@ -133,7 +188,7 @@ class PendingRequest:
         outputs = Outputs(tensors)
         outputs.version, outputs.cached = self.loaded.version, not self._computed_at
         outputs.lookup_ns = self._lookup_ns
-        stored = self._destination and self._computed_at
+        stored = self._lookup_ns and self._computed_at
         outputs.insert_ns = now - self._computed_at if stored else 0
         counters[stat.LAST_AT] = self._started_at
         if outputs.cached:
@@ -146,7 +201,6 @@ class PendingRequest:
         return outputs
 
     def _count_failure(self, error: BaseException) -> None:
-        reasons: dict[type, int] = {QueueFull: stat.REJECTED, InferenceError: stat.BACKEND}
         otherwise = stat.OTHER if isinstance(error, Exception) else stat.CANCELED
         counters, elapsed = self.loaded.model.counters, perf_counter_ns() - self._started_at
-        add_counts(counters, reasons.get(type(error), otherwise), 1, stat.FAILURE_NS, elapsed)
+        add_counts(counters, _FAILURES.get(type(error), otherwise), 1, stat.FAILURE_NS, elapsed)

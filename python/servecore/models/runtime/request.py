@@ -1,9 +1,14 @@
 """The types of a request's arguments and of its result."""
 
+import dataclasses
+import math
 from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from time import perf_counter
 from typing import Any
 
 from servecore.errors import InvalidRequest
+from servecore.models.config.batching import DynamicBatching
 
 Inputs = Mapping[str, Any]
 Names = Iterable[str] | None
@@ -12,6 +17,26 @@ Parameters = Mapping[str, str | int | float | bool] | None
 Options = tuple[tuple[str, ...], dict[str, Any]]
 
 NO_OPTIONS: Options = ((), {})
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Schedule:
+    """How urgent a request is. None of this is in its key. Times are `perf_counter`'s."""
+
+    began_at: float = 0
+    deadline: float = math.inf
+    priority: int = 0  # 1 is the highest, and 0 is the model's default
+    timeout_us: int = 0  # Triton's parameter
+    queue_limit: int | None = None  # of the version's async requests that wait or run
+
+    def deadline_under(self, batching: DynamicBatching) -> float:
+        """Triton's parameter is a deadline too, unless a queue policy says what it does."""
+        if self.timeout_us and not batching.policy_at(batching.level_for(self.priority)):
+            return min(self.deadline, self.began_at + self.timeout_us / 1e6)
+        return self.deadline
+
+
+NO_SCHEDULE = Schedule()
 
 
 class Outputs(dict[str, Any]):
@@ -42,3 +67,14 @@ def options_from(outputs: Names, parameters: Parameters) -> Options:
     if not names and not parameters:
         return NO_OPTIONS
     return tuple(dict.fromkeys(map(str, names))), dict(sorted((parameters or {}).items()))
+
+
+def schedule_from(timeout: float | None, priority: int, queue_limit: int | None = None) -> Schedule:
+    if timeout is None and priority == 0 and queue_limit is None:
+        return NO_SCHEDULE
+    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+        raise InvalidRequest(f"timeout must be 0 seconds or more, or None, not {timeout!r}")
+    if not isinstance(priority, Integral) or priority < 0:
+        raise InvalidRequest(f"priority must be a whole number, 0 or more, not {priority!r}")
+    deadline = math.inf if timeout is None else perf_counter() + timeout
+    return Schedule(deadline=deadline, priority=priority, queue_limit=queue_limit)

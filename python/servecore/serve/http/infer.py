@@ -85,7 +85,13 @@ class InferRoute:
     ) -> Reply:
         bodies.length_in(headers, _JSON_LENGTH)  # if malformed, raises before the body is read
         body = await bodies.read_body(receive, headers, self._max_body)
-        return await _resolved(self.start(name, version, headers, body))
+        if isinstance(reply := self.start(name, version, headers, body), tuple):
+            return reply
+        disconnect = asyncio.ensure_future(_wait_for_disconnect(receive))
+        try:
+            return await unless_disconnected(reply, disconnect)
+        finally:
+            disconnect.cancel()
 
     async def _parse_in_thread(
         self, name: str, version: str | None, headers: Headers, body: bytes
@@ -105,7 +111,16 @@ class InferRoute:
     ) -> Reply | PendingReply:
         fresh = b"cache-control" in headers and bool(_NO_CACHE.search(headers[b"cache-control"]))
         coding = bodies.accepted_coding(headers)
-        found = self._service.infer(name, version, inputs, head.outputs, head.parameters, fresh)
+        found = self._service.infer(
+            name,
+            version,
+            inputs,
+            head.outputs,
+            head.parameters,
+            fresh,
+            head.priority,
+            head.timeout_us,
+        )
         if isinstance(found, Outputs) and not _is_slow_to_format(head, found, coding):
             return _format(name, head, found, coding)
         return _await_and_format(name, head, found, coding)
@@ -121,6 +136,33 @@ async def send_reply(name: str, pending: PendingReply, send: Send) -> None:
     headers.append((b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
+
+
+async def unless_disconnected(pending: PendingReply, disconnect: asyncio.Future[None]) -> Reply:
+    """Await a reply. If the client leaves first, cancel it and raise ClientDisconnect."""
+    task = asyncio.current_task()
+    assert task is not None
+    is_waiting, was_cancelled = True, False
+
+    def cancel(_: object) -> None:
+        nonlocal was_cancelled
+        was_cancelled = is_waiting and disconnect.exception() is None and task.cancel()
+
+    disconnect.add_done_callback(cancel)
+    try:
+        return await pending
+    except asyncio.CancelledError:
+        if was_cancelled and task.uncancel() == 0:
+            raise ClientDisconnect from None
+        raise
+    finally:
+        is_waiting = False
+        disconnect.remove_done_callback(cancel)
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    if (await receive())["type"] != "http.disconnect":  # a middleware replays the body
+        await asyncio.Future()
 
 
 async def _resolved(reply: Reply | PendingReply) -> Reply:

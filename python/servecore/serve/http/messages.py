@@ -49,6 +49,8 @@ class Head:
     outputs: list[str] | None = None
     binary_outputs: dict[str, bool] = dataclasses.field(default_factory=dict)
     parameters: dict[str, Any] | None = None
+    priority: int = 0
+    timeout_us: int = 0
 
     @property
     def is_all_binary(self) -> bool:
@@ -162,10 +164,18 @@ def _parse_head(text: bytes, limit: int) -> Head:
         binary_by_default=binary,
         parameters={name: value for name, value in parameters.items() if name not in reserved}
         or None,
+        priority=_count(parameters, "priority"),
+        timeout_us=_count(parameters, "timeout"),
     )
 
 
 _cached_head = functools.lru_cache(256)(_parse_head)
+
+
+def _count(parameters: dict[str, Any], name: str) -> int:
+    """A value that Triton would refuse is ignored, as every value was in earlier releases."""
+    value = parameters.get(name)
+    return value if type(value) is int and 0 < value < 1 << 64 else 0
 
 
 def _entries(request: dict[str, Any], kind: str, default: Any) -> dict[str, dict[str, Any]]:

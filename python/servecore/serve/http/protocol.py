@@ -1,5 +1,6 @@
 """uvicorn's HTTP/1.1 protocol, with a limit on the headers and a fast path for small requests."""
 
+import asyncio
 import json
 import re
 from http import HTTPStatus
@@ -7,7 +8,7 @@ from typing import Any
 
 from servecore.extras import require
 from servecore.serve.http.bodies import headers_of
-from servecore.serve.http.infer import PendingReply, Reply, send_reply
+from servecore.serve.http.infer import PendingReply, Reply, send_reply, unless_disconnected
 
 require("uvicorn", extra="serve")
 require("httptools", extra="serve")
@@ -59,6 +60,14 @@ class Protocol(_LimitedHeaders):
     _held: re.Match[bytes] | None = None  # the URL of the request that is held back
     _body = b""
     _is_idle = False  # the last request was answered here, and no other has begun
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._disconnect: asyncio.Future[None] = self.loop.create_future()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._disconnect.set_result(None)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -117,6 +126,7 @@ class Protocol(_LimitedHeaders):
 
     def _finish_in_task(self, name: str, pending: PendingReply) -> None:
         """Let uvicorn run the task, so that it orders pipelined replies and drains at shutdown."""
+        pending = unless_disconnected(pending, self._disconnect)
         app, self.app = self.app, lambda scope, receive, send: send_reply(name, pending, send)
         try:
             super().on_headers_complete()  # starts `self.app`

@@ -1,6 +1,12 @@
 """The HTTP status of each error."""
 
-from servecore.errors import InvalidConfig, InvalidRequest, ModelNotFound, ModelUnavailable
+from servecore.errors import (
+    DeadlineExceeded,
+    InvalidConfig,
+    InvalidRequest,
+    ModelNotFound,
+    ModelUnavailable,
+)
 from servecore.serve.errors import PermissionDenied
 
 _STATUSES = {
@@ -9,6 +15,7 @@ _STATUSES = {
     PermissionDenied: 403,
     ModelNotFound: 404,
     ModelUnavailable: 503,
+    DeadlineExceeded: 503,  # as in Triton
 }
 
 

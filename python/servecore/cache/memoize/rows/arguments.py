@@ -1,13 +1,14 @@
 """Finds the arguments of a call that are split into rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from servecore import _core
 from servecore.cache.memoize.call_site import CallSite
 from servecore.cache.memoize.rows import containers
-from servecore.cache.memoize.rows.columns import Columns, as_column, take
+from servecore.cache.memoize.rows.columns import Columns, as_column, join, take
 from servecore.cache.memoize.rows.containers import transformers
 from servecore.cache.memoize.rows.index import common_index
 from servecore.cache.memoize.rows.layout import read_layout
@@ -49,18 +50,77 @@ class RowArguments:
 
     def select(self, args: Args, kwargs: Kwargs, rows: list[int] | None) -> tuple[Args, Kwargs]:
         """Return the function's arguments for these rows, or for all of them."""
-        fewer_args, fewer_kwargs = list(args), dict(kwargs)
+        return self._substitute(args, kwargs, lambda _, value: _take(value, rows))
+
+    def join(self, calls: list[tuple[Args, Kwargs]]) -> tuple[Args, Kwargs]:
+        """Return the first call's arguments, with the rows of all. Requires: equal groups."""
+        values = [dict(self._values(*call)) for call in calls]
+
+        def joined(name: str, first: Any) -> Any:
+            library = containers.library_of(first)
+            return (containers.file_for(library).join if library else join)(
+                [v[name] for v in values]
+            )
+
+        return self._substitute(*calls[0], joined)
+
+    def group(self, args: Args, kwargs: Kwargs) -> Hashable:
+        """Return a value that is equal for calls whose rows can be joined in one call."""
+        site, shapes = self._site, []
+        for name, value in self._values(args, kwargs):
+            columns: Columns = []
+            if column := as_column(name, value):
+                kind, columns = column[0], [(name, column[1])]
+            else:
+                try:
+                    kind = _add_container(name, value, columns, self._mask)
+                except TypeError:  # only `key=` can hash it
+                    return object()
+            shapes.append((name, kind, [_row_type(column) for _, column in columns]))
+        shared: list[Hashable] = [site.digest(args, kwargs), site.cache.key(shapes, model="")]
+        if self._key is not None:  # the digest then has none of the arguments
+            shared += [(name, self._identify(value)) for name, value in self._others(args, kwargs)]
+        return tuple(shared)
+
+    def lengths(
+        self, args: Args, kwargs: Kwargs, rows: list[int], length: Callable[[Any], float]
+    ) -> list[float]:
+        """Measure these rows of the first split argument."""
+        value = self._values(args, kwargs)[0][1]
+        if transformers.supports(value):
+            return [length({name: entry[row] for name, entry in value.items()}) for row in rows]
+        if containers.library_of(value):
+            return [length(_take(value, [row])) for row in rows]
+        return [length(value[row]) for row in rows]
+
+    def _substitute(
+        self, args: Args, kwargs: Kwargs, replacement: Callable[[str, Any], Any]
+    ) -> tuple[Args, Kwargs]:
+        """Return the arguments, with `replacement(name, value)` in place of each split one."""
+        new_args, new_kwargs = list(args), dict(kwargs)
         for name, position, default in self._split_parameters:
             value = args[position] if position < len(args) else kwargs.get(name, default)
             if value is None:
                 continue
-            library = containers.library_of(value)
-            taken = (containers.file_for(library).take if library else take)(value, rows)
+            replaced = replacement(name, value)
             if position < len(args):
-                fewer_args[position] = taken
-            elif taken is not value:
-                fewer_kwargs[name] = taken
-        return tuple(fewer_args), fewer_kwargs
+                new_args[position] = replaced
+            elif replaced is not value:
+                new_kwargs[name] = replaced
+        return tuple(new_args), new_kwargs
+
+    def _others(self, args: Args, kwargs: Kwargs) -> list[tuple[str, Any]]:
+        """Return the arguments that are neither split nor ignored, with their names."""
+        spec = self._site.spec
+        names = [parameter.name for parameter in spec.parameters[: spec.positional]]
+        given = [*zip(names, args, strict=False), *kwargs.items(), ("*", args[len(names) :])]
+        return sorted((pair for pair in given if pair[0] not in spec.ignore), key=itemgetter(0))
+
+    def _identify(self, value: Any) -> Hashable:
+        try:
+            return self._site.cache.key([value], model="")
+        except (TypeError, ValueError):
+            return id(value)
 
     def _split(self, args: Args, kwargs: Kwargs) -> tuple[Columns, Any, int | None, Any]:
         """Return the columns, their kinds, the mask's position, and the reader of layouts."""
@@ -147,6 +207,19 @@ class RowArguments:
                 f"{[parameter.name for parameter in self._site.spec.parameters]}"
             )
         return None
+
+
+def _take(value: Any, rows: list[int] | None) -> Any:
+    library = containers.library_of(value)
+    return (containers.file_for(library).take if library else take)(value, rows)
+
+
+def _row_type(column: Any) -> Any:
+    """Describe what all of a tensor's rows have in common. A list's need have nothing."""
+    if not hasattr(column, "shape"):
+        return None
+    device = getattr(column, "device", "")
+    return qualified_name(type(column)), str(column.dtype), tuple(column.shape[1:]), str(device)
 
 
 def _add_container(name: str, value: Any, columns: Columns, mask: str | None) -> Any:

@@ -6,11 +6,13 @@ those, and its `kind`, a small tree, records how to convert it back.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from servecore.extras import package_of
 from servecore.values import dtypes, gpu
 from servecore.values.codec import UnsupportedValue
 from servecore.values.types.jax import is_jax_array, rebuild_jax, split_jax
@@ -82,3 +84,17 @@ def take(value: Any, rows: list[int] | None) -> Any:
         return type(value)([value[row] for row in rows])
     with gpu.device_context(value):
         return value[np.array(rows)]
+
+
+def join(values: list[Any]) -> Any:
+    """Return the rows of several containers of one type, dtype and row shape, in another such."""
+    first = values[0]
+    if type(first) in (list, tuple):
+        return type(first)([row for value in values for row in value])
+    if type(first) is np.ndarray:  # strings take the widest dtype, and all else keeps its own
+        is_text = first.dtype.kind in "SU"
+        return np.concatenate(values, dtype=None if is_text else first.dtype)
+    if is_jax_array(first):
+        return sys.modules["jax"].numpy.concatenate(values)
+    with gpu.device_context(first):
+        return sys.modules[package_of(type(first))].concatenate(values)

@@ -19,36 +19,45 @@ from servecore.cache.singleflight.steps import Step, Steps
 from servecore.cache.tiers.tier import Tier
 
 
-class MissingRows:
-    """The `Miss` of a `memoize_rows` call. `call(rows)` runs the function on those rows.
+class SplitOutput:
+    """What the function returned for `count` rows, ready to be stored by row.
 
-    `index` is that of the call's pandas arguments, or None. Once `is_current` fails, nothing is
-    stored or given to a follower. If rows can then no longer be computed, the miss ends with the
-    batch incomplete.
+    `index` is the pandas index that the function was given, and `padded` the mask's length.
     """
 
     def __init__(
-        self,
-        site: CallSite,
-        batch: _core.RowBatch,
-        call: Callable[[list[int]], Any],
-        ttl: float | None,
-        index: Any,
-        is_current: IsCurrent | None,
+        self, output: Any, count: int, elapsed_ns: int, index: Any = None, padded: int | None = None
     ) -> None:
-        self._site, self._batch, self._call, self._ttl = site, batch, call, ttl
-        self._index, self._is_current = index, is_current
-        # Each missing key with the rows that have it. The batch removes keys as it is filled in.
-        self.missing = batch.missing
+        layout, columns = flatten(output, index)
+        self.rows = _core.ComputedRows(layout, columns, count)
+        self.lengths = _required_lengths(columns, count, padded)
+        self.cost_ns = elapsed_ns // count
+
+
+class MissingRows:
+    """The `Miss` of a call that is cached by row. A subclass says how rows are computed.
+
+    Once `is_current` fails, nothing is stored or given to a follower. If rows can then no longer be
+    computed, the miss ends with the batch incomplete.
+    """
+
+    def __init__(
+        self, site: CallSite, batch: _core.RowBatch, ttl: float | None, is_current: IsCurrent | None
+    ) -> None:
+        self._site, self._batch, self._ttl, self._is_current = site, batch, ttl, is_current
+        self.has_given_up = False
+
+    @property
+    def missing(self) -> Collection[Key]:
+        return () if self.has_given_up else self._batch.missing
+
+    def compute(self, flight: Flight, keys: list[Key]) -> Steps[None]:
+        """Run the function on one row for each key, and `accept` its output."""
+        raise NotImplementedError
 
     def fetch_from_disk(self) -> Steps[None]:
         if self.missing and (tiers := self._site.cache._tiers) and tiers.disk:
             yield from self._fetch(tiers.disk, self.missing)
-
-    def hit_rows(self) -> list[int]:
-        """Return the rows that were hits. Call this before single flight."""
-        missed = {row for rows in self.missing.values() for row in rows}
-        return [row for row in range(self._batch.rows) if row not in missed]
 
     def lead(self, flight: Flight) -> Steps[None]:
         # Fetching before claiming keeps a batch to one round trip.
@@ -56,13 +65,51 @@ class MissingRows:
             if tiers.redis:
                 tiers.promote((yield from self._fetch(tiers.redis, flight.keys)))
             yield from wait_for_room(tiers)
-        yield from compute_claimed(self._site.cache, flight, self._compute)
+        yield from compute_claimed(self._site.cache, flight, self._compute_missing)
 
     def follow(self, flight: Flight, keys: list[Key]) -> None:
         for key in keys:
             row, length = flight.answers.get(key, (None, None))
             if row is not None and length in (None, self._batch.padded_length):
                 self._batch.set_row(key, row)
+
+    def to_compute(self, keys: Collection[Key]) -> list[Key]:
+        """Return the keys to compute, after filling in any that were stored meanwhile."""
+        batch, missing = self._batch, self._batch.missing
+        keys = [key for key in keys if key in missing and not batch.peek(key)]
+        if keys and self.has_changed():  # the missing rows may no longer be where they were
+            self.has_given_up = True
+        return [] if self.has_given_up else keys
+
+    def positions(self, keys: list[Key]) -> list[int]:
+        """Return the first of the call's rows that has each of these missing keys."""
+        missing = self._batch.missing
+        return [missing[key][0] for key in keys]
+
+    def accept(self, flight: Flight, keys: list[Key], output: SplitOutput, first: int = 0) -> None:
+        """Take the rows from `first` on. Raises ValueError, and stores none, if they do not fit."""
+        batch, changed = self._batch, self.has_changed()
+        try:
+            batch.fill(keys, output.rows, first)
+        except ValueError:
+            if not changed:
+                raise
+            self.has_given_up = True
+        if changed:
+            return
+        lengths = output.lengths[first : first + len(keys)]
+        bound = [length is not None for length in lengths]
+        batch.store(keys, output.rows, first, bound, self._ttl, output.cost_ns)
+        if flight.close():
+            for index, key in enumerate(keys):
+                flight.answers[key] = output.rows.flat(first + index), lengths[index]
+
+    def has_changed(self) -> bool:
+        return self._is_current is not None and not self._is_current()
+
+    def _compute_missing(self, flight: Flight, keys: Collection[Key]) -> Steps[None]:
+        if computing := self.to_compute(keys):
+            yield from self.compute(flight, computing)
 
     def _fetch(self, tier: Tier, keys: Collection[Key]) -> Steps[TierLookup]:
         """Fill in the rows that a tier has."""
@@ -74,40 +121,35 @@ class MissingRows:
         batch.take(lookup, row_keys)
         return lookup
 
-    def _compute(self, flight: Flight, keys: Collection[Key]) -> Steps[None]:
-        """Run the function on one row for each key. Nothing is stored if the output is invalid."""
-        batch, missing = self._batch, self.missing
-        # `peek` fills in a row that another flight has stored since our miss.
-        computing = [key for key in keys if key in missing and not batch.peek(key)]
-        if not (count := len(computing)):
-            return
-        if self._has_changed():  # the missing rows may no longer be where they were
-            self.missing = {}
-            return
-        positions = [missing[key][0] for key in computing]
-        started_ns = time.monotonic_ns()
+
+class DirectRows(MissingRows):
+    """Computes its rows with `call(rows)`. `index` is that of the call's pandas arguments."""
+
+    def __init__(
+        self,
+        site: CallSite,
+        batch: _core.RowBatch,
+        ttl: float | None,
+        is_current: IsCurrent | None,
+        call: Callable[[list[int]], Any],
+        index: Any,
+    ) -> None:
+        super().__init__(site, batch, ttl, is_current)
+        self._call, self._index = call, index
+
+    def compute(self, flight: Flight, keys: list[Key]) -> Steps[None]:
+        positions, started_ns = self.positions(keys), time.monotonic_ns()
         output = yield Step(self._call, self._call, positions)
-        cost_ns = (time.monotonic_ns() - started_ns) // count
-        changed = self._has_changed()
+        elapsed_ns = time.monotonic_ns() - started_ns
         given = None if self._index is None else given_index(self._index, positions)
         try:
-            layout, columns = flatten(output, given)
-            rows = _core.ComputedRows(layout, columns, count)
-            batch.fill(computing, rows)
+            split = SplitOutput(output, len(keys), elapsed_ns, given, self._batch.padded_length)
         except ValueError:
-            if not changed:
+            if not self.has_changed():
                 raise
-            self.missing = {}
-        if changed:
-            return
-        lengths = _required_lengths(columns, count, batch.padded_length)
-        batch.store(computing, rows, [length is not None for length in lengths], self._ttl, cost_ns)
-        if flight.close():
-            for index, key in enumerate(computing):
-                flight.answers[key] = rows.flat(index), lengths[index]
-
-    def _has_changed(self) -> bool:
-        return self._is_current is not None and not self._is_current()
+            self.has_given_up = True
+        else:
+            self.accept(flight, keys, split)
 
 
 def _required_lengths(columns: Columns, count: int, padded: int | None) -> list[int | None]:

@@ -19,11 +19,11 @@ from servecore.models.backends.options import (
     choice_parser,
     logger,
     parse_count,
-    parse_flag,
     read_options,
 )
 from servecore.models.backends.strings import as_bytes, as_text
 from servecore.models.config.datatypes import data_type_of, numpy_dtype
+from servecore.models.config.parameters import parse_flag
 from servecore.models.config.types import Config
 
 _CUDA = "CUDAExecutionProvider"

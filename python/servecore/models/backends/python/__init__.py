@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
-from servecore.models.backends.base import Backend, InstanceSpec, Tensors
+from servecore.models.backends.base import BatchBackend, InstanceSpec, Request, Tensors
 from servecore.models.backends.device_tensors import on_device, own_copy
 from servecore.models.backends.options import check_settings, logger
 from servecore.models.backends.python import pb_utils
@@ -34,7 +34,7 @@ from servecore.models.forks import Forked
 __all__ = ["PythonBackend"]
 
 
-class PythonBackend(Backend):
+class PythonBackend(BatchBackend):
     """One `TritonPythonModel` object, with a private copy of the model's modules."""
 
     filenames = ("model.py",)
@@ -58,27 +58,22 @@ class PythonBackend(Backend):
             self._call(self._load, spec)
             on_failure.pop_all()
 
-    def infer(
-        self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
-    ) -> Tensors:
+    def infer_batch(self, requests: list[Request]) -> list[Tensors | Exception]:
+        messages = [_as_message(request) for request in requests]
         try:
-            request = InferenceRequest(
-                inputs=[
-                    Tensor(name, array if on_device(array) else np.array(array, order="C"))
-                    for name, array in inputs.items()
-                ],
-                requested_output_names=outputs,
-                parameters=parameters,
-            )
-        except TritonModelException as error:
-            raise InvalidRequest(str(error)) from None
-        try:
-            responses = self._call(self._model.execute, [request])
+            responses = self._call(self._model.execute, messages)
         except Forked:
             raise
         except Exception as error:
             raise InferenceError(f"execute raised {type(error).__name__}: {error}") from error
-        return _read_response(responses, outputs)
+        _check_responses(responses, len(requests))
+        return [
+            _read_response(response, request.outputs)
+            for request, response in zip(requests, responses, strict=True)
+        ]
+
+    def stack(self) -> str:
+        return self._loop.stack() if self._loop else ""
 
     def close(self) -> None:
         try:
@@ -153,25 +148,40 @@ def _initialize_args(spec: InstanceSpec, config: Config) -> dict[str, str]:
     }
 
 
-def _read_response(responses: Any, wanted: Sequence[str]) -> Tensors:
-    match responses:
-        case [InferenceResponse() as response]:
-            pass
-        case _:
-            got = type(responses).__name__
-            if isinstance(responses, list):
-                got = f"[{', '.join(type(item).__name__ for item in responses)}]"
-            raise InferenceError(
-                f"execute must return a list of one InferenceResponse for one request, not {got}"
-            )
+def _as_message(request: Request) -> InferenceRequest:
+    try:
+        return InferenceRequest(
+            inputs=[
+                Tensor(name, array if on_device(array) else np.array(array, order="C"))
+                for name, array in request.inputs.items()
+            ],
+            requested_output_names=request.outputs,
+            parameters=request.parameters,
+        )
+    except TritonModelException as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def _check_responses(responses: Any, count: int) -> None:
+    got = type(responses).__name__
+    if isinstance(responses, list | tuple):
+        if len(responses) == count and all(isinstance(r, InferenceResponse) for r in responses):
+            return
+        got = f"[{', '.join(type(item).__name__ for item in responses)}]"
+    raise InferenceError(
+        f"execute must return a list of one InferenceResponse for each request, not {got}"
+    )
+
+
+def _read_response(response: InferenceResponse, wanted: Sequence[str]) -> Tensors | Exception:
     if (error := response.error()) is not None:
         error_type = InvalidRequest if error.code() == TritonError.INVALID_ARG else InferenceError
-        raise error_type(error.message())
+        return error_type(error.message())
     outputs: Tensors = {}
     for tensor in response.output_tensors():
         name, array = tensor.name(), tensor._array
         if name in outputs:
-            raise InferenceError(f"execute returned output {name!r} twice")
+            return InferenceError(f"execute returned output {name!r} twice")
         if not wanted or name in wanted:
             if not tensor.is_cpu():
                 outputs[name] = own_copy(array)

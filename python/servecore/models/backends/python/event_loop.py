@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Awaitable
 from typing import Any
 
@@ -24,13 +26,30 @@ class EventLoopThread:
         self._thread = threading.Thread(target=self._serve, name=f"servecore-{name}", daemon=True)
         self._thread.start()
         self._pid = os.getpid()
+        self._running: Awaitable[Any] | None = None
 
     def run(self, awaitable: Awaitable[Any]) -> Any:
         if os.getpid() != self._pid:
             if inspect.iscoroutine(awaitable):
                 awaitable.close()
             raise forks.lost("the event loop of this model's async execute")
-        return asyncio.run_coroutine_threadsafe(_await(awaitable, Streams()), self._loop).result()
+        try:
+            self._running = awaitable
+            awaiting = _await(awaitable, Streams())
+            return asyncio.run_coroutine_threadsafe(awaiting, self._loop).result()
+        finally:
+            self._running = None
+
+    def stack(self) -> str:
+        """Format where the coroutine that `run` was given is now, if there is one."""
+        coroutine: Any = self._running
+        if getattr(coroutine, "cr_running", False):  # it is blocking the loop
+            return "".join(traceback.format_stack(sys._current_frames()[self._thread.ident or 0]))
+        frames = []
+        while frame := getattr(coroutine, "cr_frame", None):
+            frames.append((frame, frame.f_lineno))
+            coroutine = coroutine.cr_await
+        return "".join(traceback.StackSummary.extract(frames).format())
 
     def close(self) -> None:
         """Stop the loop, cancelling the remaining tasks and waiting for them to end."""

@@ -82,7 +82,7 @@ def server_config(spec: InstanceSpec) -> Config:
 
 
 def apply_completed(config: Config, completed: Config) -> None:
-    """Copy the inputs, outputs and batch size from `auto_complete_config`'s result to `config`.
+    """Copy the inputs, outputs and batching from `auto_complete_config`'s result to `config`.
 
     `completed` is in `server_config`'s form, and `config` is in `read_config`'s.
     """
@@ -90,6 +90,8 @@ def apply_completed(config: Config, completed: Config) -> None:
         raise InvalidConfig("auto_complete_config asks for decoupled, which is not supported")
     if completed["max_batch_size"]:
         config["max_batch_size"] = completed["max_batch_size"]
+    if "dynamic_batching" in completed:
+        config.setdefault("dynamic_batching", {})
     for side, defaults in _TENSOR_DEFAULTS.items():
         entries = []
         for full in copy.deepcopy(completed[side]):

@@ -9,10 +9,11 @@ import numpy as np
 from servecore.errors import InferenceError, InvalidConfig, InvalidRequest
 from servecore.models.backends.base import Backend, InstanceSpec, Tensors
 from servecore.models.backends.device_tensors import exportable, is_torch, on_device, own_copy
-from servecore.models.backends.options import parse_flag, read_options
+from servecore.models.backends.options import read_options
 from servecore.models.backends.pytorch.programs import Program, load_program
 from servecore.models.backends.strings import as_bytes, as_text
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
+from servecore.models.config.parameters import parse_flag
 
 _OPTIONS = {"INFERENCE_MODE": parse_flag, "DISABLE_OPTIMIZED_EXECUTION": parse_flag}
 _INDEXED = re.compile(r".*__([0-9]+)")

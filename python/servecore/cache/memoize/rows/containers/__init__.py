@@ -7,6 +7,7 @@ A file never imports its library: it is used only for a value of that library. I
 - `for_key(name, value)`: a kind and named columns. A row's key has the kind and that row of each
   column, so together they must cover all that a function can see of the row.
 - `take(value, rows)`: what the function is given for these rows, or for all if `rows` is None.
+- `join(values)`: the rows of several results of `take` that have one kind, as one value.
 - `split(name, value)`: a kind and named columns that can be stored, for an output.
 - `rebuild(kind, columns)`: the inverse of `split`, given any selection of the rows.
 

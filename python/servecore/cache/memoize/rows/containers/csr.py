@@ -30,6 +30,11 @@ def take(value: Any, rows: list[int] | None) -> Any:
     return value if rows is None else _with_index_dtype(value[rows], value.indices.dtype)
 
 
+def join(values: list[Any]) -> Any:
+    joined = sys.modules["scipy.sparse"].vstack(values, format="csr")
+    return _with_index_dtype(type(values[0])(joined), values[0].indices.dtype)
+
+
 def split(name: str, value: Any) -> tuple[Any, Columns]:
     bounds = list(itertools.pairwise(value.indptr.tolist()))
     return _kind(value), [

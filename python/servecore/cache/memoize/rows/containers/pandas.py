@@ -38,6 +38,12 @@ def take(value: Any, rows: list[int] | None) -> Any:
     return taken
 
 
+def join(values: list[Any]) -> Any:
+    joined = sys.modules["pandas"].concat(values, ignore_index=True)
+    joined.index = given_index(joined.index, None)
+    return joined
+
+
 def split(name: str, value: Any) -> tuple[Any, Columns]:
     arrays = _arrays(value)
     labels = value.name if value.ndim == 1 else value.columns

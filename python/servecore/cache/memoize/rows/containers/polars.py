@@ -27,6 +27,10 @@ def take(value: Any, rows: list[int] | None) -> Any:
     return value if rows is None else value[rows]
 
 
+def join(values: list[Any]) -> Any:
+    return sys.modules["polars"].concat(values, rechunk=True)
+
+
 def split(name: str, value: Any) -> tuple[Any, Columns]:
     is_series = type(value) is sys.modules["polars"].Series
     columns = [shape_column(name, value.shape)]

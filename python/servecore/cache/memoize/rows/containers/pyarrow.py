@@ -1,6 +1,7 @@
 """Arrow's tables, record batches, arrays and chunked arrays."""
 
 import bisect
+import itertools
 import re
 import sys
 from typing import Any
@@ -41,6 +42,22 @@ def take(value: Any, rows: list[int] | None) -> Any:
         return pa.chunked_array(chunks, value.type)
     arrays = [take(column, rows) for column in value.columns]
     return type(value).from_arrays(arrays, schema=value.schema) if arrays else value[: len(rows)]
+
+
+def join(values: list[Any]) -> Any:
+    pa, first = sys.modules["pyarrow"], values[0]
+    if isinstance(first, pa.ChunkedArray):
+        return pa.chunked_array([chunk for value in values for chunk in value.chunks], first.type)
+    if isinstance(first, pa.Array):
+        joined = pa.concat_arrays(values)
+        if "dictionary" in str(first.type):  # Arrow merges those that differ, and changes codes
+            starts = itertools.accumulate(map(len, values), initial=0)
+            for value, start in zip(values, starts, strict=False):
+                if not joined.slice(start, len(value)).equals(value):
+                    raise ValueError("arrays with different dictionaries cannot be joined")
+        return joined
+    arrays = [join([value.column(i) for value in values]) for i in range(first.num_columns)]
+    return type(first).from_arrays(arrays, schema=first.schema)
 
 
 def split(name: str, value: Any) -> tuple[Any, Columns]:

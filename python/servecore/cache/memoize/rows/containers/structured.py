@@ -28,6 +28,10 @@ def take(value: Any, rows: list[int] | None) -> Any:
     return value if rows is None else value[rows]
 
 
+def join(values: list[Any]) -> Any:
+    return np.concatenate(values, dtype=values[0].dtype).view(type(values[0]))
+
+
 def split(name: str, value: Any) -> tuple[Any, Columns]:
     return _split(name, value, as_output_column)
 

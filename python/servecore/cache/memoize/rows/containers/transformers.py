@@ -56,6 +56,12 @@ def take(value: Any, rows: list[int] | None) -> Any:
     return type(value)(entries, n_sequences=value.n_sequences)
 
 
+def join(values: list[Any]) -> Any:
+    first = values[0]
+    entries = {entry: columns.join([value[entry] for value in values]) for entry in first}
+    return type(first)(entries, n_sequences=first.n_sequences)
+
+
 def template_of(value: Any) -> Any:
     """Return a copy of an output with a zero for each entry, or None if it is no such mapping."""
     generic = imported("transformers.utils.generic")

@@ -1,0 +1,156 @@
+"""Queues a version's executions, and runs them in batches on its instances."""
+
+import math
+import os
+from collections.abc import Hashable
+from time import perf_counter_ns
+
+from servecore.batching.job import Item, Job, Parts, Terms
+from servecore.batching.queue import BatchQueue
+from servecore.batching.waiting import Policy
+from servecore.errors import Error, InferenceError
+from servecore.models import forks
+from servecore.models.backends.base import BatchBackend, Request, Tensors
+from servecore.models.backends.streams import Streams
+from servecore.models.config.batching import DynamicBatching
+from servecore.models.runtime.execution import Execution
+from servecore.models.runtime.instances import Instance
+from servecore.models.runtime.request_stats import PENDING, count_batch
+from servecore.models.runtime.servable import VersionContext
+from servecore.models.runtime.signature import Signature
+
+
+class _RequestJob(Job):
+    """The model keeps running if the caller leaves, so this holds the version too."""
+
+    def __init__(self, execution: Execution, terms: Terms, size: int) -> None:
+        super().__init__(None, terms)
+        self.execution, self.streams = execution, Streams()
+        self.add([Item(self, None, size)])
+
+    def on_enter(self) -> None:
+        self.execution.loaded.extend(self.execution.holder, self)
+
+    def on_exit(self) -> None:
+        self.execution.loaded.release(self)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        context: VersionContext,
+        batching: DynamicBatching,
+        signature: Signature,
+        instances: list[Instance],
+    ) -> None:
+        self._batching, self._signature, self._instances = batching, signature, instances
+        self.name = f"version {context.version} of model {context.name!r}"
+        self._counters = counters = context.counters
+        policy = Policy(
+            max_size=batching.max_size,
+            max_wait=batching.max_wait,
+            preferred_sizes=batching.preferred_sizes,
+            preserves_order=batching.preserves_order,
+        )
+        self.queue = BatchQueue(
+            self.name,
+            policy,
+            self._run_batch,
+            slots=len(instances),
+            report=lambda count: counters.__setitem__(PENDING, count),
+        )
+        self._pid, self._has_instances = os.getpid(), True
+        forks.repair_in_child(self, Scheduler._after_fork)
+
+    def run(self, execution: Execution) -> None:
+        if not self._has_instances:
+            raise forks.lost("the requests that hold all of this model's instances")
+        job = self._job_for(execution)
+        if job.terms.deadline < math.inf:
+            self._require_threads()
+        self.queue.run(job)
+
+    async def async_run(self, execution: Execution) -> None:
+        self._require_threads()
+        await self.queue.async_run(self._job_for(execution))
+
+    def infer(self, instance: Instance, requests: list[Request]) -> list[Tensors | Exception]:
+        """Run requests at once, and return each one's checked outputs or its error."""
+        try:
+            results = instance.infer(requests)
+        except Error:
+            raise
+        except (Exception, SystemExit) as error:
+            raise InferenceError(f"{self.name} failed: {type(error).__name__}: {error}") from error
+        for index, (request, result) in enumerate(zip(requests, results, strict=True)):
+            try:
+                if not isinstance(result, Exception):
+                    checked = self._signature.check_outputs(result, request.outputs, request.rows)
+                    results[index] = checked
+            except Error as error:
+                results[index] = error
+        return results
+
+    def _job_for(self, execution: Execution) -> _RequestJob:
+        batching, schedule = self._batching, execution.schedule
+        level = batching.level_for(schedule.priority)
+        terms = Terms(
+            arrived_at=execution.arrived_at,
+            priority=level,
+            deadline=schedule.deadline_under(batching),
+        )
+        if policy := batching.policy_at(level):
+            terms.max_waiting, terms.delays_on_expiry = policy.max_queue_size or None, policy.delays
+            if timeout_us := policy.timeout_for(schedule.timeout_us):
+                terms.expires_at = execution.arrived_at + timeout_us / 1e6
+        job = _RequestJob(execution, terms, execution.rows or 1)
+        if batching.max_size > 1:
+            job.group = self._group_of(execution, job.streams)
+        return job
+
+    def _group_of(self, execution: Execution, streams: Streams) -> Hashable:
+        if not execution.inputs:
+            return object()  # there is no batch axis to join
+        shapes: list[Hashable] = [
+            (name, type(x), x.dtype, x.shape[1:], str(getattr(x, "device", "")))
+            for name, x in execution.inputs.items()
+        ]
+        if isinstance(self._instances[0].backend, BatchBackend):
+            return streams.key, tuple(shapes)
+        return streams.key, tuple(shapes), tuple(execution.wanted), repr(execution.parameters)
+
+    def _run_batch(self, slot: int, parts: Parts) -> None:
+        jobs: list[_RequestJob] = [
+            job for job in parts if not (job.execution.is_answered and job.execution.is_answered())
+        ]
+        if not jobs:
+            return
+        executions = [job.execution for job in jobs]
+        requests = [Request(e.inputs, e.wanted, dict(e.parameters), e.rows) for e in executions]
+        started_ns = perf_counter_ns()
+        results = jobs[0].streams.run(self.infer, self._instances[slot], requests)
+        elapsed_ns, rows = perf_counter_ns() - started_ns, sum(e.rows or 1 for e in executions)
+        succeeded = 0
+        for job, execution, result in zip(jobs, executions, results, strict=True):
+            if isinstance(result, Exception):
+                job.error = result
+                continue
+            succeeded += execution.rows or 1
+            execution.compute_ns = elapsed_ns
+            execution.cost_ns = elapsed_ns * (execution.rows or 1) // rows
+            execution.outputs = result
+            if job.has_left and execution.store:
+                try:
+                    job.streams.run(execution.store, execution)
+                except Exception as error:
+                    job.error = error
+        if succeeded:
+            count_batch(self._counters, rows, succeeded, elapsed_ns)
+
+    def _require_threads(self) -> None:
+        if os.getpid() != self._pid:
+            raise forks.lost(f"the threads that run {self.name} for ainfer and timeout=")
+
+    def _after_fork(self) -> None:
+        """Instances that the parent's other threads were using will never be released here."""
+        self._has_instances = self.queue.after_fork()
