@@ -493,6 +493,12 @@ class Cache(_core.CacheBase):
 _core.define_methods(Cache)
 
 
+def outlives_process(cache: Cache) -> bool:
+    """Whether a later run of the program can find this cache's entries."""
+    is_named = cache._shared is not None and not segment.is_temporary(cache._shared)
+    return is_named or cache._redis is not None or cache._disk is not None
+
+
 # `get_local(cache, key)` is `Cache.get` without the tiers, so it never waits on I/O.
 get_local = Cache._get_local
 # Like `Cache.key`, for a dict whose first item by name is ours. That item's bytes do not count

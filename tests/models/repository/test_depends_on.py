@@ -1,12 +1,14 @@
-"""A model's answers are on the disk only if its identity covers all that it reads."""
+"""A model's answers may outlive the process only if its identity covers all that it reads."""
 
 import contextlib
 import os
+import uuid
 
 import pytest
 from disk_caches import open_cache
 
 import servecore as sc
+from servecore.cache.shared.segment import temporary_name
 from servecore.cache.tiers.disk.storage import Storage
 
 CACHED = "response_cache { enable: true }\n"
@@ -60,6 +62,53 @@ def restart(folder, tmp_path, ask):
         return answer.scale, answer.cached
 
     return restart
+
+
+@pytest.fixture
+def open_shared(stack):
+    def open_shared(name=None, **options):
+        name = name or f"test-{uuid.uuid4().hex}"
+        stack.callback(sc.Cache.unlink, name)
+        return stack.enter_context(sc.Cache("1MiB", shared=name, **options))
+
+    return open_shared
+
+
+@pytest.fixture
+def remote(stack):
+    """A Redis server, and the options of a cache that uses it."""
+    from redis_servers import Server
+
+    server = stack.enter_context(Server())
+    return server, {"remote": sc.Redis(server.url), "secret": "s" * 16}
+
+
+@pytest.mark.parametrize("kind", ["redis", "shared"])
+def test_a_python_model_that_states_nothing_is_warned_of_once(folder, open_shared, request, kind):
+    folder.add("m", config=CACHED)
+    if kind == "redis":
+        cache = sc.Cache("1MiB", **request.getfixturevalue("remote")[1])
+    else:
+        cache = open_shared()
+    with cache, pytest.warns(sc.ConfigWarning, match="stale.*servecore.depends_on") as caught:
+        folder.open(cache=cache).load("m").result()
+    assert len(caught) == 1
+
+
+def test_a_cached_ensemble_is_warned_of_for_its_uncached_member(folder, weights, open_shared):
+    folder.configure("m")
+    with pytest.warns(sc.ConfigWarning, match="'e': a member's code.*servecore.depends_on"):
+        folder.open(cache=open_shared())
+
+
+@pytest.mark.parametrize(
+    ("config", "is_temporary"), [(CACHED, True), (CACHED + depends_on(""), False), ("", False)]
+)
+def test_no_warning_if_no_answer_can_be_stale(folder, open_shared, recwarn, config, is_temporary):
+    folder.add("m", config=config)
+    repo = folder.open(cache=open_shared(temporary_name() if is_temporary else None))
+    assert repo.state("m") is sc.ModelState.READY
+    assert not [each for each in recwarn if each.category is sc.ConfigWarning]
 
 
 @pytest.mark.parametrize("name", ["m", "e"])

@@ -25,6 +25,7 @@ INVALIDATIONS_BYTES = 64 << 10
 
 _FOLDER = Path("/dev/shm")
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+_TEMPORARY_NAME = r"serve-[0-9]+-[0-9a-f]{8}"
 _PREFIX = f"servecore-{_core.LAYOUT_VERSION}-"  # another layout's segments are never opened
 _MAGIC = b"servecor"
 _PATH_BYTES = 4096
@@ -57,6 +58,15 @@ class Settings:
     @property
     def invalidations_offset(self) -> int:
         return self.size - _core.TRAILER_BYTES
+
+
+def temporary_name() -> str:
+    """Return a name for a cache that a server shares with its workers, and removes at exit."""
+    return f"serve-{os.getpid()}-{os.urandom(4).hex()}"
+
+
+def is_temporary(name: str) -> bool:
+    return re.fullmatch(_TEMPORARY_NAME, name) is not None
 
 
 def open_store(name: str, settings: Settings, new_secret: Callable[[], bytes]) -> _core.Store:

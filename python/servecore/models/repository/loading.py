@@ -15,6 +15,7 @@ from pathlib import Path
 from servecore import artifacts
 from servecore.artifacts import CONFIG_NAME
 from servecore.cache import Cache
+from servecore.cache.cache import outlives_process
 from servecore.errors import DiskError, InvalidConfig, ModelNotFound, ModelUnavailable
 from servecore.models.agents.chain import AgentChain
 from servecore.models.config import read_config
@@ -128,7 +129,6 @@ class RepositoryLoad(LoadAttempt):
             self._specs = {v: self._backend_spec(location, v) for v in self.versions}
             self._identities = {v: self._backend_identity(v) for v in self.versions}
             self._warn_once(self._specs[self.versions[-1]].config["backend"])
-            self._warn_if_off_disk(self.versions[-1])
         return self._identities
 
     def load(self, version: int) -> Servable:
@@ -157,6 +157,7 @@ class RepositoryLoad(LoadAttempt):
 
     def before_swap(self, retiring: list[LoadedVersion]) -> None:
         _refuse_change(self._contents.changed_file() or self._outside.changed_file())
+        self._warn_if_incomplete()
         environment = self._environment
         environment.version_policies[self.name] = self._config.get("version_policy")
         # A model may read files outside its folder, so an explicit load invalidates its cached
@@ -276,17 +277,19 @@ class RepositoryLoad(LoadAttempt):
             message = f"model {self.name!r}: these fields have no effect here: {', '.join(new)}"
             warnings.warn(message, ConfigWarning, stacklevel=1)
 
-    def _warn_if_off_disk(self, version: int) -> None:
+    def _warn_if_incomplete(self) -> None:
         cache, warned = self._environment.cache, self._environment.warned
         is_cached = self._config.get("response_cache", {}).get("enable")
-        if not is_cached or self._is_identified(version) or (self.name, DEPENDS_ON) in warned:
+        if not is_cached or all(self._loaded.values()) or (self.name, DEPENDS_ON) in warned:
             return
-        if cache and cache.disk_stats():
+        if cache and outlives_process(cache):
             warned.add((self.name, DEPENDS_ON))
+            whose = "a member's" if is_ensemble(self._config) else "its"
             message = (
-                f"model {self.name!r}: its answers are not kept on the disk, because its code may "
-                f"read something outside its folder. List those paths and $VARIABLES in the "
-                f"parameter {DEPENDS_ON}, or leave that empty if there are none."
+                f"model {self.name!r}: {whose} code may read something outside its folder. So its "
+                "answers are not kept on the disk, and those in Redis or a shared cache may be "
+                f"stale after a restart. List those paths and $VARIABLES in {whose} parameter "
+                f"{DEPENDS_ON}, or leave that empty if there are none."
             )
             warnings.warn(message, ConfigWarning, stacklevel=1)
 

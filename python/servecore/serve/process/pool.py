@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from servecore.cache import Cache
+from servecore.cache.shared import segment
 from servecore.errors import Error, ModelUnavailable
 from servecore.serve.process import worker
 from servecore.serve.process.worker import STOP_SIGNALS, Settings
@@ -83,10 +84,9 @@ def _bind(host: str, port: int) -> socket.socket:
 
 @contextlib.contextmanager
 def _sharing(settings: Settings) -> Iterator[Settings]:
-    name = f"serve-{os.getpid()}-{os.urandom(4).hex()}"
     shared = dataclasses.replace(
         settings,
-        cache=settings.cache and settings.cache | {"shared": name},
+        cache=settings.cache and settings.cache | {"shared": segment.temporary_name()},
         repository=settings.repository | {"stats_dir": tempfile.mkdtemp(prefix="servecore-")},
     )
     try:
