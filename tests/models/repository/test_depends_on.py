@@ -6,10 +6,12 @@ import uuid
 
 import pytest
 from disk_caches import open_cache
+from waiting import eventually
 
 import servecore as sc
 from servecore.cache.shared.segment import temporary_name
 from servecore.cache.tiers.disk.storage import Storage
+from servecore.cache.tiers.redis import invalidation_state
 
 CACHED = "response_cache { enable: true }\n"
 READS_OUTSIDE = """
@@ -173,3 +175,29 @@ def test_a_failing_disk_does_not_fail_a_reload(folder, tmp_path, ask, monkeypatc
         monkeypatch.setattr(Storage, "append", fail)
         repo.load("m").result()
         assert [ask(repo).cached for _ in range(2)] == [False, True]
+
+
+def test_a_reload_while_redis_is_down_goes_on_caching(folder, remote, stack, ask):
+    server, options = remote
+    folder.add("m", kind="onnx", config=CACHED)
+    repo = folder.open(cache=stack.enter_context(sc.Cache("1MiB", **options)))
+    with server.dead():
+        repo.load("m").result()
+        assert [ask(repo).cached for _ in range(2)] == [False, True]
+
+
+def test_a_reload_whose_invalidation_times_out_changes_nothing(
+    folder, remote, open_shared, ask, load_error, monkeypatch
+):
+    name, options = f"test-{uuid.uuid4().hex}", remote[1]
+    folder.add("m", kind="onnx", config=CACHED)
+    repo = folder.open(cache=open_shared(name, **options))
+    folder.configure("m", CACHED + "version_policy { all {} }")
+    folder.add("m", kind="onnx", scale=5)
+    stopped = open_shared(name, **options)  # stands for a process that stopped with the lock held
+    with stopped._tiers.redis.tracker.local_change(), monkeypatch.context() as patch:
+        patch.setattr(invalidation_state, "_LOCK_TIMEOUT_SECONDS", 0.01)
+        assert "TimeoutError" in load_error(repo)
+    eventually(lambda: ask(repo).cached)
+    assert ask(repo).scale == 1
+    assert "version_policy" not in repo.config("m")

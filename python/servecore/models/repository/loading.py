@@ -93,6 +93,7 @@ class RepositoryLoad(LoadAttempt):
         self._verified: set[int] = set()
         self._specs: dict[int, BackendSpec] = {}
         self._loaded: dict[int, bool] = {}  # whether each version's identity is complete
+        self._superseded: list[LoadedVersion] = []
 
     def choose(self, serving: Collection[int]) -> None:
         if len(os.fsencode(self.name)) > _MAX_NAME_BYTES or not self._source.is_dir():
@@ -159,7 +160,6 @@ class RepositoryLoad(LoadAttempt):
         _refuse_change(self._contents.changed_file() or self._outside.changed_file())
         self._warn_if_incomplete()
         environment = self._environment
-        environment.version_policies[self.name] = self._config.get("version_policy")
         # A model may read files outside its folder, so an explicit load invalidates its cached
         # answers. A first load of a complete identity need not, and must keep the disk's entries.
         stale = [
@@ -170,12 +170,14 @@ class RepositoryLoad(LoadAttempt):
         if stale and self.explicit and (cache := environment.cache) and not cache.closed:
             # The old versions must stop using the cache first. Otherwise they could store new
             # entries under the same keys that the new versions will use.
+            self._superseded = retiring
             for loaded in retiring:
                 loaded.superseded = True
             ensembles = environment.ensembles.users_of(self.name)
             for names in (*[(self.name, v) for v in stale], *[(e, None) for e in ensembles]):
                 with contextlib.suppress(DiskError):  # only complete identities are on the disk
                     cache.invalidate(*names)
+        environment.version_policies[self.name] = self._config.get("version_policy")
         environment.ever_served.update((self.name, version) for version in self._loaded)
 
     def succeeded(self) -> None:
@@ -184,6 +186,8 @@ class RepositoryLoad(LoadAttempt):
             self._environment.on_loaded(self.name)
 
     def failed(self) -> None:
+        for loaded in self._superseded:  # they go on serving; the new versions stored nothing
+            loaded.superseded = False
         self._chain.fail()
 
     def _members(self) -> list[str]:
