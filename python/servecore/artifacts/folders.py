@@ -76,15 +76,32 @@ def staging(parent: Path) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         # Under the parent's lock, no other writer can see the new folder before it is locked.
         with locked(parent):
-            other_stages = [name for name in os.listdir(parent) if name.startswith(_STAGING_PREFIX)]
+            others = _staging_folders(parent)
             stage.mkdir()
             stack.enter_context(locked(stage))
         stack.callback(shutil.rmtree, stage, ignore_errors=True)
-        for name in other_stages:
-            # Skip a folder that is in use, is already gone, or belongs to another user.
-            with contextlib.suppress(OSError), locked(parent / name, seconds=0):
-                shutil.rmtree(parent / name)
+        _remove_unlocked(others)
         yield stage
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Delete the staging folders of writers that died, unless `parent` is locked or unreadable."""
+    with contextlib.suppress(OSError):
+        with locked(parent, seconds=0):
+            stages = _staging_folders(parent)
+        _remove_unlocked(stages)
+
+
+def _staging_folders(parent: Path) -> list[Path]:
+    """Requires: `parent`'s lock."""
+    return [parent / name for name in os.listdir(parent) if name.startswith(_STAGING_PREFIX)]
+
+
+def _remove_unlocked(stages: list[Path]) -> None:
+    for stage in stages:
+        # Skip a folder that is in use, is already gone, or belongs to another user.
+        with contextlib.suppress(OSError), locked(stage, seconds=0):
+            shutil.rmtree(stage)
 
 
 def commit(finished: Path, parent: Path) -> int:

@@ -56,13 +56,19 @@ class Publisher:
         one, and so can stay. By default the two texts are compared.
         """
         model = self._model
-        with folders.staging(model) as stage:
-            folder = stage / "version"
-            folder.mkdir()
+        # A new model's folder is staged whole: a reader takes an empty one for a broken model.
+        is_new = not os.path.lexists(model)
+        if not is_new:
+            folders.remove_abandoned(model.parent)
+        with folders.staging(model.parent if is_new else model) as stage:
+            folder = stage / "model" / "1"
+            folder.mkdir(parents=True)
             if _WEIGHTS not in self._plan:
                 write_weights(folder / _WEIGHTS_NAME)
             _write_files(self._plan, folder)
             write_manifest(folder)
+            if is_new and self._create_model(folder.parent):
+                return 1
             with folders.locked(model):
                 # The config goes first, so that no reader sees the new version with the old config.
                 self._replace_config(stage, has_config or self._has_same_text)
@@ -75,6 +81,26 @@ class Publisher:
                         raise
         return version
 
+    def _create_model(self, staged: Path) -> bool:
+        """Rename `staged` to the model's folder. Return False if another writer has made that."""
+        if self._config is not None:
+            self._write_config(staged)
+        sync(staged)
+        try:
+            staged.rename(self._model)
+        except OSError:
+            if not self._model.is_dir():
+                raise
+            return False
+        finally:
+            sync(self._model.parent)
+        return True
+
+    def _write_config(self, folder: Path) -> Path:
+        (path := folder / CONFIG_NAME).write_text(self._config or "", encoding="utf-8")
+        sync(path)
+        return path
+
     def _has_same_text(self, model: Path) -> bool:
         return (model / CONFIG_NAME).read_text(encoding="utf-8-sig") == self._config
 
@@ -84,9 +110,7 @@ class Publisher:
         with contextlib.suppress(ValueError, FileNotFoundError):
             if self._config is None or has_config(self._model):
                 return
-        (stage / CONFIG_NAME).write_text(self._config or "", encoding="utf-8")
-        sync(stage / CONFIG_NAME)
-        (stage / CONFIG_NAME).replace(self._model / CONFIG_NAME)
+        self._write_config(stage).replace(self._model / CONFIG_NAME)
         sync(self._model)
 
 

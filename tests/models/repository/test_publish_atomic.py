@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from servecore.artifacts import verify, version_numbers
+from servecore.artifacts import Publisher, verify, version_numbers
 from servecore.models import publish
 from servecore.models.config import read_config
+from servecore.models.repository.polling import model_names
 
 WEIGHTS = {"w": np.arange(4, dtype=np.float32)}
 
@@ -111,22 +112,33 @@ def test_kill_at_any_step_leaves_whole_versions_and_the_next_publisher_clears_up
     }
 
 
-def test_slow_publisher_is_neither_waited_for_nor_cleared_away(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_new", [True, False])
+def test_slow_publisher_is_neither_waited_for_nor_cleared_away(tmp_path, monkeypatch, is_new):
     fsync, overtaking = os.fsync, []
+    if not is_new:
+        (tmp_path / "m").mkdir()
 
     def overtake_once_staged(descriptor):
-        if hidden(tmp_path / "m"):
+        if hidden(tmp_path if is_new else tmp_path / "m"):
             monkeypatch.undo()
-            overtaking.append(publish(tmp_path, "m", {"w": np.int64(10)}))
+            overtaking.append(publish(tmp_path, "m", {"w": np.int64(10)}, config={"name": "m"}))
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", overtake_once_staged)
-    assert (publish(tmp_path, "m", {"w": np.int64(20)}), overtaking) == (2, [1])
+    version = publish(tmp_path, "m", {"w": np.int64(20)}, config={"max_batch_size": 2})
+    assert (version, overtaking) == (2, [1])
     assert weight_of(tmp_path / "m", 2) == 20
+    assert read_config(tmp_path / "m") == {"max_batch_size": 2}
+    assert os.listdir(tmp_path) == ["m"]
 
 
-def test_everything_is_synced_before_it_is_visible_and_its_name_after(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_new", [True, False])
+def test_everything_is_synced_before_it_is_visible_and_its_name_after(
+    tmp_path, monkeypatch, is_new
+):
     model, fsync, synced = tmp_path / "m", os.fsync, set()
+    if not is_new:
+        model.mkdir()
 
     def record(descriptor):
         synced.add((os.fstat(descriptor).st_ino, (model / "1").exists()))
@@ -134,8 +146,46 @@ def test_everything_is_synced_before_it_is_visible_and_its_name_after(tmp_path, 
 
     monkeypatch.setattr(os, "fsync", record)
     publish(tmp_path, "m", WEIGHTS, files={"a/b": b"c"}, config={"name": "m"})
-    assert {(path.stat().st_ino, False) for path in (tmp_path, *model.rglob("*"))} <= synced
-    assert (model.stat().st_ino, True) in synced
+    assert {(path.stat().st_ino, False) for path in (model, *model.rglob("*"))} <= synced
+    assert ((tmp_path if is_new else model).stat().st_ino, True) in synced
+
+
+def test_first_publish_is_invisible_until_it_is_whole(tmp_path, monkeypatch):
+    fsync, seen = os.fsync, set()
+
+    def look(descriptor):
+        seen.add(tuple(tuple(sorted(os.listdir(tmp_path / m))) for m in model_names(tmp_path)))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", look)
+    publish(tmp_path, "m", WEIGHTS, config={"name": "m"})
+    assert seen == {(), (("1", "config.pbtxt"),)}
+
+
+def test_failed_first_publish_leaves_nothing(tmp_path):
+    def write_half(path):
+        path.write_bytes(b"half")
+        raise OSError("no room")
+
+    with pytest.raises(OSError, match="no room"):
+        Publisher(tmp_path, "m", config="").publish(write_half)
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("following", ["new", "old"])
+def test_killed_first_publish_leaves_no_model_and_the_next_publisher_clears_up(
+    tmp_path, run_python, following
+):
+    publish(root := tmp_path / "models", "old", WEIGHTS)
+    run_python("""
+        import os
+        from servecore.artifacts import Publisher
+
+        Publisher("models", "new").publish(lambda path: (path.touch(), os._exit(0)))
+    """)
+    assert (model_names(root), len(hidden(root))) == (["old"], 1)
+    publish(root, following, WEIGHTS)
+    assert hidden(root) == []
 
 
 def test_failed_write_changes_nothing(tmp_path, run_python):
