@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "python" / "servecore"
 
-BASE = {"_core", "errors", "extras", "malloc", "values"}
+BASE = {"_core", "errors", "extras", "malloc", "timestamps", "values"}
 MAY_IMPORT = {
     "errors": set(),
     "extras": set(),

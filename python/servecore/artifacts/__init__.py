@@ -1,5 +1,7 @@
 """Atomic writes of checksummed folders, for model versions and checkpoints. Not public."""
 
+from servecore.artifacts.digests import cached_digest as cached_digest
+from servecore.artifacts.digests import file_digest as file_digest
 from servecore.artifacts.folders import check_name as check_name
 from servecore.artifacts.folders import commit as commit
 from servecore.artifacts.folders import locked as locked
@@ -9,7 +11,6 @@ from servecore.artifacts.folders import version_numbers as version_numbers
 from servecore.artifacts.manifest import BYTECODE as BYTECODE
 from servecore.artifacts.manifest import MANIFEST_NAME as MANIFEST_NAME
 from servecore.artifacts.manifest import CorruptArtifact as CorruptArtifact
-from servecore.artifacts.manifest import file_digest as file_digest
 from servecore.artifacts.manifest import sync as sync
 from servecore.artifacts.manifest import verify as verify
 from servecore.artifacts.manifest import write_manifest as write_manifest

@@ -1,10 +1,10 @@
 """Writes and verifies a folder's manifest, which lists the size and SHA-256 of each file."""
 
-import hashlib
 import json
 import os
 from pathlib import Path
 
+from servecore.artifacts.digests import cached_digest, file_digest
 from servecore.errors import Error
 
 MANIFEST_NAME = "servecore-manifest.json"
@@ -14,14 +14,6 @@ BYTECODE = "__pycache__"  # Manifests ignore it, since Python may write it besid
 
 class CorruptArtifact(Error, ValueError):
     """A folder does not match its manifest, or the manifest cannot be read."""
-
-
-def file_digest(path: str | os.PathLike[str], algorithm: str = "sha256") -> str:
-    """Return a file's hex digest, without holding the whole file in memory."""
-    with open(path, "rb") as file:
-        # A FIPS system refuses MD5 unless usedforsecurity is False.
-        digest = hashlib.new(algorithm, usedforsecurity=False)
-        return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 def verify(folder: Path) -> bool:
@@ -46,7 +38,7 @@ def verify(folder: Path) -> bool:
                     f"{folder}: {name} has {actual} bytes, and should have {size}"
                 )
         for name, (_, digest) in listed.items():
-            if file_digest(found[name]) != digest:
+            if cached_digest(found[name]) != digest:
                 raise CorruptArtifact(f"{folder}: {name} does not match the manifest's SHA-256")
     except OSError as error:
         raise CorruptArtifact(f"{folder} cannot be checked: {error}") from error

@@ -4,17 +4,12 @@ import dataclasses
 import hashlib
 import os
 import stat
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from servecore import artifacts
 from servecore.artifacts import CONFIG_NAME
-
-# The coarsest timestamps that a file system may have. A file that changed less than this long ago
-# can change again and keep the same timestamps.
-_TIMESTAMP_RESOLUTION_NS = 2_000_000_000
 
 
 class FileStamp(NamedTuple):
@@ -92,7 +87,6 @@ class Contents:
 
     def __init__(self, folder: Path, files: Snapshot) -> None:
         self._folder, self._files = folder, files
-        self._created_ns = time.time_ns()
         self._digests: dict[FileStamp, str] = {}
 
     def digest(self, version: int) -> str:
@@ -100,29 +94,23 @@ class Contents:
         combined = hashlib.sha256()
         for stamp in (*self._files.shared, *self._files.versions[version]):
             if stamp not in self._digests:
-                self._digests[stamp] = artifacts.file_digest(self._folder / stamp.path)
+                self._digests[stamp] = artifacts.cached_digest(self._folder / stamp.path)
             combined.update(os.fsencode(f"{stamp.path}\0{self._digests[stamp]}\0"))
         return combined.hexdigest()
 
     def changed_file(self) -> str | None:
         """Return a file that was written, added or removed since the snapshot, or None."""
         now = snapshot(self._folder).only(self._files.versions)
-        return self._files.first_difference(now) or self._altered_file(now)
+        return self._files.first_difference(now) or self.altered_file()
 
     def altered_file(self) -> str | None:
         """Return a file that was digested and is now missing or has different bytes, or None.
 
         Unlike `changed_file`, this allows new files, and rewrites that leave the same bytes.
         """
-        return self._altered_file(snapshot(self._folder))
-
-    def _altered_file(self, now: Snapshot) -> str | None:
-        present = set(now.stamps())
         for stamp, digest in self._digests.items():
-            if stamp in present and stamp.changed_ns < self._created_ns - _TIMESTAMP_RESOLUTION_NS:
-                continue  # It is old enough that any later write would have changed its stamp.
             path = self._folder / stamp.path
-            if not path.is_file() or artifacts.file_digest(path) != digest:
+            if not path.is_file() or artifacts.cached_digest(path) != digest:
                 return stamp.path
         return None
 

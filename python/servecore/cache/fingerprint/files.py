@@ -6,10 +6,7 @@ import stat
 import time
 
 from servecore.cache.fingerprint.snapshot import Snapshot
-
-# A file's times move in ticks, so a second write within one tick may leave them as they were.
-_TICK_NS = 25_000_000
-_COARSE_TICK_NS = 2_000_000_000  # on file systems that keep whole seconds
+from servecore.timestamps import is_recent, stamp_of
 
 
 def digest_path(path: str, snapshot: Snapshot) -> bytes:
@@ -17,7 +14,7 @@ def digest_path(path: str, snapshot: Snapshot) -> bytes:
     now = time.time_ns()
     mode = os.stat(path).st_mode
     changed_at = (snapshot.probe(_status, path) or (now,))[0]
-    if abs(now - changed_at) < (_TICK_NS if changed_at % 10**9 else _COARSE_TICK_NS):
+    if is_recent(changed_at, now):
         snapshot.expired = True
     if stat.S_ISREG(mode):
         with open(path, "rb") as file:
@@ -34,7 +31,6 @@ def digest_path(path: str, snapshot: Snapshot) -> bytes:
 
 def _status(path: str) -> tuple[int, ...] | None:
     try:
-        found = os.stat(path)
+        return stamp_of(os.stat(path))
     except OSError:
         return None
-    return found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino, found.st_dev

@@ -33,7 +33,7 @@ class OutsideDependencies:
                         "exist. It takes paths and $VARIABLES, with commas between them."
                     )
         self._files = self._snapshot()
-        digests = [(f.path, artifacts.file_digest(folder / f.path)) for f in self._files.shared]
+        digests = [(f.path, artifacts.cached_digest(folder / f.path)) for f in self._files.shared]
         self.digest = hashlib.sha256(ascii((self._variables, digests)).encode()).hexdigest()
 
     def changed_file(self) -> str | None:
