@@ -92,11 +92,14 @@ class Contents:
     def digest(self, version: int) -> str:
         """Return a digest of the names and bytes of one version's files and the shared files."""
         combined = hashlib.sha256()
-        for stamp in (*self._files.shared, *self._files.versions[version]):
+        for stamp in self._stamps_of(version):
             if stamp not in self._digests:
                 self._digests[stamp] = artifacts.cached_digest(self._folder / stamp.path)
             combined.update(os.fsencode(f"{stamp.path}\0{self._digests[stamp]}\0"))
         return combined.hexdigest()
+
+    def size(self, version: int) -> int:
+        return sum(stamp.size for stamp in self._stamps_of(version))
 
     def changed_file(self) -> str | None:
         """Return a file that was written, added or removed since the snapshot, or None."""
@@ -113,6 +116,9 @@ class Contents:
             if not path.is_file() or artifacts.cached_digest(path) != digest:
                 return stamp.path
         return None
+
+    def _stamps_of(self, version: int) -> Stamps:
+        return self._files.shared + self._files.versions[version]
 
 
 def confined(folder: Path, relative: str) -> Path:

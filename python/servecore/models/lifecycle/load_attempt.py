@@ -33,6 +33,10 @@ class LoadAttempt(abc.ABC):
     @abc.abstractmethod
     def load(self, version: int) -> Any: ...
 
+    def is_large(self, version: int) -> bool:
+        """Whether the version takes much memory, even if loading it does not grow the process."""
+        return False
+
     def before_swap(self, retiring: list[LoadedVersion]) -> None:  # noqa: B027
         """Called when the new versions are loaded, just before they replace those in `retiring`."""
 

@@ -15,6 +15,7 @@ from functools import partial
 
 from servecore.errors import InvalidConfig, ModelUnavailable
 from servecore.models import forks
+from servecore.models.lifecycle.collector import error_chain
 from servecore.models.lifecycle.record import ModelRecord, Operation
 
 
@@ -165,13 +166,10 @@ class LoadQueue:
             finish()
 
 
-def _forget_locals(error: BaseException | None) -> None:
+def _forget_locals(error: BaseException) -> None:
     """Clear the traceback's variables, which would keep a half-loaded model in memory."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
+    for each in error_chain(error):
+        traceback.clear_frames(each.__traceback__)
 
 
 def _after_all(futures: deque[Future[None]], then: Callable[[], None]) -> None:

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, Self, overload
 
 from servecore.errors import Error, ModelNotFound, ModelUnavailable
+from servecore.models.lifecycle.collector import Collector
 from servecore.models.lifecycle.load_attempt import LoadAttempt
 from servecore.models.lifecycle.load_queue import LoadQueue, Postponed
 from servecore.models.lifecycle.loaded_version import Handle, LoadedVersion
@@ -44,6 +45,7 @@ class Supervisor:
         self._routes: dict[str, dict[int | None, LoadedVersion]] = {}
         self._stopped = False
         self._finalisers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._collector = Collector()
 
     @property
     def stopped(self) -> bool:
@@ -184,6 +186,7 @@ class Supervisor:
             raise ModelUnavailable(f"cannot load {record.name!r}: the server is stopping")
         serving = {version: loaded.fingerprint for version, loaded in record.ready.items()}
         new: dict[int, LoadedVersion] = {}
+        threshold = None  # until a version begins to load
         try:
             if not attempt.begun:
                 attempt.begun = True
@@ -194,17 +197,21 @@ class Supervisor:
             self._show_loading(record, attempt)
             steps = plan(wanted, serving, explicit=attempt.explicit)
             for version in steps.load:
-                model = attempt.load(version)
+                threshold = self._collector.threshold(is_large=attempt.is_large(version))
                 new[version] = LoadedVersion(
-                    record.name, version, wanted[version], model, self._drained
+                    record.name, version, wanted[version], attempt.load(version), self._drained
                 )
+                self._collector.loaded(new[version], threshold)
             attempt.before_swap([record.ready[version] for version in steps.retire])
         except Postponed:
             raise
         except BaseException as error:  # a model's code may even call sys.exit
             for loaded in new.values():
                 _close(loaded)
+                self._collector.closed(loaded)
             attempt.failed()
+            if threshold is not None:
+                self._collector.collect_failed_load(error, threshold)
             raise self._note_failure(record, attempt, error) from error
         with self._lock:
             record.loading, record.failure = (), ""
@@ -285,6 +292,8 @@ class Supervisor:
 
     def _finalise(self, loaded: LoadedVersion) -> None:
         _close(loaded)
+        self._collector.closed(loaded)
+        self._collector.collect(after_last=self._stopped)  # one collection for a whole shutdown
         with self._lock:
             record = self._records[loaded.name]
             reason = record.draining.pop(loaded)

@@ -25,6 +25,7 @@ from servecore.models.ensemble.dependencies import EnsembleDependencies
 from servecore.models.ensemble.ensemble import Ensemble
 from servecore.models.ensemble.steps import steps_of
 from servecore.models.files import Contents, Snapshot, snapshot
+from servecore.models.lifecycle.collector import LARGE_BYTES
 from servecore.models.lifecycle.load_attempt import LoadAttempt
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.lifecycle.states import Fingerprints
@@ -155,6 +156,11 @@ class RepositoryLoad(LoadAttempt):
         context.counters[LOAD_NS] = time.perf_counter_ns() - began_at
         self._loaded[version] = is_complete
         return model
+
+    def is_large(self, version: int) -> bool:
+        spec = self._specs.get(version)
+        on_gpu = spec is not None and any(each.gpu is not None for each in spec.placements)
+        return on_gpu or self._contents.size(version) >= LARGE_BYTES
 
     def before_swap(self, retiring: list[LoadedVersion]) -> None:
         _refuse_change(self._contents.changed_file() or self._outside.changed_file())
