@@ -18,7 +18,7 @@ SLOW_NATIVE := $(if $(ARGS),,native-address native-thread native-none)
 FREE_THREADED := build/free-threaded
 # polars has no free-threaded wheels, and these tests need it.
 NEEDS_POLARS := tests/cache/wrap tests/cache/memoize/rows/test_table_rows.py
-FREE_THREADED_TESTS := tests/cache tests/ps/test_threads.py $(addprefix --ignore=,$(NEEDS_POLARS))
+FREE_THREADED_TESTS := tests/batching tests/cache tests/ps/test_threads.py $(addprefix --ignore=,$(NEEDS_POLARS))
 
 .PHONY: demo test test-slow test-all test-native test-frameworks fuzz bench gpu
 .PHONY: test-free-threaded bench-free-threaded lint format install clean

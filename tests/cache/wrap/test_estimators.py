@@ -362,3 +362,26 @@ def test_processes_share_the_answers_of_equal_fits_only(name):
             environment = os.environ | {"PYTHONHASHSEED": seed}
             subprocess.run(command, env=environment, check=True, timeout=LONG_DEADLINE)
         assert (cache.stats().hits, cache.stats().misses) == (3 * 8, 9 * 8)
+
+
+def test_concurrent_callers_share_a_batch(cache, threads, alike, monkeypatch):
+    bare, sizes, decide = LogisticRegression().fit(FRAME, Y), [], LogisticRegression.predict
+
+    def predict(self, X):
+        sizes.append(len(X))
+        return decide(self, X)
+
+    monkeypatch.setattr(LogisticRegression, "predict", predict)
+    batch = sc.Batching(max_size=6, max_wait=LONG_DEADLINE)
+    model, frames = cache.wrap(bare, model="m", version=1, batch=batch), [FRAME[:1], FRAME[1:6]]
+    answers = threads.map(model.predict, frames)
+    assert sizes == [6]
+    alike(answers, [bare.predict(frame) for frame in frames])
+
+
+def test_a_batched_row_that_the_model_refuses_fails_only_its_caller(cache, threads, alike):
+    bare = LogisticRegression().fit(X, Y)
+    model = cache.wrap(bare, batch=sc.Batching(max_size=2, max_wait=LONG_DEADLINE))
+    bad = threads.start(model.predict, np.full((1, 4), np.nan))
+    alike(model.predict(X[:1]), bare.predict(X[:1]))
+    assert "NaN" in str(bad.exception())

@@ -171,3 +171,9 @@ def test_rank_uses_the_cached_scores_of_pairs(cache, check, reranker):
 @pytest.mark.parametrize("block", manual.needing("sentence_transformers"), ids=str)
 def test_the_manuals_snippet_prints_what_it_says(block):
     manual.run_page(block.page, str(block.line))
+
+
+def test_concurrent_callers_are_batched(cache, threads, alike, minilm):
+    model = cache.wrap(minilm, batch=sc.Batching(max_size=2, length=len))
+    calls = [A, [B, C, A], [C], "One more."]
+    alike(threads.map(model.encode, calls), list(map(minilm.encode, calls)))

@@ -314,3 +314,13 @@ def test_identity_includes_the_config(second_worker_hits, folder):
 
 def test_identity_includes_the_backends_settings(second_worker_hits):
     assert not second_worker_hits(lambda: None, backend_config={"spy": {"precision": "low"}})
+
+
+def test_a_request_of_1_kib_is_kept_whole_to_be_compared(serve_spied, spy, cache):
+    spy.respond = lambda inputs: {"y": inputs["x"][:1].copy()}
+    repo, grown = serve_spied(CACHED, cache=cache), []
+    for floats in 256, 257:
+        before = cache.stats().used_bytes
+        repo.infer("m", {"x": np.zeros(floats, np.float32)})
+        grown.append(cache.stats().used_bytes - before)
+    assert grown[0] > 1024 > grown[1]

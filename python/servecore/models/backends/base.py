@@ -77,17 +77,17 @@ class BatchBackend(Backend):
     """A backend that is given the requests of a batch as they are, and not joined."""
 
     @abc.abstractmethod
-    def infer_batch(self, requests: list[Request]) -> list[Tensors | Exception]:
+    def _infer_batch(self, requests: list[Request]) -> list[Tensors | Exception]:
         """Return each request's outputs, or its error."""
 
     def infer(
         self, inputs: Tensors, outputs: Sequence[str], parameters: Mapping[str, Any]
     ) -> Tensors:
-        (result,) = self.infer_batch([Request(inputs, outputs, parameters)])
+        (result,) = self._infer_batch([Request(inputs, outputs, parameters)])
         if isinstance(result, Exception):
             raise result
         return result
 
-    def stack(self) -> str:
+    def _stack(self) -> str:
         """Format the model's calls in progress, if they are not on the thread that called it."""
         return ""

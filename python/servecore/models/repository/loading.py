@@ -19,6 +19,7 @@ from servecore.cache.cache import outlives_process
 from servecore.errors import DiskError, InvalidConfig, ModelNotFound, ModelUnavailable
 from servecore.models.agents.chain import AgentChain
 from servecore.models.config import read_config
+from servecore.models.config.parameters import is_cached
 from servecore.models.config.supported import ConfigWarning, check_supported, fields_without_effect
 from servecore.models.config.types import DEPENDS_ON, Config, is_ensemble
 from servecore.models.ensemble.dependencies import EnsembleDependencies
@@ -279,7 +280,7 @@ class RepositoryLoad(LoadAttempt):
 
     def _warn_once(self, backend: str) -> None:
         fields = fields_without_effect(self._config, backend)
-        if self._environment.cache is None and self._config.get("response_cache", {}).get("enable"):
+        if self._environment.cache is None and is_cached(self._config):
             fields.add("response_cache (the repository was given no cache)")
         warned = self._environment.warned
         if new := sorted(field for field in fields if (self.name, field) not in warned):
@@ -289,10 +290,9 @@ class RepositoryLoad(LoadAttempt):
 
     def _warn_if_incomplete(self) -> None:
         cache, warned = self._environment.cache, self._environment.warned
-        is_cached = self._config.get("response_cache", {}).get("enable")
-        if not is_cached or all(self._loaded.values()) or (self.name, DEPENDS_ON) in warned:
+        if all(self._loaded.values()) or (self.name, DEPENDS_ON) in warned:
             return
-        if cache and outlives_process(cache):
+        if cache and is_cached(self._config) and outlives_process(cache):
             warned.add((self.name, DEPENDS_ON))
             whose = "a member's" if is_ensemble(self._config) else "its"
             message = (

@@ -36,6 +36,8 @@ class Instance:
         except BaseException:
             self._stop_thread()
             raise
+        # False for a subclass that overrides `infer`, which must see every request.
+        self.takes_batches = type(self.backend).infer is BatchBackend.infer
 
     def infer(self, requests: list[Request]) -> list[Tensors | Exception]:
         """Return each request's outputs or error. Raises if the batch fails as a whole."""
@@ -52,7 +54,7 @@ class Instance:
     def stack(self, caller: int) -> str:
         """Format the calls in progress. `caller` is the id of the thread that called `infer`."""
         frame = sys._current_frames().get(self._thread_id or caller)
-        elsewhere = self.backend.stack() if isinstance(self.backend, BatchBackend) else ""
+        elsewhere = self.backend._stack() if isinstance(self.backend, BatchBackend) else ""
         return elsewhere or "".join(traceback.format_stack(frame) if frame else ())
 
     def close(self) -> None:
@@ -63,8 +65,8 @@ class Instance:
 
     def _infer_and_synchronise(self, requests: list[Request]) -> list[Tensors | Exception]:
         """Wait for the kernels to finish, since the next request may use another CUDA stream."""
-        if isinstance(backend := self.backend, BatchBackend):
-            results = backend.infer_batch(requests)
+        if isinstance(backend := self.backend, BatchBackend) and self.takes_batches:
+            results = backend._infer_batch(requests)
         else:
             results = _infer_joined(backend, requests)
         for returned in results:

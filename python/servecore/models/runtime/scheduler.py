@@ -10,7 +10,7 @@ from servecore.batching.queue import BatchQueue
 from servecore.batching.waiting import Policy
 from servecore.errors import Error, InferenceError
 from servecore.models import forks
-from servecore.models.backends.base import BatchBackend, Request, Tensors
+from servecore.models.backends.base import Request, Tensors
 from servecore.models.backends.streams import Streams
 from servecore.models.config.batching import DynamicBatching
 from servecore.models.runtime.execution import Execution
@@ -115,7 +115,7 @@ class Scheduler:
             (name, type(x), x.dtype, x.shape[1:], str(getattr(x, "device", "")))
             for name, x in execution.inputs.items()
         ]
-        if isinstance(self._instances[0].backend, BatchBackend):
+        if self._instances[0].takes_batches:
             return streams.key, tuple(shapes)
         return streams.key, tuple(shapes), tuple(execution.wanted), repr(execution.parameters)
 

@@ -1,5 +1,6 @@
 """`memoize_rows` on polars, Arrow data, CSR matrices and structured arrays."""
 
+import asyncio
 import datetime as dt
 from decimal import Decimal
 
@@ -32,6 +33,26 @@ def check_round_trip(value, take, assert_same, exact=False):
         assert_same(result, expected)
     assert len(given) == 2
     assert_same(given[1], take(value, [1, 3]))
+    check_join(value, take, assert_same)
+
+
+def check_join(value, take, assert_same):
+    """The rows of two callers reach a batched function as they would from one."""
+    given = []
+
+    @sc.Cache("16MiB").memoize_rows("rows", batch=sc.Batching(max_wait=0))
+    async def same(rows):
+        given.append(rows)
+        return rows
+
+    async def main():
+        return await asyncio.gather(same(take(value, [0, 2])), same(take(value, [1, 3])))
+
+    first, second = asyncio.run(main())
+    assert_same(first, take(value, [0, 2]))
+    assert_same(second, take(value, [1, 3]))
+    assert [type(rows) for rows in given] == [type(first)]
+    assert_same(given[0], take(value, [0, 2, 1, 3]))
 
 
 def check_all_differ(cache, values):

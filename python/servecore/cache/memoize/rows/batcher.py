@@ -117,8 +117,7 @@ class RowBatcher:
         )
 
     def _run(self, parts: Parts) -> Steps[None]:
-        enclosing = _enclosing.get()
-        marker = [self]
+        enclosing, marker = tuple(filter(None, _enclosing.get())), [self]
         try:
             _enclosing.set((*enclosing, marker))
             if isinstance(job := next(iter(parts)), _LoneCall):

@@ -58,7 +58,7 @@ class PythonBackend(BatchBackend):
             self._call(self._load, spec)
             on_failure.pop_all()
 
-    def infer_batch(self, requests: list[Request]) -> list[Tensors | Exception]:
+    def _infer_batch(self, requests: list[Request]) -> list[Tensors | Exception]:
         messages = [_as_message(request) for request in requests]
         try:
             responses = self._call(self._model.execute, messages)
@@ -72,7 +72,7 @@ class PythonBackend(BatchBackend):
             for request, response in zip(requests, responses, strict=True)
         ]
 
-    def stack(self) -> str:
+    def _stack(self) -> str:
         return self._loop.stack() if self._loop else ""
 
     def close(self) -> None:
