@@ -91,12 +91,8 @@ def set_up_python_backend() -> None:
     Path(shutil.copy(stub, backend)).chmod(0o755)
 
 
-@contextlib.contextmanager
-def serve(repository: Path, *flags: str) -> Iterator[Triton]:
-    """Serves every model in a repository over HTTP. Raises PeerUnavailableError."""
-    install(HOME, REQUIREMENT, set_up_python_backend)
-    port = free_port()
-    command = [
+def command(repository: Path, port: int, *flags: str) -> list[str]:
+    return [
         str(_SERVER / "bin" / "tritonserver"),
         f"--model-repository={repository}",
         f"--backend-directory={HOME / 'backends'}",
@@ -107,15 +103,29 @@ def serve(repository: Path, *flags: str) -> Iterator[Triton]:
         *(f"--allow-{service}=false" for service in ("grpc", "metrics", "sagemaker", "vertex-ai")),
         *flags,
     ]
-    environment = os.environ | {
+
+
+def environment() -> dict[str, str]:
+    return os.environ | {
         # Triton's venv must be first, or the backend finds another NumPy and returns empty tensors.
         "PATH": f"{HOME / 'bin'}:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{_PACKAGES / 'nvidia_pytriton.libs'}",
     }
+
+
+@contextlib.contextmanager
+def serve(repository: Path, *flags: str) -> Iterator[Triton]:
+    """Serves every model in a repository over HTTP. Raises PeerUnavailableError."""
+    install(HOME, REQUIREMENT, set_up_python_backend)
+    port = free_port()
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         try:
             server = subprocess.Popen(
-                command, env=environment, stdout=log, stderr=log, start_new_session=True
+                command(repository, port, *flags),
+                env=environment(),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
         except OSError as error:
             raise PeerUnavailableError(f"Triton could not be run: {error.strerror}") from error
