@@ -54,6 +54,10 @@ class Contender:
         return self.endpoint is wire.KSERVE
 
 
+def copies(settings: Settings) -> int:
+    return settings["instances"] * settings.get("workers", 1)
+
+
 def write_repository(launch: Launch, extra_config: str = "") -> Path:
     (request,), settings = launch.traffic.requests(1, 0), launch.settings
     config = CONFIG.format(
@@ -78,6 +82,7 @@ def servecore_command(launch: Launch) -> list[str]:
         f"--cache-config=local,size={triton.CACHE_BYTES}",
         f"--http-address={HOST}",
         f"--http-port={launch.port}",
+        "--max-queue-size=1024",  # more than the rows of all connections
         f"--workers={launch.settings.get('workers', 1)}",
     ]
 
@@ -130,7 +135,7 @@ LITSERVE = Contender(
     "LitServe",
     litserve_command,
     wire.Endpoint("/predict", wire.raw),
-    ({"instances": 2}, {"instances": 2, "api_servers": 2}, {"fast_queue": False}),
+    ({"instances": 2}, {"instances": 2, "api_servers": 2}),
     installer(venvs.BUILD / "litserve", "litserve==0.2.19"),
 )
 MOSEC = Contender(

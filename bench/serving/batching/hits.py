@@ -4,14 +4,14 @@
 cached request, back to back, and the server's statistics must count exactly those as hits.
 servecore and Triton have the same settings, and take turns. A figure is the median over the rounds.
 
-One batch's time is that of a full batch run directly, with no server competing for the cores. The
-target is for MiniLM. The model that sleeps is reported too: its misses are so quick that they
-load the front end more than the model.
+One batch's time is the shortest of a full batch run directly, with no server competing for the
+cores. The target is for MiniLM. The model that sleeps is reported too: its misses are so quick that
+they load the front end as much as the model.
 """
 
 import contextlib
+import math
 import shutil
-import statistics
 import tempfile
 import time
 import timeit
@@ -38,18 +38,17 @@ def measure() -> Iterator[Row]:
     if not shutil.which("wrk"):
         yield Row("hits during misses", "not measured: wrk is not installed", "-", "-")
         return
-    minilm = replace(MINILM, requests=distinct_texts)
+    minilm = replace(MINILM, requests=distinct_texts, rows_repeat=False)
     yield from compare("MiniLM", minilm, most_misses=4_000, at_most=0.1)
     yield from compare("the 5 ms model", SLEEP, most_misses=25_000, at_most=None)
 
 
 def compare(name: str, traffic: Traffic, most_misses: int, at_most: float | None) -> Iterator[Row]:
-    settings = rounds.batch_settings(traffic)[0] | {"instances": 1}
+    settings = rounds.untuned(traffic)
     requests = traffic.requests(settings["batch"], rounds.CHECK_SEED)
     with tempfile.TemporaryDirectory() as folder:
         model, batch = traffic.load_model(Path(folder)), np.concatenate(requests)
-    batch_seconds = statistics.median(timeit.repeat(lambda: model(batch), number=1, repeat=9))
-    expected = list(map(model, requests))
+    expected, batch_seconds = list(map(model, requests)), math.inf
 
     with contextlib.ExitStack() as stack:
         servers, theirs = [*stack.enter_context(start(OURS, traffic, [settings]))], ""
@@ -64,6 +63,7 @@ def compare(name: str, traffic: Traffic, most_misses: int, at_most: float | None
                 server.check(requests, expected)  # as misses
                 server.check(requests, expected)  # as hits
         for seed in rounds.round_seeds(HITS):
+            batch_seconds = min(batch_seconds, *timeit.repeat(lambda: model(batch), number=1))
             misses = traffic.requests(most_misses, seed)
             for server in servers if seed % 2 else reversed(servers):
                 results[server].append(hits_during(server, misses, requests[0]))
@@ -81,13 +81,16 @@ def compare(name: str, traffic: Traffic, most_misses: int, at_most: float | None
 
 def hits_during(server: Server, misses: list[Rows], hit: Rows) -> wrk.Result:
     name = server.contender.name
-    with server.resumed():
+    with (
+        server.load(misses, HITS.seconds + 2 * MARGIN_SECONDS, wrk.CONNECTIONS) as background,
+        server.load([hit] * HITS.requests, HITS.seconds, connections=1) as foreground,
+        server.resumed(),
+    ):
         before = server.hits()
-        with server.load(misses, HITS.seconds + 2 * MARGIN_SECONDS, wrk.CONNECTIONS) as background:
-            time.sleep(MARGIN_SECONDS)
-            with server.load([hit] * HITS.requests, HITS.seconds, connections=1) as foreground:
-                result = foreground.result()
-            require(background.is_running(), f"{name} has misses for as long as it has hits")
-            background.result()
+        background.start()
+        time.sleep(MARGIN_SECONDS)
+        result = foreground.run()
+        require(background.is_running(), f"{name} has misses for as long as it has hits")
+        background.result()
         require(server.hits() - before == result.requests, f"{name} counts only the hits as hits")
     return result

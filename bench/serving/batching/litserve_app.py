@@ -40,7 +40,7 @@ def main() -> None:
         accelerator="cpu",
         workers_per_device=settings["instances"],
         timeout=False,
-        fast_queue=settings.get("fast_queue", True),
+        fast_queue=True,  # Version 0.2.19 ignores this, and hangs if its ZeroMQ queue is forced on.
     )
     server.app.user_middleware.clear()  # It holds only gzip, which no client asks for.
     server.run(

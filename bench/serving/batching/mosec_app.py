@@ -7,7 +7,7 @@ import json
 import os
 from typing import Any
 
-import mosec
+import mosec  # type: ignore[import-not-found]
 
 from bench.serving.batching.models import Instance
 

@@ -35,7 +35,7 @@ def draw(path: Path, rows: Iterable[Row]) -> None:
         for figure_name, offset, alpha in ("p50", -0.2, 1), ("p99", 0.2, 0.4):
             heights = [getattr(results[name], figure_name) * 1e3 for name in names]
             bars = latencies.bar(x + offset, heights, 0.4, color=colours, alpha=alpha)
-            latencies.bar_label(bars, fmt=milliseconds, fontsize="small")
+            latencies.bar_label(bars, fmt=milliseconds, fontsize="x-small")
         latencies.set_ylabel("p50 (dark) and p99 (light), ms")
         for axes in rates, latencies:
             axes.set_xticks(x, names)

@@ -20,7 +20,7 @@ from bench.harness.timing import InvalidMeasurementError, require
 from bench.harness.venvs import BUILD, PeerUnavailableError
 from bench.serving import triton
 from bench.serving.batching import wire, wrk
-from bench.serving.batching.contenders import OURS, Contender, Launch, Settings
+from bench.serving.batching.contenders import OURS, Contender, Launch, Settings, copies
 from bench.serving.batching.models import Rows
 from bench.serving.batching.traffic import Traffic
 
@@ -52,9 +52,10 @@ class Server:
             )
 
     def wait_until_ready(self) -> None:
-        copies = self.settings["instances"] * self.settings.get("workers", 1)
         deadline = time.monotonic() + triton.WAIT_SECONDS
-        while len(list(self._folder.glob("*.loaded"))) < copies or not self._answers():
+        while (
+            len(list(self._folder.glob("*.loaded"))) < copies(self.settings) or not self._answers()
+        ):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 print((self._folder / "log").read_text(errors="replace")[-2000:], file=sys.stderr)
                 error = InvalidMeasurementError if self.contender is OURS else PeerUnavailableError
@@ -74,7 +75,7 @@ class Server:
         self._signal(signal.SIGKILL)  # LitServe's children outlive it.
 
     def load(self, requests: list[Rows], seconds: float, connections: int) -> wrk.Load:
-        """Starts sending `requests`. Requires that the server is resumed."""
+        """Prepares to send `requests`. The server must be resumed before the load starts."""
         messages = map(self.contender.endpoint.http_request, requests)
         return wrk.Load(self._port, messages, seconds, connections)
 

@@ -6,6 +6,7 @@ each round starts with a cache that holds none of its rows.
 
 import bisect
 import functools
+import math
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +40,8 @@ class Traffic:
     model: str
     requests: Callable[[int, int], list[Rows]]  # from a count and a seed
     output_width: int
-    batches: tuple[tuple[int, int], ...]  # the most requests in a batch, and its wait in ms
+    batch_sizes: tuple[int, ...]  # in requests; tuning starts from the first size and wait
+    waits_ms: tuple[int, ...]
     tuning: Rounds
     timing: Rounds
     target: float
@@ -99,15 +101,16 @@ def repeat_share(requests: list[Rows]) -> float:
     return 1 - len(set(texts)) / len(texts)
 
 
-_ONE_ROW_BATCHES = ((32, 1), (32, 0), (32, 8), (16, 4))
-_SHORT, _LONG = Rounds(2, 8_000, 0.5), Rounds(5, 25_000, 1.5)
+_SIZES, _WAITS_MS = (32, 16), (4, 0, 1, 10)
+_SHORT, _LONG = Rounds(2, 6_000, 0.4), Rounds(5, 15_000, 1.2)
 
 SLEEP = Traffic(
     "5 ms model, all distinct",
     "sleep",
     functools.partial(random_rows, KIB // 4),
     output_width=KIB // 4,
-    batches=_ONE_ROW_BATCHES,
+    batch_sizes=_SIZES,
+    waits_ms=_WAITS_MS,
     tuning=_SHORT,
     timing=_LONG,
     target=1,
@@ -117,7 +120,8 @@ FOREST = Traffic(
     "forest",
     functools.partial(random_rows, FEATURES),
     output_width=CLASSES,
-    batches=_ONE_ROW_BATCHES,
+    batch_sizes=_SIZES,
+    waits_ms=_WAITS_MS,
     tuning=_SHORT,
     timing=_LONG,
     target=1,
@@ -128,9 +132,10 @@ MINILM = Traffic(
     "minilm",
     zipf_texts,
     output_width=384,
-    batches=((4, 1), (1, 0), (2, 1), (8, 4)),
-    tuning=Rounds(2, 32, 600),
-    timing=Rounds(3, 160, 600),
+    batch_sizes=(4, 1, 2),
+    waits_ms=(1, 10),
+    tuning=Rounds(2, 32, math.inf),
+    timing=Rounds(3, 160, math.inf),
     target=2,
     rows_repeat=True,
     uses_all_cores=True,

@@ -36,19 +36,27 @@ class Result:
 
 
 class Load(contextlib.ExitStack[None]):
-    """A wrk that is sending `requests`, for at most `seconds`. Closing this kills it."""
+    """A run of wrk that sends `requests`, for at most `seconds`. Closing this kills it."""
 
-    def __init__(self, port: int, requests: Iterable[bytes], seconds: float, connections: int):
+    def __init__(
+        self, port: int, requests: Iterable[bytes], seconds: float, connections: int
+    ) -> None:
         super().__init__()
         file = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
         file.writelines(b"%d\n%b" % (len(request), request) for request in requests)
         file.flush()
         command = ["wrk", "--threads=1", f"--connections={connections}", f"--script={_SCRIPT}"]
         command += [f"--duration={LONGEST_RUN}", f"--timeout={LONGEST_ANSWER}"]
-        command += [f"http://{HOST}:{port}", "--", file.name, str(seconds)]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self._command = [*command, f"http://{HOST}:{port}", "--", file.name, str(seconds)]
+
+    def start(self) -> None:
+        self._process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True)
         self.enter_context(self._process)
         self.callback(self._process.kill)
+
+    def run(self) -> Result:
+        self.start()
+        return self.result()
 
     def is_running(self) -> bool:
         return self._process.poll() is None
