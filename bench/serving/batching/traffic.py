@@ -9,7 +9,7 @@ import functools
 import math
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -101,30 +101,23 @@ def repeat_share(requests: list[Rows]) -> float:
     return 1 - len(set(texts)) / len(texts)
 
 
-_SIZES, _WAITS_MS = (32, 16), (4, 0, 1, 10)
-_SHORT, _LONG = Rounds(2, 6_000, 0.4), Rounds(5, 15_000, 1.2)
-
 SLEEP = Traffic(
     "5 ms model, all distinct",
     "sleep",
     functools.partial(random_rows, KIB // 4),
     output_width=KIB // 4,
-    batch_sizes=_SIZES,
-    waits_ms=_WAITS_MS,
-    tuning=_SHORT,
-    timing=_LONG,
+    batch_sizes=(32, 16),
+    waits_ms=(4, 0, 1, 10),
+    tuning=Rounds(2, 6_000, 0.4),
+    timing=Rounds(5, 15_000, 1.2),
     target=1,
 )
-FOREST = Traffic(
-    "random forest, all distinct",
-    "forest",
-    functools.partial(random_rows, FEATURES),
+FOREST = replace(
+    SLEEP,
+    label="random forest, all distinct",
+    model="forest",
+    requests=functools.partial(random_rows, FEATURES),
     output_width=CLASSES,
-    batch_sizes=_SIZES,
-    waits_ms=_WAITS_MS,
-    tuning=_SHORT,
-    timing=_LONG,
-    target=1,
 )
 # These rounds end by count alone, so that the same rows repeat on a slow server as on a fast one.
 MINILM = Traffic(
