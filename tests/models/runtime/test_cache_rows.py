@@ -74,7 +74,7 @@ def test_outputs_that_depend_on_the_batch_are_refused(serve_spied, spy, cache):
     spy.respond = lambda inputs: {"y": np.zeros((len(inputs["x"]),) * 2, np.float32)}
     repo = serve_spied(f"max_batch_size: 4 {ROWS}", cache=cache)
     repo.infer("m", {"x": np.float32([[1], [2]])})
-    with pytest.raises(sc.InferenceError, match="cannot have servecore.cache_rows"):
+    with pytest.raises(sc.InferenceError, match=r"cannot have servecore\.cache_rows"):
         repo.infer("m", {"x": np.float32([[1], [3]])})
 
 
