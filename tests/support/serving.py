@@ -103,7 +103,7 @@ class Server(contextlib.ExitStack):
     def wait_until_serving(self):
         def announced():
             assert self.process.poll() is None, self.stderr
-            return re.search(r"^Serving on http://(.+):(\d+)\n", self.stdout, re.MULTILINE)
+            return re.search(r"^Serving on https?://(.+):(\d+)\n", self.stdout, re.MULTILINE)
 
         found = eventually(announced)
         self.host, self.port = found[1], int(found[2])

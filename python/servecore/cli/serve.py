@@ -9,6 +9,8 @@ from urllib.parse import quote
 from servecore._core import POLICIES
 from servecore.cache import Disk, Redis
 from servecore.cache.size import parse_size
+from servecore.cli import serve_network
+from servecore.cli.values import parse_boolean, parse_port, parse_positive
 
 _SECRET_VARIABLE = "SERVECORE_CACHE_SECRET"
 _DEFAULT_SIZE_WITH_TIER = "256MiB"
@@ -17,7 +19,6 @@ _CACHE_SETTINGS = {
     "disk": ("path", "size"),
     "redis": ("host", "port", "user", "password", "db", "url"),
 }
-_BOOLEANS = dict.fromkeys(("true", "on", "1"), True) | dict.fromkeys(("false", "off", "0"), False)
 
 
 def add_to(commands: Any) -> None:
@@ -30,7 +31,7 @@ def add_to(commands: Any) -> None:
         parser.add_argument(flag, metavar=metavar, help=meaning + shown, **how)
 
     many = {"action": "append", "default": []}
-    boolean = {"type": _boolean, "nargs": "?", "const": True}
+    boolean = {"type": parse_boolean, "nargs": "?", "const": True}
     option("--model-repository", "DIR", "the folder of models", required=True, action="append")
     modes = ("none", "poll", "explicit")
     option("--model-control-mode", "MODE", "none, poll or explicit", choices=modes, default="none")
@@ -39,7 +40,11 @@ def add_to(commands: Any) -> None:
     )
     option("--repository-poll-secs", "SECONDS", "the time between polls", type=float, default=15)
     option(
-        "--model-load-thread-count", "N", "how many models load at once", type=_positive, default=4
+        "--model-load-thread-count",
+        "N",
+        "how many models load at once",
+        type=parse_positive,
+        default=4,
     )
     option(
         "--cache-config",
@@ -67,7 +72,7 @@ def add_to(commands: Any) -> None:
         "--http-port",
         "PORT",
         "the port to listen on; 0 picks a free port",
-        type=_port,
+        type=parse_port,
         default=8000,
     )
     option(
@@ -80,7 +85,7 @@ def add_to(commands: Any) -> None:
         "--max-queue-size",
         "N",
         "how many cache misses may wait or run, for each version in each worker",
-        type=_positive,
+        type=parse_positive,
         default=256,
     )
     option(
@@ -89,7 +94,9 @@ def add_to(commands: Any) -> None:
         "a version is not ready while one of its batches has been running for longer",
         type=float,
     )
-    option("--workers", "N", "worker processes, which share one cache", type=_positive, default=1)
+    option(
+        "--workers", "N", "worker processes, which share one cache", type=parse_positive, default=1
+    )
     option(
         "--strict-readiness",
         "BOOL",
@@ -118,6 +125,7 @@ def add_to(commands: Any) -> None:
         default=False,
         **boolean,
     )
+    serve_network.add_options(option, boolean)
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -160,6 +168,7 @@ def _run(args: argparse.Namespace) -> int:
             "strict_readiness": args.strict_readiness,
             "allow_load_overrides": args.allow_load_overrides,
         },
+        **serve_network.settings_from(args),
     )
     return serve(settings)
 
@@ -221,21 +230,3 @@ def _url(redis: dict[str, str]) -> str:
     host = f"[{redis['host']}]" if ":" in redis["host"] else redis["host"]
     user = quote(redis.get("user", ""), safe="")
     return f"redis://{user}@{host}:{redis.get('port', 6379)}/{redis.get('db', 0)}"
-
-
-def _boolean(text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
-        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
-    return _BOOLEANS[text.lower()]
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
-    return int(text)

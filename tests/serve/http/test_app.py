@@ -5,6 +5,7 @@ import json
 import socket
 import zlib
 
+import numpy as np
 import pytest
 import uvicorn
 from fastapi import FastAPI
@@ -72,7 +73,7 @@ def test_inference_passes_through_middleware(repo, as_json):
 
 @pytest.mark.parametrize("path", ["/v2/models/double/infer", "/v2/repository/index"])
 def test_a_body_shorter_than_declared_is_not_awaited_for_ever(repo, monkeypatch, path):
-    monkeypatch.setattr(bodies, "_READ_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(bodies, "READ_TIMEOUT_SECONDS", 0.2)
     declared = b"content-length", b"100"
     status, headers, answer = post(create_app(repo), path, [b"{}", None], [declared])
     assert (status, headers[b"connection"]) == (408, b"close")
@@ -102,3 +103,20 @@ def test_bad_arguments_raise_at_once(repo):
         create_app(repo, max_body="plenty")
     with pytest.raises(ValueError, match="max_queue"):
         create_app(repo, max_queue=0)
+
+
+def test_a_mounted_app_drops_a_request_whose_client_has_gone(repo, as_json, gate, threads):
+    busy = threads.start(repo.infer, "double", {"x": np.float32([0])}, parameters=gate.parameters)
+    gate.wait_until_reached()
+    scope = {"type": "http", "method": "POST", "path": "/v2/models/double/infer", "headers": []}
+    body = {"type": "http.request", "body": json.dumps(as_json([4])).encode()}
+    messages, sent = [{"type": "http.disconnect"}, body], []
+
+    async def receive():
+        return messages.pop()
+
+    asyncio.run(create_app(repo)(scope, receive, sent.append))
+    gate.open()
+    busy.result()
+    stats = repo.stats()["double", 1]
+    assert (sent, stats.executions, stats.failures["CANCELED"]) == ([], 1, 1)

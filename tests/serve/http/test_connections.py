@@ -116,3 +116,25 @@ def test_hits_for_a_client_that_does_not_read_are_not_piled_up(models, start, st
     assert eventually(lambda: server.metrics()[HITS]) < count / 2
     for _ in range(count):
         assert np.frombuffer(wire.reply()[2][-size:], "u1").all()
+
+
+def test_an_offer_of_http_2_is_declined_and_the_body_is_read(wire, as_json, x):
+    offer = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAEAAEAA"
+    wire.send(post(as_json(x), *offer) * 2)
+    assert [wire.answer(), wire.answer()] == [(list(2 * x), False), (list(2 * x), True)]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [b"nonsense\r\n\r\n", post({}, "Transfer-Encoding: chunked"), b"CONNECT h:1 HTTP/1.1\r\n\r\n"],
+)
+def test_what_is_not_a_request_ends_the_connection_after_earlier_replies(wire, as_json, x, bad):
+    wire.send(post(as_json(x)) + bad)
+    assert wire.answer() == (list(2 * x), False)
+    assert wire.reply()[0] in (400, 405)
+    assert wire.file.read() == b""
+
+
+def test_head_gets_no_body(wire):
+    wire.send(b"HEAD /v2 HTTP/1.1\r\nConnection: close\r\n\r\n")
+    assert wire.file.read().endswith(b"\r\n\r\n")

@@ -76,7 +76,7 @@ def tensor(array):
     return {"name": "x", "datatype": "FP32", "shape": array.shape, "data": array.tolist()}
 
 
-@pytest.mark.parametrize("padding", [0, 300_000], ids=["one read", "through ASGI"])
+@pytest.mark.parametrize("padding", [0, 300_000], ids=["small", "large"])
 def test_a_request_whose_client_has_gone_does_not_run(server, occupy, gate, as_json, x, padding):
     before, busy = stats(server, "left")["execution_count"], occupy("left")
     leaving = begin(server, "left", json.dumps(as_json(-x)).encode() + b" " * padding)

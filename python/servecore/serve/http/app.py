@@ -52,16 +52,17 @@ def create_app(
     )
     limit = parse_size(max_body, "max_body")
     routes = _ControlRoutes(service, Collector(repo.cache, repo), limit)
-    return _App(routes.all(), InferRoute(service, max_body=limit))
+    return App(routes.all(), service, limit)
 
 
-class _App(Starlette):
-    def __init__(self, routes: list[Route], infer: InferRoute) -> None:
+class App(Starlette):
+    def __init__(self, routes: list[Route], service: Service, max_body: int) -> None:
+        infer = InferRoute(service, max_body=max_body)
         routes += [Route(f"{path}/infer", infer, methods=["POST"]) for path in _MODEL_PATHS]
         errors = Error, HttpError, HTTPException, ClientDisconnect, Exception
         super().__init__(routes=routes, exception_handlers=dict.fromkeys(errors, _error_response))
         self.router.redirect_slashes = False  # a redirect would trust the request's Host header
-        self.infer = infer
+        self.infer, self.service, self.max_body = infer, service, max_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Inference skips the router, unless there is middleware that it must pass through."""

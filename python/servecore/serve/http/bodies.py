@@ -19,7 +19,7 @@ from servecore.serve.http.statuses import HttpError
 
 Headers = dict[bytes, bytes]
 
-_READ_TIMEOUT_SECONDS = 30.0  # for the next piece of a body
+READ_TIMEOUT_SECONDS = 30.0  # for the next piece of a body
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _INFLATE_BYTES = 1 << 20
 _ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
@@ -42,13 +42,13 @@ async def read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
     check_size((declared := length_in(headers, b"content-length")) or 0, limit)
     pieces, size, clock = [], 0, asyncio.get_running_loop().time
     try:
-        async with asyncio.timeout(_READ_TIMEOUT_SECONDS) as deadline:
+        async with asyncio.timeout(READ_TIMEOUT_SECONDS) as deadline:
             while (message := await receive())["type"] == "http.request":
                 pieces.append(message.get("body", b""))
                 check_size(size := size + len(pieces[-1]), limit)
                 if not message.get("more_body"):
                     return b"".join(pieces)
-                deadline.reschedule(clock() + _READ_TIMEOUT_SECONDS)
+                deadline.reschedule(clock() + READ_TIMEOUT_SECONDS)
     except TimeoutError:
         promised = f", but Content-Length is {declared}" if declared else ""
         raise HttpError(

@@ -6,6 +6,7 @@ small hit is answered with no task, and a miss carries on from where its lookup 
 """
 
 import asyncio
+import contextlib
 import json
 import logging
 import re
@@ -29,7 +30,7 @@ log = logging.getLogger("servecore")
 Reply = tuple[int, list[tuple[bytes, bytes]], bytes]  # the status, the headers and the body
 PendingReply = Coroutine[Any, Any, Reply]
 
-_JSON_LENGTH = b"inference-header-content-length"
+JSON_LENGTH = b"inference-header-content-length"
 _NO_CACHE = re.compile(rb"(?:^|,)\s*no-cache\s*(?:,|$)", re.IGNORECASE)
 _JSON = b"content-type", b"application/json"
 _BINARY = b"content-type", b"application/octet-stream"
@@ -63,7 +64,7 @@ class InferRoute:
         Returns the reply if it is ready now. Otherwise returns a coroutine, which must be awaited.
         """
         try:
-            json_length = bodies.length_in(headers, _JSON_LENGTH)
+            json_length = bodies.length_in(headers, JSON_LENGTH)
             bodies.check_size(len(body), self._max_body)
             if b"content-encoding" in headers or (
                 json_length != 0 and (json_length or len(body)) > _MAX_INLINE_BYTES
@@ -78,27 +79,23 @@ class InferRoute:
                 inputs = parse_inputs(head, body)
             return self._infer(name, version, headers, head, inputs)
         except Exception as error:
-            return _error_reply(name, error)
+            return error_reply(name, error)
 
     async def _read(
         self, name: str, version: str | None, headers: Headers, receive: Receive
     ) -> Reply:
-        bodies.length_in(headers, _JSON_LENGTH)  # if malformed, raises before the body is read
+        bodies.length_in(headers, JSON_LENGTH)  # if malformed, raises before the body is read
         body = await bodies.read_body(receive, headers, self._max_body)
         if isinstance(reply := self.start(name, version, headers, body), tuple):
             return reply
-        disconnect = asyncio.ensure_future(_wait_for_disconnect(receive))
-        try:
-            return await unless_disconnected(reply, disconnect)
-        finally:
-            disconnect.cancel()
+        return await _unless_disconnected(reply, receive)
 
     async def _parse_in_thread(
         self, name: str, version: str | None, headers: Headers, body: bytes
     ) -> Reply:
         def parse() -> tuple[Head, dict[str, Any]]:
             plain = bodies.decompress(body, headers, self._max_body)
-            if (json_length := bodies.length_in(headers, _JSON_LENGTH)) == 0:
+            if (json_length := bodies.length_in(headers, JSON_LENGTH)) == 0:
                 return parse_raw(plain, self._service.signature(name, version))
             head = parse_head(plain, json_length, self._max_body)
             return head, parse_inputs(head, plain)
@@ -132,37 +129,30 @@ async def send_reply(name: str, pending: PendingReply, send: Send) -> None:
     except ClientDisconnect:
         return
     except Exception as error:
-        status, headers, body = _error_reply(name, error)
+        status, headers, body = error_reply(name, error)
     headers.append((b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 
-async def unless_disconnected(pending: PendingReply, disconnect: asyncio.Future[None]) -> Reply:
+async def _unless_disconnected(pending: PendingReply, receive: Receive) -> Reply:
     """Await a reply. If the client leaves first, cancel it and raise ClientDisconnect."""
-    task = asyncio.current_task()
-    assert task is not None
-    is_waiting, was_cancelled = True, False
 
-    def cancel(_: object) -> None:
-        nonlocal was_cancelled
-        was_cancelled = is_waiting and disconnect.exception() is None and task.cancel()
+    async def watch() -> None:
+        with contextlib.suppress(Exception):  # a stand-in for a server may have no more to give
+            if (await receive())["type"] == "http.disconnect":
+                scope.reschedule(0)
 
-    disconnect.add_done_callback(cancel)
+    watching = asyncio.ensure_future(watch())
     try:
-        return await pending
-    except asyncio.CancelledError:
-        if was_cancelled and task.uncancel() == 0:
+        async with asyncio.timeout(None) as scope:
+            return await pending
+    except TimeoutError:
+        if scope.expired():
             raise ClientDisconnect from None
         raise
     finally:
-        is_waiting = False
-        disconnect.remove_done_callback(cancel)
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    if (await receive())["type"] != "http.disconnect":  # a middleware replays the body
-        await asyncio.Future()
+        watching.cancel()
 
 
 async def _resolved(reply: Reply | PendingReply) -> Reply:
@@ -195,18 +185,20 @@ def _format(name: str, head: Head, outputs: Outputs, coding: str | None) -> Repl
     body, json_length = format_response(name, head, outputs)
     headers = [_CACHE_STATUS[outputs.cached], _JSON if json_length is None else _BINARY]
     if json_length is not None:
-        headers.append((_JSON_LENGTH, b"%d" % json_length))
+        headers.append((JSON_LENGTH, b"%d" % json_length))
     if coding:
         body = bodies.compress(body, coding)
         headers.append((b"content-encoding", coding.encode()))
     return 200, headers, body
 
 
-def _error_reply(name: str, error: Exception) -> Reply:
+def error_reply(name: str, error: Exception) -> Reply:
     status, message, headers = status_of(error), message_of(error), [_JSON]
     if status == 500:
         traceback = None if isinstance(error, Error) else error
         log.error("a request to %r failed: %r", name, message, exc_info=traceback)
     if isinstance(error, HttpError) and error.closes:
         headers.append((b"connection", b"close"))
+    if status == 401:
+        headers.append((b"www-authenticate", b"Bearer"))
     return status, headers, json.dumps({"error": message}).encode()

@@ -20,7 +20,7 @@ from servecore.cache import Cache
 from servecore.cache.shared import segment
 from servecore.errors import Error, ModelUnavailable
 from servecore.serve.process import worker
-from servecore.serve.process.worker import STOP_SIGNALS, Settings
+from servecore.serve.process.worker import STOP_SIGNALS, Listeners, Settings
 
 log = logging.getLogger("servecore")
 
@@ -30,21 +30,26 @@ _GRACE_SECONDS = 15  # added to a worker's own timeouts, for it to flush its cac
 
 def serve(settings: Settings) -> int:
     """Serve until a stop signal, and return the exit status."""
-    with _bind(settings.host, settings.port) as listener:
-        host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    with contextlib.ExitStack() as stack:
+        http, metrics = stack.enter_context(_bind(settings.host, settings.port)), None
+        if settings.allow_metrics and settings.metrics_port is not None:
+            metrics = stack.enter_context(_bind(settings.host, settings.metrics_port))
+        listeners = Listeners(http, metrics)
+        scheme = "https" if settings.http_tls else "http"
+        lines = [f"Metrics on {scheme}://{_address(metrics)}/metrics"] if metrics else []
+        lines.append(f"Serving on {scheme}://{_address(http)}")
 
         def announce(table: str) -> None:
-            print(f"{table}\nServing on {url}", flush=True)
+            print(table, *lines, sep="\n", flush=True)
 
         if settings.workers == 1:
-            worker.run(settings, listener, announce)
+            worker.run(settings, listeners, announce)
             return 0
         worker.log_to_stderr()
         for number in STOP_SIGNALS:
             signal.signal(number, _exit_once)
         with _sharing(settings) as shared:
-            pool = _Pool(shared, listener)
+            pool = _Pool(shared, listeners)
             try:
                 announce(pool.start())
                 pool.replace_dead_workers()
@@ -64,6 +69,11 @@ def _ignore_stop_signals() -> None:
     """A second signal would interrupt the wait for the workers to exit."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -109,8 +119,8 @@ class _Worker:
 
 
 class _Pool:
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
-        self._settings, self._listener = settings, listener
+    def __init__(self, settings: Settings, listeners: Listeners) -> None:
+        self._settings, self._listeners = settings, listeners
         self._workers: list[_Worker] = []
 
     def start(self) -> str:
@@ -142,7 +152,7 @@ class _Pool:
 
     def stop(self) -> int:
         _ignore_stop_signals()
-        self._listener.close()
+        self._listeners.close()
         started = [one.process for one in self._workers if one.process.pid]
         for process in started:
             process.terminate()
@@ -157,14 +167,14 @@ class _Pool:
     def _spawn(self, settings: Settings) -> None:
         context = multiprocessing.get_context("spawn")
         reader, writer = context.Pipe(duplex=False)
-        process = context.Process(target=_run_worker, args=(settings, self._listener, writer))
+        process = context.Process(target=_run_worker, args=(settings, self._listeners, writer))
         # Recorded before it starts, so that `stop` finds it whenever a signal arrives.
         self._workers.append(_Worker(process, reader, time.monotonic()))
         with writer:
             process.start()
 
 
-def _run_worker(settings: Settings, listener: socket.socket, status: Any) -> None:
+def _run_worker(settings: Settings, listeners: Listeners, status: Any) -> None:
     parent, orphaned = multiprocessing.parent_process(), threading.Event()
     assert parent is not None
 
@@ -180,7 +190,7 @@ def _run_worker(settings: Settings, listener: socket.socket, status: Any) -> Non
 
     threading.Thread(target=stop_with_parent, name="servecore-parent", daemon=True).start()
     try:
-        worker.run(settings, listener, lambda table: report(f"ready:{table}"))
+        worker.run(settings, listeners, lambda table: report(f"ready:{table}"))
     except (Error, OSError, ValueError) as error:
         log.error("this worker cannot start: %s", str(error).partition("\n")[0])
         status.send_bytes(f":{error}".encode(errors="backslashreplace"))

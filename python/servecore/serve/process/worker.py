@@ -1,9 +1,11 @@
-"""One process of `servecore serve`: a repository behind uvicorn."""
+"""One process of `servecore serve`: a repository, and the servers in front of it."""
 
+import asyncio
 import contextlib
 import dataclasses
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -16,14 +18,16 @@ from servecore.extras import require
 from servecore.malloc import keep_freed_memory
 from servecore.models import Repository
 from servecore.serve import reports
-from servecore.serve.http.app import create_app
-from servecore.serve.http.protocol import Protocol
+from servecore.serve.http.app import App, create_app
+from servecore.serve.http.server import HttpServer, Limits
+from servecore.serve.http.site import Site
+from servecore.serve.security import Tls
 
 log = logging.getLogger("servecore")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_KEEP_ALIVE_SECONDS = 600  # longer than in clients and load balancers, so that they close first
 _MIN_CLOSE_SECONDS = 10
+_SPARE_DESCRIPTORS = 256  # for models, tiers and logs
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +37,14 @@ class Settings:
     workers: int
     exit_on_error: bool
     exit_timeout: float
+    allow_metrics: bool
+    metrics_port: int | None  # a port for /metrics alone
+    http_tls: Tls | None
+    token: bytes | None = dataclasses.field(repr=False)
+    max_connections: int
+    header_timeout: float
+    max_bytes_in_flight: int
+    access_log: bool
     # The keyword arguments of `Cache`, `Repository` and `create_app`.
     cache: dict[str, Any] | None = dataclasses.field(repr=False)
     repository: dict[str, Any]
@@ -44,9 +56,22 @@ class Settings:
         return max(self.exit_timeout, _MIN_CLOSE_SECONDS)
 
 
-def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
+@dataclasses.dataclass(frozen=True, slots=True)
+class Listeners:
+    """The sockets that the parent has bound. Every worker accepts on them."""
+
+    http: socket.socket
+    metrics: socket.socket | None
+
+    def close(self) -> None:
+        for listener in self.http, self.metrics:
+            if listener:
+                listener.close()
+
+
+def run(settings: Settings, listeners: Listeners, on_ready: Callable[[str], None]) -> None:
     """Serve until a stop signal. `on_ready` gets a table of the models once they are loaded."""
-    uvicorn = require("uvicorn", extra="serve")
+    uvloop = require("uvloop", extra="serve")
     log_to_stderr()
     keep_freed_memory()
     for number in STOP_SIGNALS:
@@ -56,34 +81,52 @@ def run(settings: Settings, listener: socket.socket, on_ready: Callable[[str], N
         repo = Repository(cache=cache, **settings.repository)
         timeout = settings.close_timeout
         stack.callback(lambda: _close(repo, timeout))
-        stack.enter_context(listener)  # closed first, so that no connections queue up
+        stack.callback(listeners.close)  # closed first, so that no connections queue up
         app = create_app(repo.__enter__(), **settings.app)
         if settings.exit_on_error and (failures := repo.failures()):
             raise ModelUnavailable(
                 f"these models failed to load: {', '.join(map(repr, failures))}. To serve the "
                 f"others, pass --exit-on-error=false.\n{model_table(repo)}"
             )
-        config = uvicorn.Config(
-            app,
-            http=Protocol,
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.exit_timeout,
-        )
-        server = uvicorn.Server(config)
-        for number in STOP_SIGNALS:  # uvicorn replaces these while it runs, then calls them
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        listener.listen(config.backlog)
-        on_ready(model_table(repo))
-        server.run([listener])
+        assert isinstance(app, App)
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            runner.run(_serve(settings, listeners, app, lambda: on_ready(model_table(repo))))
         if repo.inflight():  # these requests have already had `exit_timeout`
             timeout = 0.1
+
+
+async def _serve(
+    settings: Settings, listeners: Listeners, app: App, on_ready: Callable[[], None]
+) -> None:
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop(*_: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(stopping.set)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, stop)
+    limits = Limits(
+        max_connections=min(settings.max_connections, _raise_descriptor_limit()),
+        header_timeout=settings.header_timeout,
+        max_bytes_in_flight=settings.max_bytes_in_flight,
+        access_log=settings.access_log,
+    )
+    http, tls = HttpServer(limits), settings.http_tls and settings.http_tls.context()
+    site = Site(app, settings.token, lambda path: settings.allow_metrics or path != "/metrics")
+    await http.listen(listeners.http, site, tls)
+    if listeners.metrics:
+        await http.listen(listeners.metrics, Site(app, settings.token, "/metrics".__eq__), tls)
+    on_ready()
+    await stopping.wait()
+    await http.stop(settings.exit_timeout)
+
+
+def _raise_descriptor_limit() -> int:
+    """Return how many connections the process can then have."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return max(hard - _SPARE_DESCRIPTORS, hard // 2)
 
 
 def log_to_stderr() -> None:

@@ -1,0 +1,287 @@
+"""One HTTP/1.1 connection of `servecore serve`. httptools parses it.
+
+A request is answered once its whole body has arrived, and those before it have been answered. A
+cache hit is written straight back, and anything else runs as a task.
+"""
+
+import asyncio
+import collections
+import logging
+import time
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
+
+from servecore.extras import require
+from servecore.serve.http import bodies
+from servecore.serve.http.bodies import Headers
+from servecore.serve.http.infer import PendingReply, Reply, error_reply
+from servecore.serve.http.site import Site
+from servecore.serve.http.statuses import HttpError
+
+if TYPE_CHECKING:
+    from servecore.serve.http.server import HttpServer
+
+httptools = require("httptools", extra="serve")
+access_log = logging.getLogger("servecore.access")
+
+_MAX_HEADER_BYTES = 1 << 16
+_SMALL_BYTES = 1 << 16  # such a body is not counted as in flight, and is copied to be written
+_KEEP_ALIVE_SECONDS = 600  # longer than in clients and load balancers, so that they close first
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+
+
+class _Request:
+    __slots__ = ("began_at", "closes", "headers", "method", "pieces", "refusal", "size", "url")
+
+    def __init__(self) -> None:
+        self.method = self.url = b""
+        self.headers: Headers = {}
+        self.pieces: list[bytes] = []
+        self.size = 0
+        self.closes = False  # the connection ends with its reply
+        self.refusal: Exception | None = None  # the rest of its body is then dropped
+        self.began_at = 0.0
+
+
+class Connection(asyncio.Protocol):
+    """`deadline` is when the server is to call `time_out`, on the server's coarse clock."""
+
+    def __init__(self, server: "HttpServer", site: Site) -> None:
+        self._server, self._site = server, site
+        self._parser = httptools.HttpRequestParser(self)
+        self._arriving: _Request | None = None
+        self._header_bytes = 0  # since headers last ended or body data last arrived
+        self._waiting: collections.deque[_Request] = collections.deque()
+        self._task: asyncio.Task[None] | None = None
+        self._can_write = self._is_reading = True
+        self._is_ending = False  # no further request will be answered
+        self.deadline = server.now + server.limits.header_timeout
+
+    # Called by the event loop.
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        if not self._server.admit(self):
+            self._end(HttpError(503, "the server has too many connections"))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._server.forget(self)
+        for request in (self._arriving, *self._waiting):
+            self._server.in_flight.release(request)
+        self._waiting.clear()
+        self._arriving = self._parser = None  # the parser refers to this connection
+        if self._task:
+            self._server.loop.call_soon(self._task.cancel)  # by then it has begun
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        while data and not self._is_ending:
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                self._end(HttpError(400, f"the request is not valid HTTP: {error}"))
+        if self._header_bytes > _MAX_HEADER_BYTES:
+            message = f"the headers are larger than the limit of {_MAX_HEADER_BYTES} bytes"
+            self._end(HttpError(431, message))
+
+    def pause_writing(self) -> None:
+        self._can_write = False
+
+    def resume_writing(self) -> None:
+        self._can_write = True
+        self._advance()
+
+    # Called by the parser.
+
+    def on_message_begin(self) -> None:
+        self._arriving = _Request()
+        self.deadline = min(self.deadline, self._server.now + self._server.limits.header_timeout)
+
+    def on_url(self, piece: bytes) -> None:
+        self._arriving.url += piece  # type: ignore[union-attr]
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        request: Any = self._arriving
+        if request.method:  # a trailer
+            return
+        headers, name = request.headers, name.lower()
+        headers[name] = value if name not in headers else b"%b, %b" % (headers[name], value)
+
+    def on_headers_complete(self) -> None:
+        request: Any = self._arriving
+        parser, server = self._parser, self._server
+        request.method, self._header_bytes = parser.get_method(), 0
+        if parser.should_upgrade():
+            return
+        request.closes = not parser.should_keep_alive()
+        self.deadline = server.now + bodies.READ_TIMEOUT_SECONDS
+        if server.limits.access_log:
+            request.began_at = time.perf_counter()
+        expects = b"expect" in request.headers
+        try:
+            self._site.check(request.url, request.headers)
+        except Exception as error:
+            request.closes |= expects  # we cannot tell whether the client will send the body
+            return self._refuse(request, error)
+        if expects and not (self._task or self._waiting):
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, piece: bytes) -> None:
+        request: Any = self._arriving
+        self._header_bytes = 0
+        if request.refusal:
+            return
+        request.pieces.append(piece)
+        if len(request.pieces) > 1024 and len(request.pieces) > request.size >> 10:
+            request.pieces = [b"".join(request.pieces)]  # tiny chunks would multiply the memory
+        request.size += len(piece)
+        self.deadline = self._server.now + bodies.READ_TIMEOUT_SECONDS
+        if request.size > _SMALL_BYTES or request.size > self._site.max_body:
+            try:
+                bodies.check_size(request.size, self._site.max_body)
+            except HttpError as error:
+                return self._refuse(request, error)
+            self._server.in_flight.hold(request, request.size, self._update_reading)
+            self._update_reading()
+
+    def on_message_complete(self) -> None:
+        request: Any = self._arriving
+        if self._parser.should_upgrade():
+            return
+        self._arriving = None
+        self._server.silent.pop(self, None)
+        if not request.refusal:
+            self._waiting.append(request)
+        self._advance()
+
+    # Called by the server.
+
+    def time_out(self) -> None:
+        request = self._arriving
+        if self._task or (self._can_write and not self._is_reading):
+            return  # the client is waiting for us
+        if not request or request.refusal or not self._can_write:
+            self.abort()
+        elif request.method:
+            self._end(HttpError(408, f"the body stopped after {request.size} bytes"))
+        else:
+            self._end(HttpError(408, "the headers took too long to arrive"))
+
+    def close_if_idle(self) -> None:
+        if not (self._task or self._waiting or (self._arriving and self._arriving.method)):
+            self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def give_up(self) -> None:
+        """End the connection, and tell a client who still waits that the server is stopping."""
+        if self._task:
+            self._task.cancel()
+            self._write(_Request(), error_reply("", HttpError(503, "the server is stopping")))
+        self._transport.close()
+
+    def _decline_upgrade(self) -> bytes:
+        """Return the request's head without its offer, to be parsed again.
+
+        Java's client offers HTTP/2, and the parser would then skip the body.
+        """
+        request: Any = self._arriving
+        if request.method == b"CONNECT":
+            self._end(HttpError(405, "this server is not a proxy"))
+        self._parser = httptools.HttpRequestParser(self)
+        lines = [b"%b: %b\r\n" % pair for pair in request.headers.items() if pair[0] != b"upgrade"]
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.url, b"".join(lines))
+
+    def _refuse(self, request: _Request, error: Exception) -> None:
+        request.refusal, request.pieces = error.with_traceback(None), []
+        self._server.in_flight.release(request)
+        self._waiting.append(request)
+        self._advance()
+
+    def _end(self, error: HttpError) -> None:
+        """Answer the requests that are whole, then send this error and close."""
+        if not self._is_ending:
+            request = self._arriving or _Request()
+            self._is_ending = request.closes = True
+            if request.refusal:  # it has its reply already
+                request = _Request()
+                request.closes = True
+            self._refuse(request, error)
+
+    def _advance(self) -> None:
+        """Answer the waiting requests in order, as far as possible without blocking."""
+        while self._waiting and self._can_write and not self._task:
+            request = self._waiting.popleft()
+            if request.refusal:
+                reply: Reply | PendingReply = error_reply("", request.refusal)
+            else:
+                body, request.pieces = b"".join(request.pieces), []
+                reply = self._site.answer(request.method, request.url, request.headers, body)
+            if type(reply) is tuple:
+                self._write(request, reply)
+            else:
+                self._task = self._server.loop.create_task(self._finish(request, reply))  # type: ignore[arg-type]
+        if self._arriving is None:
+            self.deadline = self._server.now + _KEEP_ALIVE_SECONDS
+        if self._waiting or not self._is_reading:
+            self._update_reading()
+
+    async def _finish(self, request: _Request, pending: PendingReply) -> None:
+        try:
+            reply = await pending
+        except Exception as error:
+            reply = error_reply(request.url.decode("latin-1"), error)
+        except BaseException:
+            self._server.in_flight.release(request)
+            self._transport.close()
+            raise
+        self._task = None
+        self._write(request, reply)
+        self._advance()
+
+    def _write(self, request: _Request, reply: Reply) -> None:
+        status, headers, body = reply
+        server, transport = self._server, self._transport
+        if request.size > _SMALL_BYTES:
+            server.in_flight.release(request)
+        if transport.is_closing():
+            return
+        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+        if closes := request.closes or server.is_stopping:
+            lines += b"connection: close\r\n"
+        elif b"connection" in request.headers:  # HTTP/1.0 keeps a connection only if told so
+            lines += b"connection: keep-alive\r\n"
+        head = b"%b%bcontent-length: %d\r\n\r\n" % (_STATUS_LINES[status], lines, len(body))
+        if request.method == b"HEAD":
+            transport.write(head)
+        elif len(body) <= _SMALL_BYTES:
+            transport.write(head + body)
+        else:
+            transport.writelines((head, body))
+        if request.began_at:
+            self._log(request, status, len(body))
+        if closes:
+            transport.close()
+            self._is_ending, self._can_write = True, False
+
+    def _update_reading(self) -> None:
+        """Read on while a request runs, to see its client leave, but not past one that waits."""
+        wanted = not (self._waiting or self._server.in_flight.is_paused(self._arriving))
+        if wanted != self._is_reading and not self._transport.is_closing():
+            self._is_reading = wanted
+            if not wanted:
+                return self._transport.pause_reading()  # type: ignore[no-any-return]
+            self._transport.resume_reading()
+            if self._arriving:
+                self.deadline = self._server.now + bodies.READ_TIMEOUT_SECONDS
+
+    def _log(self, request: _Request, status: int, size: int) -> None:
+        client = (self._transport.get_extra_info("peername") or ("-",))[0]
+        url = request.url[:1000].decode("latin-1")
+        elapsed = (time.perf_counter() - request.began_at) * 1e3
+        method = request.method.decode()
+        access_log.info("%s %s %a %d %d %.1f ms", client, method, url, status, size, elapsed)
