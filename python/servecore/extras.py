@@ -19,7 +19,8 @@ def imported(name: str) -> Any:
 
     A module is in `sys.modules` while another thread is still running its import.
     """
-    module = sys.modules.get(name)
+    if (module := sys.modules.get(name)) is None:
+        return None
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 

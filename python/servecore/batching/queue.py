@@ -111,8 +111,15 @@ class BatchQueue:
                     )
             job.on_enter()
             self._waiting.add(job, list(job.unfinished))
-            if not job.runner:  # otherwise its first look does this
+            if job.runner:  # its first look wakes whoever is next
+                return
+            worker, due_at = self._idle_worker, terms.arrived_at + self._policy.max_wait
+            if worker is None or (
+                worker.wakes_at and (due_at < worker.wakes_at or not self._waiting.must_all_wait())
+            ):
                 self._wake_next()
+            elif self._report:
+                self._report(len(self._waiting.items))
 
     def _look(self, job: Job) -> bool:
         """Do what is due for a caller. Return whether it is to run a batch or sleep, or is done."""

@@ -34,7 +34,15 @@ class WaitingItems:
         self._policy = policy
         self._enough = max(policy.preferred_sizes, default=policy.max_size)
         self._lookahead = _LOOKAHEAD * policy.max_size if policy.max_size > 1 else 1
+        self._smallest_ready = (
+            0 if policy.preserves_order else min(policy.preferred_sizes, default=policy.max_size)
+        )
+        self._largest_item = 1
         self.items: list[Item] = []
+
+    def must_all_wait(self) -> bool:
+        """Whether there are certainly too few items for a batch to start before its time."""
+        return len(self.items) * self._largest_item < self._smallest_ready
 
     def count_at(self, priority: int) -> int:
         start, end = (bisect.bisect(self.items, (p,), key=_rank) for p in (priority, priority + 1))
@@ -42,6 +50,8 @@ class WaitingItems:
 
     def add(self, job: Job, items: list[Item]) -> None:
         """Add those of a job's items that are not here already."""
+        for item in items:
+            self._largest_item = max(self._largest_item, item.size)
         if not self.items or self.items[-1].job.rank < job.rank:
             self.items += items
         else:

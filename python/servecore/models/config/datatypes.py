@@ -1,5 +1,6 @@
 """Converts between Triton's data type names, such as "TYPE_FP32", and NumPy dtypes."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ def numpy_dtype(data_type: str) -> np.dtype[Any]:
     return np.dtype(_NUMPY_NAMES[data_type])
 
 
+@functools.lru_cache(256)  # a dtype's name takes microseconds to make
 def data_type_of(dtype: np.dtype[Any]) -> str | None:
     """Return the Triton data type for a NumPy dtype, or None if there is none."""
     if dtype.kind in "SUT":

@@ -60,7 +60,10 @@ class PendingRequest:
 
         A retired version will do if `beside` holds it. The caller must `release` in either case.
         """
-        return all(loaded.try_acquire(self, beside) for loaded in self._versions)
+        for loaded in self._versions:  # noqa: SIM110  (it is quicker)
+            if not loaded.try_acquire(self, beside):
+                return False
+        return True
 
     def release(self) -> None:
         for loaded in self._versions:

@@ -19,7 +19,7 @@ Options = tuple[tuple[str, ...], dict[str, Any]]
 NO_OPTIONS: Options = ((), {})
 
 
-@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+@dataclasses.dataclass(slots=True, kw_only=True)  # never changed, but a frozen one is slow to make
 class Schedule:
     """How urgent a request is. None of this is in its key. Times are `perf_counter`'s."""
 

@@ -20,6 +20,8 @@ from servecore.values.gpu import dtype_name
 Shape = tuple[int, ...]
 Tensor = Any  # a NumPy array or a device tensor
 
+_MAX_REMEMBERED_SHAPES = 1024
+
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class TensorSpec:
@@ -42,6 +44,7 @@ class Signature:
         if self.max_batch_size < 0:
             raise InvalidConfig(f"max_batch_size must be 0 or more, not {self.max_batch_size}")
         self.inputs, self.outputs = _specs(config, "input"), _specs(config, "output")
+        self._matches: set[tuple[object, ...]] = set()  # what `_mismatch` has passed
 
     def check_inputs(self, given: object) -> tuple[Tensors, int | None]:
         """Return the inputs as the backend takes them, and the batch size if the model batches.
@@ -106,6 +109,8 @@ class Signature:
         return outputs
 
     def _mismatch(self, array: Tensor, data_type: str, dims: Shape) -> str | None:
+        if (case := (array.dtype, array.shape, data_type, dims)) in self._matches:
+            return None
         if data_type_in(array) != data_type:
             dtype = dtype_name(array) if on_device(array) else array.dtype
             return f"has dtype {dtype}, but {data_type} ({numpy_dtype(data_type)}) is expected"
@@ -113,6 +118,8 @@ class Signature:
         if array.ndim == len(expected) and all(
             wanted in (-1, extent) for wanted, extent in zip(expected, array.shape, strict=True)
         ):
+            if len(self._matches) < _MAX_REMEMBERED_SHAPES:
+                self._matches.add(case)
             return None
         batched = ", with the batch first" if self.max_batch_size else ""
         return f"has shape {list(array.shape)}, but {list(expected)} is expected{batched}"

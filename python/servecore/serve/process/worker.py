@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import resource
@@ -27,6 +28,9 @@ log = logging.getLogger("servecore")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _MIN_CLOSE_SECONDS = 10
+# Above the number of objects that a full queue has. At Python's default, waiting requests start one
+# collection after another, which takes a fifth of a miss's time.
+_GC_THRESHOLD = 20_000
 _SPARE_DESCRIPTORS = 256  # for models, tiers and logs
 
 
@@ -74,6 +78,7 @@ def run(settings: Settings, listeners: Listeners, on_ready: Callable[[str], None
     uvloop = require("uvloop", extra="serve")
     log_to_stderr()
     keep_freed_memory()
+    gc.set_threshold(_GC_THRESHOLD)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
     with contextlib.ExitStack() as stack:

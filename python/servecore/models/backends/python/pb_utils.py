@@ -79,7 +79,10 @@ def get_output_config_by_name(model_config: Config, name: str) -> Config | None:
 
 
 def _tensor_named(tensors: Iterable[Tensor], name: str) -> Tensor | None:
-    return next((tensor for tensor in tensors if tensor.name() == name), None)
+    for tensor in tensors:
+        if tensor._name == name:
+            return tensor
+    return None
 
 
 def _entry_named(entries: Iterable[Config], name: str) -> Config | None:
