@@ -270,7 +270,11 @@ class BatchQueue:
 
     def _start_worker(self) -> Waiter:
         self._threads = self._threads or ThreadPoolExecutor(len(self._slots), "servecore-infer")
-        self._threads.submit(self._work, worker := ThreadWaiter())
+        worker = ThreadWaiter()
+        try:
+            self._threads.submit(self._work, worker)
+        except RuntimeError:  # an executor refuses once the main thread has ended
+            threading.Thread(target=self._work, args=(worker,)).start()
         return worker
 
     def _work(self, worker: ThreadWaiter) -> None:

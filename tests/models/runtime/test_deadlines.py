@@ -191,10 +191,9 @@ class TritonPythonModel:
     folder.write("m/1/model.py", source)
     repo = folder.open(max_execution_seconds=0.02)
     call = threads.start(repo.infer, "m", {"x": np.ones(1)})
-    eventually(lambda: "in execute" in caplog.text)
+    eventually(lambda: "in execute" in caplog.text and "in poll" in caplog.text)
     probe("go on")
-    call.exception()
-    assert "in poll" in caplog.text
+    assert isinstance(call.exception(), sc.InferenceError)
 
 
 def test_a_bad_limit_is_named(folder, open_spied, load_error):

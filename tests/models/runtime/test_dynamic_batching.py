@@ -7,6 +7,8 @@ import pytest
 from waiting import DEADLINE, eventually
 
 import servecore as sc
+from servecore.models.repository.repository import dispatcher_of
+from servecore.models.runtime.request import Schedule
 
 FOR_EVER = "max_queue_delay_microseconds: 1000000000"
 LEVELS = "priority_levels: 3 default_priority_level: 2"
@@ -60,7 +62,8 @@ def test_a_lone_request_runs_after_the_delay(batched):
 
 def test_a_preferred_size_does_not_wait(batched):
     batched.open(batching(f"preferred_batch_size: [2] {FOR_EVER}"))
-    assert (batched.queue(1), batched.infer(2))[1] == [4]
+    first = batched.queue(1)
+    assert (batched.infer(2), first.result()) == ([4], [2])
     assert batched.batches() == [[[1], [2]]]
 
 
@@ -137,7 +140,7 @@ def test_max_queue_size_is_for_each_priority(batched):
     assert repo.stats()["m", 1].failures["REJECTED"] == 2
 
 
-def test_a_policys_timeout_rejects_only_a_request_that_has_not_started(batched, threads, probe):
+def test_a_policys_timeout_rejects_only_a_request_that_has_not_started(batched):
     policy = "priority_queue_policy { key: 1 value { default_timeout_microseconds: 20000 } }"
     batched.open(batching(f"{LEVELS} {policy}"))
     pause = batched.occupy()
@@ -147,15 +150,12 @@ def test_a_policys_timeout_rejects_only_a_request_that_has_not_started(batched, 
     assert (batched.infer(2), batched.batches()) == ([4], [[[0]], [[2]]])
 
 
-def test_delay_puts_a_late_request_behind_the_others(batched):
-    from servecore.models.repository.repository import dispatcher_of
-    from servecore.models.runtime.request import Schedule
-
+def test_delay_puts_a_late_request_behind_the_others(batched, threads):
     policy = "default_queue_policy { timeout_action: DELAY allow_timeout_override: true }"
     dispatcher = dispatcher_of(batched.open(batching(policy)))
     pause = batched.occupy()
     request = dispatcher.look_up("m", None, batched.inputs(1, 1, 1), None, None, False)
-    late = batched._threads.start(dispatcher.run, request, None, Schedule(timeout_us=1))
+    late = threads.start(dispatcher.run, request, None, Schedule(timeout_us=1))
     eventually(lambda: batched.pending() == 1)
     prompt = batched.queue(2, 2, 2)
     pause.resume()
@@ -191,7 +191,7 @@ def test_a_field_that_contradicts_the_others_is_named(batched, fields, named):
     assert batched.infer(1) == [2]
 
 
-def test_a_swap_lets_a_waiting_batch_finish_on_the_old_version(batched, folder):
+def test_a_swap_lets_a_waiting_batch_finish_on_the_old_version(batched):
     repo = batched.open(batching())
     pause = batched.occupy()
     calls = batched.queue(1), batched.queue(2)
@@ -220,3 +220,35 @@ def test_the_steps_of_more_requests_than_a_pool_has_threads_are_batched(batched,
     assert [outputs["y"].item() for outputs in asyncio.run(main())] == list(range(80, 240, 4))
     assert list(map(len, batched.batches("wide"))) == [40]
     assert list(map(len, batched.batches())) == [4] * 10
+
+
+def test_an_urgent_request_does_not_wait_for_an_equal_one_of_lower_priority(batched):
+    batched.open(batching(LEVELS) + "response_cache { enable: true }")
+    pause = batched.occupy()
+    calls = [batched.queue(n, n, n) for n in (1, 2)] + [batched.queue(2, 2, 2, priority=1)]
+    pause.resume()
+    assert [rows[0] for rows in results(*calls)] == [2, 4, 4]
+    assert [batch[0][0] for batch in batched.batches()] == [0, 2, 1]
+
+
+def test_a_policys_timeout_applies_to_one_who_waits_for_an_equal_request(batched):
+    policy = "priority_queue_policy { key: 3 value { default_timeout_microseconds: 20000 } }"
+    batched.open(batching(f"{LEVELS} {policy}") + "response_cache { enable: true }")
+    batched.occupy()
+    batched.queue(1)
+    with pytest.raises(sc.DeadlineExceeded):
+        batched.infer(1, priority=3)
+
+
+def test_an_answer_that_was_held_back_is_kept_when_its_caller_leaves(batched):
+    config = "instance_group { count: 2 } response_cache { enable: true }"
+    repo = batched.open(batching("preserve_ordering: true") + config)
+    batched.occupy()
+
+    async def main():
+        leaving = asyncio.create_task(repo.ainfer("m", batched.inputs(1)))
+        await asyncio.to_thread(eventually, lambda: repo.stats()["m", 1].executions == 1)
+        leaving.cancel()
+
+    asyncio.run(main())
+    assert repo.infer("m", batched.inputs(1), timeout=0).cached

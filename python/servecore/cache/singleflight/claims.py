@@ -47,7 +47,7 @@ class Claims:
                 self._store.unclaim(_claim_id(key))
         # Our claims are released by now, so two processes never wait for each other.
         if theirs:
-            yield Step(self._wait, self._async_wait, theirs, flight.deadline)
+            yield Step(self._wait, self._async_wait, theirs, flight.urgency.deadline)
             yield from compute(flight, theirs)
 
     def _wait(self, keys: list[Key], deadline: float) -> None:

@@ -1,13 +1,12 @@
 """Single flight for one key: computes a missing response once, however many callers want it."""
 
-import math
 from collections.abc import Callable, Collection
 from typing import Any
 
 from servecore import _core
 from servecore._core import CacheBase, CallSite, Key
 from servecore.cache.singleflight.claims import compute_claimed
-from servecore.cache.singleflight.flight import Flight
+from servecore.cache.singleflight.flight import NO_URGENCY, Flight, Urgency
 from servecore.cache.singleflight.rules import single_flight
 from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
 from servecore.cache.tiers.chain import Tiers
@@ -27,7 +26,7 @@ def compute_once(
     ttl: float | None,
     site: CallSite | None = None,
     is_current: Callable[[], bool] | None = None,
-    deadline: float = math.inf,
+    urgency: Urgency = NO_URGENCY,
 ) -> Any:
     """Return the response for a key that has just missed in the local cache.
 
@@ -35,14 +34,13 @@ def compute_once(
     a memoized function, `site` is that function's call site, which counts a tier's hit.
 
     `is_current()` says whether the request still has this key. If it does not, just before or just
-    after `compute()`, the response goes to this caller alone, and is not stored. At `deadline`, a
-    wait for another caller raises DeadlineExceeded.
+    after `compute()`, the response goes to this caller alone, and is not stored.
     """
     disk = (tiers := cache._tiers) and tiers.disk_for(key)
     if disk and (response := disk.get(key, site)) is not key:
         return response
     miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
-    run_blocking(single_flight(miss, False, (), deadline))
+    run_blocking(single_flight(miss, False, (), urgency))
     return miss.response
 
 
@@ -53,14 +51,14 @@ async def async_compute_once(
     ttl: float | None,
     site: CallSite | None = None,
     is_current: Callable[[], bool] | None = None,
-    deadline: float = math.inf,
+    urgency: Urgency = NO_URGENCY,
 ) -> Any:
     """Like `compute_once`, without blocking the event loop. `compute` may be async."""
     disk = (tiers := cache._tiers) and tiers.disk_for(key)
     if disk and (response := (await disk.async_fetch([key])).response(key, site)) is not key:
         return response
     miss = _KeyMiss(cache, key, compute, ttl, site, is_current)
-    await run_async(single_flight(miss, True, (), deadline))
+    await run_async(single_flight(miss, True, (), urgency))
     return miss.response
 
 

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from servecore._core import Key
 from servecore.cache.singleflight.steps import original_error
@@ -65,18 +65,24 @@ def _under_lock(action: Callable[[], T]) -> T:
         _lock.release()
 
 
+class Urgency(NamedTuple):
+    deadline: float = math.inf  # on `time.perf_counter`'s clock; no wait for another outlasts it
+    priority: float = 0  # a caller does not follow a flight whose number is higher
+
+
+NO_URGENCY = Urgency()
+
+
 class Flight:
     """One caller's computation of one or more keys.
 
     The leader takes its keys and computes them inside `with flight`. After the flight has finished,
     `answers` holds its results, or `error` says why it failed. It has neither if the leader was
     cancelled or interrupted, and a follower must then take over.
-
-    A `deadline` is a caller's, on `time.perf_counter`'s clock. No wait outlasts it.
     """
 
-    def __init__(self, in_task: bool, deadline: float = math.inf) -> None:
-        self.deadline = deadline
+    def __init__(self, in_task: bool, urgency: Urgency = NO_URGENCY) -> None:
+        self.urgency = urgency
         self.keys: dict[Key, None] = {}
         self.answers: dict[Key, Any] = {}
         self.error: BaseException | None = None
@@ -123,6 +129,9 @@ class Flight:
         for key in keys:
             self.keys[key] = None  # first, so that an interrupt cannot leak the key
             if not private and (flight := _flights.setdefault(key, self)) is not self:
+                if self.urgency.priority < flight.urgency.priority:
+                    _flights[key] = self
+                    continue
                 del self.keys[key]
                 flight._has_followers = True
                 others.setdefault(flight, []).append(key)

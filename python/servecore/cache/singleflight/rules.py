@@ -1,6 +1,7 @@
 """The rules of single flight, for one key or a batch of rows, in a thread or a task.
 
-1. A caller leads a flight for each of its missing keys that no other caller is computing.
+1. A caller leads a flight for each of its missing keys that no other caller is computing,
+   or only one of lower priority.
 2. It finishes that flight before it waits for the flights that have its other keys. Two
    overlapping batches therefore never wait for each other.
 3. If a wait would deadlock, the caller computes those keys itself, in a private flight.
@@ -10,12 +11,11 @@
    caller starts again.
 """
 
-import math
 from collections.abc import Collection
 from typing import Protocol
 
 from servecore._core import Key
-from servecore.cache.singleflight.flight import Flight
+from servecore.cache.singleflight.flight import NO_URGENCY, Flight, Urgency
 from servecore.cache.singleflight.steps import Step, Steps
 
 
@@ -34,15 +34,14 @@ class Miss(Protocol):
 
 
 def single_flight(
-    miss: Miss, in_task: bool, private_keys: Collection[Key] = (), deadline: float = math.inf
+    miss: Miss, in_task: bool, private_keys: Collection[Key] = (), urgency: Urgency = NO_URGENCY
 ) -> Steps[None]:
     """Obtain an answer for every missing key. `in_task` says whether the driver is `run_async`.
 
-    With `private_keys`, compute those alone, whoever else is computing them. A wait for another
-    caller raises DeadlineExceeded at `deadline`.
+    With `private_keys`, compute those alone, whoever else is computing them.
     """
     while keys := private_keys or miss.missing:
-        flight = Flight(in_task, deadline)
+        flight = Flight(in_task, urgency)
         try:
             with flight:
                 others = flight.take_keys(keys, keys is private_keys)
@@ -54,8 +53,8 @@ def single_flight(
         if private_keys or not (others or miss.missing):
             return
         for other, their_keys in others.items():
-            if not (yield Step(other.wait, other.async_wait, deadline)):
-                yield from single_flight(miss, in_task, their_keys, deadline)
+            if not (yield Step(other.wait, other.async_wait, urgency.deadline)):
+                yield from single_flight(miss, in_task, their_keys, urgency)
             elif other.error is not None and len(their_keys) == len(other.keys):
                 yield other.raise_error  # as a step, since it may be a StopIteration
             else:

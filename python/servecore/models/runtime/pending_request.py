@@ -13,9 +13,11 @@ from servecore.cache.singleflight.compute import (
     set_cost,
     store_unless_closed,
 )
+from servecore.cache.singleflight.flight import Urgency
 from servecore.errors import DeadlineExceeded, InferenceError, QueueFull
 from servecore.models.backends.base import Tensors
 from servecore.models.backends.device_tensors import private_copy
+from servecore.models.config.batching import DynamicBatching
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime import request_stats as stat
 from servecore.models.runtime.execution import Execution
@@ -92,7 +94,7 @@ class PendingRequest:
         if self._destination is None or self.fresh:
             return self._store(self._compute())
         tensors: Tensors = compute_once(
-            *self._destination, self._compute, None, deadline=self._deadline()
+            *self._destination, self._compute, None, urgency=self._urgency()
         )
         return tensors
 
@@ -100,7 +102,7 @@ class PendingRequest:
         if self._destination is None or self.fresh:
             return self._store(await self._async_compute())
         tensors: Tensors = await async_compute_once(
-            *self._destination, self._async_compute, None, deadline=self._deadline()
+            *self._destination, self._async_compute, None, urgency=self._urgency()
         )
         return tensors
 
@@ -170,10 +172,15 @@ class PendingRequest:
             model.queued.add(-1)
         self._count_execution(execution)
 
-    def _deadline(self) -> float:
-        if self.schedule is NO_SCHEDULE:
-            return math.inf
-        return self.schedule.deadline_under(self.loaded.model.batching)
+    def _urgency(self) -> Urgency:
+        """To wait for an equal request is to wait in the queue, so the queue's policy applies."""
+        schedule, model = self.schedule, self.loaded.model
+        batching: DynamicBatching = model.batching
+        level, deadline = batching.level_for(schedule.priority), schedule.deadline_under(batching)
+        policy = batching.policy_at(level)
+        if policy and not policy.delays and (timeout_us := policy.timeout_for(schedule.timeout_us)):
+            deadline = min(deadline, self._started_at / 1e9 + timeout_us / 1e6)
+        return Urgency(deadline, schedule.priority or math.inf if model.is_ensemble else level)
 
     def _count_execution(self, execution: Execution) -> None:
         if execution.outputs is None:

@@ -45,7 +45,7 @@ class PendingRows(PendingRequest):
         missing = _ModelRows(self.loaded.model.row_site, self._batch, self._compute_rows)
         if self._uses_disk:
             yield from missing.fetch_from_disk()
-        yield from single_flight(missing, in_task, (), self._deadline())
+        yield from single_flight(missing, in_task, (), self._urgency())
         tensors: Tensors = self._batch.output()
         return tensors
 

@@ -1,5 +1,6 @@
 """Queues a version's executions, and runs them in batches on its instances."""
 
+import contextlib
 import math
 import os
 from collections.abc import Hashable
@@ -27,6 +28,14 @@ class _RequestJob(Job):
         super().__init__(None, terms)
         self.execution, self.streams = execution, Streams()
         self.add([Item(self, None, size)])
+        self._once = [execution.store]
+
+    def store_if_abandoned(self) -> None:
+        """Both the caller and the runner call this, since either may be the last to finish."""
+        if self.has_left and self.execution.outputs is not None:
+            with contextlib.suppress(Exception):  # there is nobody to tell
+                if store := self._once.pop():
+                    self.streams.run(store, self.execution)
 
     def on_enter(self) -> None:
         self.execution.loaded.extend(self.execution.holder, self)
@@ -68,11 +77,20 @@ class Scheduler:
         job = self._job_for(execution)
         if job.terms.deadline < math.inf:
             self._require_threads()
-        self.queue.run(job)
+        try:
+            self.queue.run(job)
+        except BaseException:
+            job.store_if_abandoned()
+            raise
 
     async def async_run(self, execution: Execution) -> None:
         self._require_threads()
-        await self.queue.async_run(self._job_for(execution))
+        job = self._job_for(execution)
+        try:
+            await self.queue.async_run(job)
+        except BaseException:
+            job.store_if_abandoned()
+            raise
 
     def infer(self, instance: Instance, requests: list[Request]) -> list[Tensors | Exception]:
         """Run requests at once, and return each one's checked outputs or its error."""
@@ -139,11 +157,7 @@ class Scheduler:
             execution.compute_ns = elapsed_ns
             execution.cost_ns = elapsed_ns * (execution.rows or 1) // rows
             execution.outputs = result
-            if job.has_left and execution.store:
-                try:
-                    job.streams.run(execution.store, execution)
-                except Exception as error:
-                    job.error = error
+            job.store_if_abandoned()
         if succeeded:
             count_batch(self._counters, rows, succeeded, elapsed_ns)
 

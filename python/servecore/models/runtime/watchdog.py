@@ -13,7 +13,7 @@ log = logging.getLogger("servecore")
 
 
 class Watchdog:
-    """Logs where an instance is, once for each batch that takes more than `limit` seconds."""
+    """Logs where an instance is, when a batch passes `limit` seconds and as its time doubles."""
 
     def __init__(
         self, name: str, queue: BatchQueue, instances: list[Instance], limit: float
@@ -44,10 +44,10 @@ class Watchdog:
         )
 
     def _watch(self) -> None:
-        logged: weakref.WeakSet[Batch] = weakref.WeakSet()
+        next_log: weakref.WeakKeyDictionary[Batch, float] = weakref.WeakKeyDictionary()
         while not self._stopped.wait(min(max(self._limit / 4, 0.01), 1)):
             for batch in self._overdue():
-                if batch not in logged:
-                    logged.add(batch)
+                if (elapsed := perf_counter() - batch.started_at) >= next_log.get(batch, 0):
+                    next_log[batch] = 2 * elapsed
                     stack = self._instances[batch.slot].stack(batch.thread)
                     log.error("%s: %s. It is at:\n%s", self._name, self._describe(batch), stack)

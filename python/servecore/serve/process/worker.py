@@ -117,7 +117,7 @@ async def _serve(
         max_bytes_in_flight=settings.max_bytes_in_flight,
         access_log=settings.access_log,
     )
-    http, tls = HttpServer(limits), settings.http_tls and settings.http_tls.context()
+    http, tls = HttpServer(limits), settings.http_tls.context() if settings.http_tls else None
     site = Site(app, settings.token, lambda path: settings.allow_metrics or path != "/metrics")
     await http.listen(listeners.http, site, tls)
     if listeners.metrics:

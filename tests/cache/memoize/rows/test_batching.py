@@ -281,3 +281,42 @@ def test_a_bad_setting_is_named(options):
 def test_a_number_is_not_taken_for_a_batching(cache):
     with pytest.raises(TypeError, match=r"Batching\(max_size=32\)"):
         cache.memoize_rows("xs", batch=32)
+
+
+@pytest.mark.parametrize("key", [None, lambda chats: [chat[:] for chat in chats]])
+def test_a_function_that_edits_its_rows_edits_each_once(cache, threads, key):
+    @cache.memoize_rows("chats", key=key, batch=sc.Batching(max_size=3, max_wait=FOR_EVER))
+    def prompt(chats):
+        for chat in chats:
+            chat.insert(0, "system")
+        return [" ".join(chat) for chat in chats]
+
+    answers = threads.map(prompt, [[[word]] for word in "abc"])
+    assert answers == [["system a"], ["system b"], ["system c"]]
+
+
+def test_rows_that_a_failed_batch_edited_are_run_again_as_they_came(cache, threads):
+    @cache.memoize_rows("rows", batch=sc.Batching(max_size=2, max_wait=FOR_EVER))
+    def invert(rows):
+        numbers = [row.pop("n") for row in rows]
+        return [1 / number for number in numbers]
+
+    bad = threads.start(invert, [{"n": 0}])
+    assert invert([{"n": 2}]) == [0.5]
+    assert isinstance(bad.exception(), ZeroDivisionError)
+
+
+def test_two_functions_may_call_each_other(cache, threads):
+    both_running = threading.Barrier(2)
+
+    def decorate(other):
+        @cache.memoize_rows("ns", batch=sc.Batching(max_wait=0))
+        def depth(ns):
+            if ns == [2]:
+                both_running.wait(DEADLINE)
+            return [other()([n - 1])[0] + 1 if n else 0 for n in ns]
+
+        return depth
+
+    first, second = decorate(lambda: second), decorate(lambda: first)
+    assert threads.map(lambda function: function([2]), [first, second]) == [[2], [2]]

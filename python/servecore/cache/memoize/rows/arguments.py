@@ -1,5 +1,7 @@
 """Finds the arguments of a call that are split into rows."""
 
+import contextlib
+import copy
 from collections.abc import Callable, Hashable
 from functools import partial
 from operator import itemgetter
@@ -51,6 +53,18 @@ class RowArguments:
     def select(self, args: Args, kwargs: Kwargs, rows: list[int] | None) -> tuple[Args, Kwargs]:
         """Return the function's arguments for these rows, or for all of them."""
         return self._substitute(args, kwargs, lambda _, value: _take(value, rows))
+
+    def copy(self, args: Args, kwargs: Kwargs, rows: list[int]) -> tuple[Args, Kwargs]:
+        """Like `select`, and copies a list's items too, unless only `key=` understands them."""
+
+        def copied(_: str, value: Any) -> Any:
+            taken = _take(value, rows)
+            if self._key is None and type(taken) in (list, tuple):
+                with contextlib.suppress(TypeError, RuntimeError):  # as for a class with a lock
+                    return copy.deepcopy(taken)
+            return taken
+
+        return self._substitute(args, kwargs, copied)
 
     def join(self, calls: list[tuple[Args, Kwargs]]) -> tuple[Args, Kwargs]:
         """Return the first call's arguments, with the rows of all. Requires: equal groups."""

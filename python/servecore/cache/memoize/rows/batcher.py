@@ -49,15 +49,24 @@ class RowBatcher:
     ) -> None:
         self.site, self.arguments, self.settings, self.ttl = site, arguments, settings, ttl
         self._function, self._is_async = function, is_async(function)
+        self._callees: list[RowBatcher] = []  # the batched functions that it has called
         self._by_process: dict[int, BatchQueue] = {}
         self._by_loop: weakref.WeakKeyDictionary[Any, BatchQueue] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowBatcher, (self.site, self._function, self.arguments, self.settings, self.ttl)
 
-    def is_running_here(self) -> bool:
-        """Whether the function is calling itself. To queue that call would deadlock."""
-        return any(self in batch for batch in _enclosing.get())
+    def would_deadlock(self) -> bool:
+        """Whether this call comes from a batch that this function's own batches may wait for."""
+        if not (callers := [batcher for batch in _enclosing.get() for batcher in batch]):
+            return False
+        for caller in callers:  # first, so that one of two who call each other sees the cycle
+            if self not in caller._callees:
+                caller._callees.append(self)
+        reached = [self]
+        for batcher in reached:
+            reached += [callee for callee in batcher._callees if callee not in reached]
+        return any(caller in reached for caller in callers)
 
     def obtain(
         self, batch: _core.RowBatch, args: Args, kwargs: Kwargs, same_dependencies: IsCurrent | None
@@ -140,7 +149,9 @@ class RowBatcher:
         count = sum(len(keys) for _, keys in wanted)
         split, first = SplitOutput(output, count, elapsed_ns, index, first_piece.padded_length), 0
         # The first caller's other arguments stood for everyone's. If they changed, the rest retry.
-        for job, keys in wanted[:1] if len(wanted) > 1 and first_piece.has_changed() else wanted:
+        if len(wanted) > 1 and first_piece.group() != wanted[0][0].group:
+            del wanted[1:]
+        for job, keys in wanted:
             try:
                 job.piece.accept(job.flight, keys, split, first)
             except Exception as error:
@@ -186,13 +197,16 @@ class _Piece(MissingRows):
         return [key for key in self.rows if key in missing]
 
     def select(self, keys: list[Key]) -> tuple[Args, Kwargs]:
-        """Sort the keys by row, and return a call of those rows."""
+        """Sort the keys by row, and return a call of those rows, which the function may change."""
         keys.sort(key=self.rows.__getitem__)
-        return self._batcher.arguments.select(*self._call, [self.rows[key][0] for key in keys])
+        return self._batcher.arguments.copy(*self._call, [self.rows[key][0] for key in keys])
+
+    def group(self) -> Hashable:
+        return self._batcher.arguments.group(*self._call)
 
     def compute(self, flight: Flight, keys: list[Key]) -> Steps[None]:
         terms = Terms(arrived_at=self.arrived_at, max_waiting=self._max_waiting)
-        job = _RowsJob(self._batcher.arguments.group(*self._call), terms, self, flight)
+        job, self._max_waiting = _RowsJob(self.group(), terms, self, flight), None
         job.add(Item(job, key, length=self.rows[key][1]) for key in keys)
         yield self._batcher.submit(job)
 

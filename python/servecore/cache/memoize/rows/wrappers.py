@@ -56,7 +56,7 @@ def wrap_rows(site: CallSite, function: Callable[..., Any], *, options: RowOptio
             fewer_args, fewer_kwargs = arguments.select(args, kwargs, selected)
             return uncached(*fewer_args, **fewer_kwargs)
 
-        queue = batcher if batcher and not batcher.is_running_here() else None
+        queue = batcher if batcher and not batcher.would_deadlock() else None
         uncached = queue.run_alone if queue else function
         if batch.rows == 0:
             return (yield partial(uncached, *args, **kwargs))
