@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Hashable
 from time import perf_counter_ns
 
@@ -68,7 +67,7 @@ class Scheduler:
             slots=len(instances),
             report=lambda count: counters.__setitem__(PENDING, count),
         )
-        self._pid, self._has_instances = os.getpid(), True
+        self._is_forked, self._has_instances = False, True
         forks.repair_in_child(self, Scheduler._after_fork)
 
     def run(self, execution: Execution) -> None:
@@ -162,9 +161,9 @@ class Scheduler:
             count_batch(self._counters, rows, succeeded, elapsed_ns)
 
     def _require_threads(self) -> None:
-        if os.getpid() != self._pid:
+        if self._is_forked:
             raise forks.lost(f"the threads that run {self.name} for ainfer and timeout=")
 
     def _after_fork(self) -> None:
         """Instances that the parent's other threads were using will never be released here."""
-        self._has_instances = self.queue.after_fork()
+        self._is_forked, self._has_instances = True, self.queue.after_fork()
