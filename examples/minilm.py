@@ -36,6 +36,9 @@ class MiniLM:
         )
         self.embed(["The first call is slow, so it is made before anything is timed."])
 
+    def count_tokens(self, text: str) -> int:
+        return len(self._tokenizer.encode_batch([text])[0].ids)
+
     def embed(self, texts: list[str]) -> Embeddings:
         """Returns one unit vector of 384 floats for each text: the mean over its tokens."""
         encodings = self._tokenizer.encode_batch([*texts])

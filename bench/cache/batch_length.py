@@ -1,9 +1,10 @@
 """What batching by length saves one caller who embeds a whole corpus with a cold cache.
 
 MiniLM embeds the distinct paragraphs of Python's reference, in one call that `memoize_rows` cuts
-into batches of 32: by like length, or in order. The function pads each batch to its longest text,
-truncated to 128 tokens, and does not sort. The two take turns, each call with a new cache, and a
-figure is the median of the calls. Every answer is compared with the model run directly.
+into batches of 32: by like length in characters or in tokens, or in order. The time includes
+measuring the lengths. The function pads each batch to its longest text, truncated to 128 tokens,
+and does not sort. The three take turns, each call with a new cache, and a figure is the median of
+the calls. Every answer is compared with the model run directly.
 """
 
 import time
@@ -47,10 +48,13 @@ def measure() -> Iterator[Row]:
 
         return run
 
-    medians = interleave({"by length": round_of(len), "in order": round_of(None)}, ROUNDS)
-    label = f"MiniLM, {len(texts):,} paragraphs, cold, length=len"
+    lengths: dict[str, Callable[[str], int]] = {"len": len, "tokens": model.count_tokens}
+    rounds = {name: round_of(length) for name, length in lengths.items()}
+    medians = interleave(rounds | {"in order": round_of(None)}, ROUNDS)
     in_order = Timing("ours, batches in order", medians["in order"])
-    yield speed_up(label, medians["by length"], in_order, at_least=2)
+    for name in lengths:
+        label = f"MiniLM, {len(texts):,} paragraphs, cold, length={name}"
+        yield speed_up(label, medians[name], in_order, at_least=2)
 
 
 def python_reference_paragraphs() -> list[str]:
