@@ -32,7 +32,16 @@ MAY_IMPORT = {
 # A part's folders, lowest first. None may import a later one.
 FOLDER_ORDER = {
     "cache": ["shared", "trace", "tiers", "singleflight", "fingerprint", "memoize", "wrap"],
-    "models": ["config", "backends", "agents", "lifecycle", "runtime", "ensemble", "repository"],
+    "models": [
+        "config",
+        "backends",
+        "agents",
+        "lifecycle",
+        "runtime",
+        "ensemble",
+        "calls",
+        "repository",
+    ],
     "serve": ["http", "process"],
     "rpc": ["transport", "client", "server"],
     "ps": ["checkpoint", "client", "server"],

@@ -499,6 +499,18 @@ def outlives_process(cache: Cache) -> bool:
     return is_named or cache._redis is not None or cache._disk is not None
 
 
+def epoch_of(cache: Cache, model: str, version: int, token: bytes) -> bytes:
+    """Return a value for another model's keys, which changes when this version is invalidated.
+
+    Epochs mean nothing on another host, so with Redis it includes `token`, which must be random.
+    """
+    try:
+        digest = cache.key(None, model=model, version=version)._digest.to_bytes(16)
+    except ValueError:  # the cache is closed
+        return token
+    return digest if cache._redis is None else digest + token
+
+
 # `get_local(cache, key)` is `Cache.get` without the tiers, so it never waits on I/O.
 get_local = Cache._get_local
 # Like `Cache.key`, for a dict whose first item by name is ours. That item's bytes do not count

@@ -203,7 +203,6 @@ def failing(error):
         ("pb.Tensor.from_dlpack('y', [1])", sc.InferenceError, "'y' needs a DLPack"),
         ("pb.MetricFamily", sc.InferenceError, "utils.MetricFamily is not supported"),
         ("request.get_response_sender()", sc.InferenceError, "get_response_sender is not supp"),
-        ("pb.InferenceRequest(model_name='n').exec()", sc.InferenceError, "exec is not supported"),
     ],
 )
 def test_a_failed_request_names_the_cause(load, body, error, cause):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from servecore.models.backends.calls import Caller
 from servecore.models.config.types import Config
 
 Tensors = dict[str, Any]
@@ -71,6 +72,7 @@ class Request(NamedTuple):
     outputs: Sequence[str]
     parameters: Mapping[str, Any]
     rows: int | None = None
+    caller: Caller | None = None  # the same for a whole batch
 
 
 class BatchBackend(Backend):

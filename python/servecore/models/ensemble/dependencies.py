@@ -1,4 +1,4 @@
-"""Which ensembles use which models."""
+"""Which ensembles use which models. A model that has called another counts as its user too."""
 
 from collections.abc import Iterable, Mapping
 

@@ -15,7 +15,7 @@ from servecore.models.runtime.lookup import look_up
 from servecore.models.runtime.pending_request import PendingRequest
 from servecore.models.runtime.request import Outputs, options_from
 from servecore.models.runtime.request_stats import count_batch
-from servecore.models.runtime.resolved_members import ResolvedMembers
+from servecore.models.runtime.resolved_members import NO_MEMBERS, ResolvedMembers
 from servecore.models.runtime.servable import Servable, VersionContext
 
 
@@ -31,7 +31,6 @@ class Ensemble(Servable):
         check_members(self.signature, self.steps, [member.signature for member in members])
 
     def resolve_members(self, enclosing: tuple[str, ...] = ()) -> ResolvedMembers:
-        """Return the members' versions that are being served now."""
         enclosing = (*enclosing, self.name)
         steps = []
         for step in self.steps:
@@ -74,15 +73,15 @@ class Ensemble(Servable):
             if not names:
                 continue
             step_inputs = {name: tensors[t] for name, t in step.inputs.items() if t in tensors}
-            # A direct request for all the outputs usually names none. Name none here too, so that
-            # both requests have the same cache key.
-            wants_all = set(names) == loaded.model.signature.outputs.keys()
-            options = options_from(None if wants_all else names, execution.parameters)
-            found = look_up(loaded, step_inputs, options, execution.fresh, nested)
+            options = options_from(loaded.model.signature.unless_all(names), execution.parameters)
+            used = self.context.add_callees(nested or NO_MEMBERS, loaded.model)
+            found = look_up(loaded, step_inputs, options, execution.fresh, used)
+            execution.calls |= used.callees
             if isinstance(request := found, PendingRequest):
                 request.schedule, request.holder = schedule, execution.holder
                 found = yield Step(self._run_member, self._async_run_member, request)
                 execution.cost_ns += request.cost_ns
+                execution.calls |= request.calls
             assert isinstance(found, Outputs)
             tensors.update({step.outputs[name]: found[name] for name in names})
         execution.outputs = self.signature.check_outputs(tensors, execution.wanted, execution.rows)

@@ -10,6 +10,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from servecore import artifacts
@@ -18,6 +19,8 @@ from servecore.cache import Cache
 from servecore.cache.cache import outlives_process
 from servecore.errors import DiskError, InvalidConfig, ModelNotFound, ModelUnavailable
 from servecore.models.agents.chain import AgentChain
+from servecore.models.calls.batch_calls import BatchCalls
+from servecore.models.calls.callees import Callees
 from servecore.models.config import read_config
 from servecore.models.config.parameters import is_cached
 from servecore.models.config.supported import ConfigWarning, check_supported, fields_without_effect
@@ -58,7 +61,8 @@ class Environment:
     route: Route
     load_members: Callable[[Iterable[str], bool], None]  # the names, and whether to refresh them
     on_loaded: Callable[[str], None]
-    ensembles: EnsembleDependencies = dataclasses.field(default_factory=EnsembleDependencies)
+    ensembles: EnsembleDependencies
+    callees: Callees
     # Each model's current policy. A version's own config may have an older one, because a change
     # of policy does not reload the versions that stay.
     version_policies: dict[str, Config | None] = dataclasses.field(default_factory=dict)
@@ -144,6 +148,8 @@ class RepositoryLoad(LoadAttempt):
             cache=environment.cache,
             counters=environment.stats.open(self.name, version, serving=self.versions),
             max_execution_seconds=environment.max_execution_seconds,
+            new_caller=partial(BatchCalls, environment.callees),
+            add_callees=environment.callees.add_to,
             agents=self._chain,
             overridden=self._override is not None,
             upload=self._upload,

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -16,11 +17,14 @@ from servecore.cache import Cache
 from servecore.errors import InvalidRequest, ModelNotFound, ModelUnavailable
 from servecore.models.agents.base import Agent
 from servecore.models.backends.base import Backend
+from servecore.models.calls.callees import Callees
 from servecore.models.config import parse_config
 from servecore.models.config.types import Config
+from servecore.models.ensemble.dependencies import EnsembleDependencies
 from servecore.models.files import Snapshot
+from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.lifecycle.record import ModelRecord
-from servecore.models.lifecycle.states import ModelState, Version, VersionState
+from servecore.models.lifecycle.states import ModelState, Version, VersionState, version_number
 from servecore.models.lifecycle.supervisor import Supervisor
 from servecore.models.repository.loading import Environment, RepositoryLoad, with_version_policy
 from servecore.models.repository.plugins import Plugins
@@ -79,6 +83,7 @@ class Repository(Supervisor):
             )
         root = Path(path).absolute()
         names = _first_models(root, control, load_models)
+        ensembles = EnsembleDependencies()
         self._environment = Environment(
             root=root,
             cache=cache,
@@ -90,9 +95,11 @@ class Repository(Supervisor):
             },
             stats=StatsRegistry(None if stats_dir is None else Path(stats_dir).absolute()),
             max_execution_seconds=max_execution_seconds,
-            route=self._route,
+            route=self._route_within,
             load_members=self._load_members,
             on_loaded=self._on_loaded,
+            ensembles=ensembles,
+            callees=Callees(self._route_within, cache, ensembles),
         )
         self._dispatcher = Dispatcher(self._route)
         self._control = control
@@ -225,6 +232,8 @@ class Repository(Supervisor):
         super().stop()
 
     def close(self, timeout: float | None = 30) -> None:
+        self.stop()
+        self._wait_for_callers(timeout)
         super().close(timeout)
         if self._poller:
             self._poller.join(timeout)
@@ -232,6 +241,30 @@ class Repository(Supervisor):
     def __enter__(self) -> Self:
         concurrent.futures.wait(self._first_loads)
         return self
+
+    def _route_within(self, name: str, version: Version) -> LoadedVersion:
+        """`_route` for a request that has begun, and so may go on after `stop`."""
+        try:
+            return self._route(name, version)
+        except ModelUnavailable:
+            with self._lock:
+                ready = self._records[name].ready if name in self._records else {}
+                number = version_number(version)
+                if loaded := ready.get(max(ready, default=0) if number is None else number):
+                    return loaded
+            raise
+
+    def _wait_for_callers(self, timeout: float | None) -> None:
+        """Keep every model loaded while a request that may call one is in flight."""
+        ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
+        while time.monotonic() < ends_at and not self._load_queue.is_inherited:
+            with self._lock:
+                versions = [
+                    v for r in self._records.values() for v in (*r.ready.values(), *r.draining)
+                ]
+            if not any(v.requests and (model := v.model) and model.callees for v in versions):
+                return
+            time.sleep(0.01)
 
     def _load_found(
         self,

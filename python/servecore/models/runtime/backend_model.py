@@ -88,14 +88,14 @@ class BackendModel(Servable):
                 closing.callback(self._instances.pop(0).close)
 
     def _warm_up(self, location: Path) -> None:
-        signature = self.signature
+        signature, caller = self.signature, self.context.new_caller(self, False)
         for sample in self.config.get("model_warmup", []):
             try:
                 given = warmup_inputs(sample, location, batched=signature.max_batch_size > 0)
                 inputs, rows = signature.check_inputs(given)
                 for instance in self._instances:
                     for _ in range(sample.get("count", 1)):
-                        request = Request(inputs, signature.check_wanted(()), {}, rows)
+                        request = Request(inputs, signature.check_wanted(()), {}, rows, caller)
                         (result,) = self._scheduler.infer(instance, [request])
                         if isinstance(result, Exception):
                             raise result

@@ -7,7 +7,7 @@ from typing import Any
 from servecore.models.backends.base import Tensors
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime.request import Schedule
-from servecore.models.runtime.resolved_members import ResolvedMembers
+from servecore.models.runtime.resolved_members import NO_CALLS, Calls, ResolvedMembers
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -29,5 +29,6 @@ class Execution:
 
     # Set by the run. `outputs` stays None if `is_answered()`.
     outputs: Tensors | None = None
+    calls: Calls = NO_CALLS  # to other models, by the whole batch
     compute_ns: int = 0  # of the whole batch
     cost_ns: int = 0  # this request's share of that

@@ -17,7 +17,7 @@ from servecore.models.runtime.resolved_members import ResolvedMembers
 from servecore.models.runtime.servable import Servable
 
 # A key is made from the inputs plus one extra item with this name. That item holds everything else
-# that affects the answer: the version's identity, the options and any ensemble members.
+# that affects the answer: the version's identity, the options and the models that it uses.
 _CONTEXT = "\0"
 
 
@@ -37,9 +37,10 @@ def look_up(
     if (model := loaded.model) is None:  # it has been finalised
         return PendingRequest(loaded, inputs, options, fresh, members, start)
     context = model.identity if options is NO_OPTIONS else (model.identity, *options)
-    if model.is_ensemble:
-        members = members or model.resolve_members()
-        context = context, members.identity
+    if model.uses_others:
+        members = members or model.context.add_callees(model.resolve_members(), model)
+        if members.identity:
+            context = context, members.identity
     if (cache := model.cache) is None:
         if model.row_site is None or fresh:
             return PendingRequest(loaded, inputs, options, fresh, members, start)
@@ -58,7 +59,7 @@ def look_up(
     if fresh or (found := get_local(cache, key)) is None:
         if not _uses_disk(model, members):
             skip_disk(key)
-        return PendingRequest(loaded, inputs, options, fresh, members, start, (cache, key))
+        return PendingRequest(loaded, inputs, options, fresh, members, start, (cache, key), look_up)
     return _hit(found, loaded.version, model.counters, start)
 
 
@@ -76,7 +77,7 @@ def _look_up_rows(
     with contextlib.suppress(TypeError, ValueError):  # the request will report the cause
         tensors, rows = model.signature.check_inputs(inputs)
         if rows:
-            identity = model.identity, members and members.identity
+            identity = model.identity, (members and members.identity) or None
             batch = look_up_rows(model.row_site, tensors, identity, options)
     if batch is None or loaded.superseded or (members and members.any_superseded()):
         return PendingRequest(loaded, inputs, options, False, members, start)

@@ -1,6 +1,7 @@
 """A request that the cache could not answer: single flight, then the model, then the statistics."""
 
 import math
+from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
 
@@ -22,7 +23,7 @@ from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime import request_stats as stat
 from servecore.models.runtime.execution import Execution
 from servecore.models.runtime.request import NO_SCHEDULE, Inputs, Options, Outputs, Schedule
-from servecore.models.runtime.resolved_members import ResolvedMembers
+from servecore.models.runtime.resolved_members import NO_CALLS, NO_MEMBERS, Calls, ResolvedMembers
 from servecore.models.runtime.servable import Servable
 
 _FAILURES: dict[type, int] = {
@@ -38,6 +39,7 @@ class PendingRequest:
     schedule: Schedule = NO_SCHEDULE
     holder: object = None  # for an ensemble's step, which runs under the ensemble's holds
     cost_ns = 0  # the time that the model spent on it
+    calls: Calls = NO_CALLS  # to other models, by its executions
 
     def __init__(
         self,
@@ -48,10 +50,14 @@ class PendingRequest:
         members: ResolvedMembers | None,
         started_at: int,
         destination: tuple[Cache, Key] | None = None,
+        look_up: Callable[..., Any] | None = None,
     ) -> None:
-        """`destination` is where the answer is to be stored, if it may be cached whole."""
+        """`destination` is where the answer is to be stored, if it may be cached whole.
+
+        `look_up` is then the function that made its key.
+        """
         self.loaded, self.inputs, self.options, self.fresh = loaded, inputs, options, fresh
-        self._members, self._destination = members, destination
+        self._members, self._destination, self._look_up = members, destination, look_up
         self._versions = [loaded, *members.versions] if members else [loaded]
         self._started_at, self._computed_at = started_at, 0
         self._lookup_ns = perf_counter_ns() - started_at if destination else 0
@@ -94,7 +100,7 @@ class PendingRequest:
         if self._destination is None or self.fresh:
             return self._store(self._compute())
         tensors: Tensors = compute_once(
-            *self._destination, self._compute, None, urgency=self._urgency()
+            *self._destination, self._compute, None, None, self._key_has_calls, self._urgency()
         )
         return tensors
 
@@ -102,7 +108,12 @@ class PendingRequest:
         if self._destination is None or self.fresh:
             return self._store(await self._async_compute())
         tensors: Tensors = await async_compute_once(
-            *self._destination, self._async_compute, None, urgency=self._urgency()
+            *self._destination,
+            self._async_compute,
+            None,
+            None,
+            self._key_has_calls,
+            self._urgency(),
         )
         return tensors
 
@@ -122,21 +133,51 @@ class PendingRequest:
         return execution
 
     def _outputs_of(self, execution: Execution) -> Tensors:
+        self.calls |= execution.calls
         if self._destination:
             set_cost(self._destination[1], execution.cost_ns)
+            if execution.calls and not self._key_has_calls():
+                key, callees = self._new_key()
+                if key is not None and self.calls <= callees:
+                    set_cost(key, execution.cost_ns)
+                    store_unless_closed(self._destination[0], key, execution.outputs, None)
         return self._found if execution.outputs is None else execution.outputs
+
+    def _key_has_calls(self) -> bool:
+        """Whether every model that was called is in the key, so that the answer may go under it."""
+        return not self.calls or self.calls <= (self._members or NO_MEMBERS).callees
+
+    def _new_key(self) -> tuple[Key | None, Calls]:
+        """Return the key that the request has now, if its callees have changed, and those."""
+        assert self._look_up is not None
+        model, before = self.loaded.model, self._members or NO_MEMBERS
+        now = model.context.add_callees(ResolvedMembers(before.steps), model)
+        if now.callees == before.callees:
+            return None, NO_CALLS
+        # The old key is made last, to show that there was no invalidation before the new one.
+        new, old = (
+            self._look_up(self.loaded, self.inputs, self.options, True, members)._destination
+            for members in (now, before)
+        )
+        return new[1] if new and old == self._destination else None, now.callees
 
     def _is_answered(self) -> bool:
         assert self._destination is not None
         cache, key = self._destination
         self._found = key if cache.closed else peek(cache, key)
-        return self._found is not key
+        if self._found is not key or not self.loaded.model.callees:
+            return self._found is not key
+        new, callees = self._new_key()  # an equal request may have been the first to make a call
+        if new is None or cache.closed or (found := peek(cache, new)) is new:
+            return False
+        self._found, self.calls = found, callees
+        return True
 
     def _store_late(self, execution: Execution) -> None:
         self._store(self._outputs_of(execution))
 
     def _store(self, tensors: Tensors) -> Tensors:
-        if self._destination:
+        if self._destination and self._key_has_calls():
             store_unless_closed(*self._destination, tensors, None)
         return tensors
 

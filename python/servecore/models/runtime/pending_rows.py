@@ -53,7 +53,11 @@ class PendingRows(PendingRequest):
         def accept(execution: Execution) -> None:
             try:
                 output = SplitOutput(execution.outputs, len(keys), execution.cost_ns)
-                missing.accept(flight, keys, output)
+                self.calls |= execution.calls
+                if self._key_has_calls():
+                    missing.accept(flight, keys, output)
+                else:
+                    self._batch.fill(keys, output.rows, 0)
             except ValueError as error:
                 raise InferenceError(
                     f"model {self.loaded.name!r} cannot have {CACHE_ROWS}: the shape or type of a "

@@ -1,25 +1,55 @@
-"""The member versions that one request to an ensemble runs on.
+"""The other models that one request depends on: an ensemble's members, and the models it calls.
 
-They are resolved once, so that the request's key names the same versions that its steps use.
+Members are resolved once, so that the request's key names the same versions that its steps use.
+A call goes to the version that is served when it is made, and is then compared with the key's.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 
 
-class ResolvedMembers:
-    __slots__ = ("identity", "steps", "versions")
+class Callee(NamedTuple):
+    """A name and version that a model has called, and what they stood for at one moment."""
 
-    def __init__(self, steps: Iterable[tuple[LoadedVersion, "ResolvedMembers | None"]]) -> None:
+    name: str
+    version: int | None  # None for the latest
+    versions: tuple[LoadedVersion, ...]  # the model's, and then any ensemble members'
+    identity: tuple[Hashable, ...]
+
+
+# What an answer was computed from. No key has FAILED_CALL, so an answer that has it is not stored.
+Calls = frozenset[Callee | str]
+FAILED_CALL = "failed"
+NO_CALLS: Calls = frozenset()
+
+
+class ResolvedMembers:
+    __slots__ = ("_in_key", "callees", "identity", "steps", "versions")
+
+    def __init__(
+        self,
+        steps: Iterable[tuple[LoadedVersion, "ResolvedMembers | None"]],
+        callees: frozenset[Callee] = frozenset(),
+    ) -> None:
         self.steps = tuple(steps)  # each step's version, and its members if it is an ensemble too
         self.versions: list[LoadedVersion] = []  # at every depth
         for loaded, nested in self.steps:
             self.versions += [loaded, *(nested.versions if nested else ())]
-        self.identity = tuple([(loaded.version, loaded.fingerprint) for loaded in self.versions])
+        self.identity: tuple[Hashable, ...] = tuple(
+            [(loaded.version, loaded.fingerprint) for loaded in self.versions]
+        )
+        self.callees, self._in_key = callees, self.versions
+        if callees:
+            self.identity += tuple(sorted((c.name, str(c.version), c.identity) for c in callees))
+            self._in_key = self.versions + [v for callee in callees for v in callee.versions]
 
     def are_identified(self) -> bool:
-        return all((model := v.model) and model.context.is_identified for v in self.versions)
+        return all((model := v.model) and model.context.is_identified for v in self._in_key)
 
     def any_superseded(self) -> bool:
-        return any(loaded.superseded for loaded in self.versions)
+        return any(loaded.superseded for loaded in self._in_key)
+
+
+NO_MEMBERS = ResolvedMembers(())

@@ -53,6 +53,7 @@ class Scheduler:
     ) -> None:
         self._batching, self._signature, self._instances = batching, signature, instances
         self.name = f"version {context.version} of model {context.name!r}"
+        self._new_caller = context.new_caller
         self._counters = counters = context.counters
         policy = Policy(
             max_size=batching.max_size,
@@ -143,11 +144,14 @@ class Scheduler:
         if not jobs:
             return
         executions = [job.execution for job in jobs]
-        requests = [Request(e.inputs, e.wanted, dict(e.parameters), e.rows) for e in executions]
+        caller = self._new_caller(executions[0].loaded.model, any(e.fresh for e in executions))
+        requests = [
+            Request(e.inputs, e.wanted, dict(e.parameters), e.rows, caller) for e in executions
+        ]
         started_ns = perf_counter_ns()
         results = jobs[0].streams.run(self.infer, self._instances[slot], requests)
         elapsed_ns, rows = perf_counter_ns() - started_ns, sum(e.rows or 1 for e in executions)
-        succeeded = 0
+        succeeded, calls = 0, caller.made()
         for job, execution, result in zip(jobs, executions, results, strict=True):
             if isinstance(result, Exception):
                 job.error = result
@@ -155,6 +159,7 @@ class Scheduler:
             succeeded += execution.rows or 1
             execution.compute_ns = elapsed_ns
             execution.cost_ns = elapsed_ns * (execution.rows or 1) // rows
+            execution.calls = calls  # first, since a caller who leaves may store the outputs
             execution.outputs = result
             job.store_if_abandoned()
         if succeeded:

@@ -2,18 +2,26 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
+from typing import Protocol
 
 from servecore._core import Counter
 from servecore.cache import Cache
 from servecore.cache.memoize.rows.tensors import site_for
 from servecore.errors import InvalidConfig
 from servecore.models.agents.chain import AgentChain
+from servecore.models.backends.calls import Caller
 from servecore.models.config.batching import DynamicBatching
 from servecore.models.config.parameters import CACHE_ROWS, caches_rows, is_cached
 from servecore.models.config.types import Config, is_ensemble
 from servecore.models.runtime.execution import Execution
 from servecore.models.runtime.request_stats import Counters
+from servecore.models.runtime.resolved_members import NO_MEMBERS, Callee, Calls, ResolvedMembers
 from servecore.models.runtime.signature import Signature
+
+
+class RecordingCaller(Caller, Protocol):
+    def made(self) -> Calls: ...
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,13 +35,15 @@ class VersionContext:
     cache: Cache | None  # the repository's, even if this model does not use it
     counters: Counters
     max_execution_seconds: float | None  # the repository's, which the config may override
+    new_caller: Callable[["Servable", bool], RecordingCaller]  # for a batch, which may be `fresh`
+    add_callees: Callable[[ResolvedMembers, "Servable"], ResolvedMembers]
     agents: AgentChain
     overridden: bool  # its config came with the load call, and not from the repository
     upload: object  # files that came with the load call; they are deleted once nothing refers to it
 
 
 class Servable(abc.ABC):
-    """Built whole by its constructor. Afterwards only `queued` and the counters change."""
+    """Built whole by its constructor. Afterwards only the counters and its calls change."""
 
     def __init__(self, context: VersionContext, config: Config) -> None:
         self.context, self.config = context, config
@@ -41,6 +51,9 @@ class Servable(abc.ABC):
         self.name, self.version, self.identity = context.name, context.version, context.identity
         self.counters = context.counters
         self.is_ensemble = is_ensemble(config)
+        self.uses_others = self.is_ensemble  # or it has called another model
+        self.callees: set[tuple[str, int | None]] = set()  # the names and versions that it called
+        self.waits_for: dict[object, Callee] = {}  # its calls in progress
         self.signature, self.batching = Signature(config), DynamicBatching(config)
         # Whole requests go in `cache`, or else rows through `row_site`.
         self.cache, self.row_site = context.cache if is_cached(config) else None, None
@@ -57,6 +70,10 @@ class Servable(abc.ABC):
 
     @abc.abstractmethod
     async def async_run(self, execution: Execution) -> None: ...
+
+    def resolve_members(self) -> ResolvedMembers:
+        """Return the members' versions that are being served now."""
+        return NO_MEMBERS
 
     def would_queue(self) -> bool:
         """Whether a request that came now might not start at once."""

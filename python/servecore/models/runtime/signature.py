@@ -78,6 +78,10 @@ class Signature:
             inputs[name] = array
         return inputs, batch
 
+    def unless_all(self, names: Sequence[str]) -> Sequence[str] | None:
+        """A client that wants all the outputs usually names none. Do so too, to share its keys."""
+        return None if set(names) == self.outputs.keys() else names
+
     def check_wanted(self, wanted: Sequence[str]) -> Sequence[str]:
         for name in wanted:
             if self.outputs and name not in self.outputs:

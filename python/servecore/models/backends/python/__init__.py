@@ -13,6 +13,7 @@ from servecore.models.backends.base import BatchBackend, InstanceSpec, Request, 
 from servecore.models.backends.device_tensors import on_device, own_copy
 from servecore.models.backends.options import check_settings, logger
 from servecore.models.backends.python import pb_utils
+from servecore.models.backends.python.calls import CurrentBatch, request_class
 from servecore.models.backends.python.event_loop import EventLoopThread
 from servecore.models.backends.python.imports import ModelImporter
 from servecore.models.backends.python.messages import (
@@ -50,22 +51,26 @@ class PythonBackend(BatchBackend):
         self._name = spec.instance_name
         self._model: Any = None
         self._loop: EventLoopThread | None = None
-        self._importer = ModelImporter(
-            spec.location, spec.file, {pb_utils.NAME: pb_utils.make_module(spec)}
-        )
+        self._batch = CurrentBatch()
+        self._request_class = request_class(self._batch)
+        utils = pb_utils.make_module(spec, self._request_class)
+        self._importer = ModelImporter(spec.location, spec.file, {pb_utils.NAME: utils})
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._release)
             self._call(self._load, spec)
             on_failure.pop_all()
 
     def _infer_batch(self, requests: list[Request]) -> list[Tensors | Exception]:
-        messages = [_as_message(request) for request in requests]
+        messages = [_as_message(request, self._request_class) for request in requests]
         try:
+            self._batch.caller = requests[0].caller
             responses = self._call(self._model.execute, messages)
         except Forked:
             raise
         except Exception as error:
             raise InferenceError(f"execute raised {type(error).__name__}: {error}") from error
+        finally:
+            self._batch.caller = None
         _check_responses(responses, len(requests))
         return [
             _read_response(response, request.outputs)
@@ -76,6 +81,7 @@ class PythonBackend(BatchBackend):
         return self._loop.stack() if self._loop else ""
 
     def close(self) -> None:
+        self._batch.caller = None  # in case an interrupt left it set
         try:
             if hasattr(self._model, "finalize"):
                 self._call(self._model.finalize)
@@ -148,9 +154,9 @@ def _initialize_args(spec: InstanceSpec, config: Config) -> dict[str, str]:
     }
 
 
-def _as_message(request: Request) -> InferenceRequest:
+def _as_message(request: Request, message_class: type[InferenceRequest]) -> InferenceRequest:
     try:
-        return InferenceRequest(
+        return message_class(
             inputs=[
                 Tensor(name, array if on_device(array) else np.array(array, order="C"))
                 for name, array in request.inputs.items()

@@ -176,6 +176,7 @@ class InferenceRequest(_PartialApi):
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
+        preferred_memory: Any = None,
         *,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
@@ -183,7 +184,8 @@ class InferenceRequest(_PartialApi):
         self._correlation_id = correlation_id
         self._inputs = list(inputs)
         self._outputs = list(requested_output_names)
-        self._flags = flags
+        self._model_name, self._model_version = model_name, model_version
+        self._flags, self._preferred_memory = flags, preferred_memory
         self._timeout = timeout
         self._parameters = _as_json(parameters)
 

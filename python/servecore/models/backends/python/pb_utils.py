@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servecore.models.backends.base import InstanceSpec
+from servecore.models.backends.python.calls import MemoryType, PreferredMemory
 from servecore.models.backends.python.messages import (
     InferenceRequest,
     InferenceResponse,
@@ -128,9 +129,10 @@ def deserialize_bytes_tensor(encoded_tensor: Any) -> NDArray[np.object_]:
 
 
 _EXPORTS = (
-    InferenceRequest,
     InferenceResponse,
+    MemoryType,
     ModelConfig,
+    PreferredMemory,
     Tensor,
     TritonError,
     TritonModelException,
@@ -151,12 +153,14 @@ def _missing(name: str) -> Any:
     raise unsupported(NAME, name)
 
 
-def make_module(spec: InstanceSpec) -> ModuleType:
+def make_module(spec: InstanceSpec, request_class: type[InferenceRequest]) -> ModuleType:
     """Build the `triton_python_backend_utils` module for one instance."""
     folder = str(spec.file.parent.absolute())
     module = ModuleType(NAME)
     vars(module).update(
         {export.__name__: export for export in _EXPORTS},
+        **MemoryType.__members__,
+        InferenceRequest=request_class,
         Logger=Logger(spec.name),
         get_model_dir=lambda: folder,
         TRITON_STRING_TO_NUMPY={
