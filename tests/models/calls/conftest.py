@@ -27,8 +27,9 @@ class TritonPythonModel:
         for request in requests:
             assert isinstance(request, pb.InferenceRequest)
             names = json.loads(request.parameters()).get(self.name, {callees!r}).split()
+            options = {{"parameters": json.loads(request.parameters())}} | dict({options})
             calls = [
-                pb.InferenceRequest(model_name=name.encode(), inputs=request.inputs(), {options})
+                pb.InferenceRequest(model_name=name.encode(), inputs=request.inputs(), **options)
                 for name in names
             ]
             responses.append(self.respond(request, {answers}))
@@ -69,10 +70,13 @@ def add_caller(folder):
 
 @pytest.fixture
 def add_ensemble(folder):
-    def add_ensemble(name, member, config=""):
-        maps = 'input_map { key: "x" value: "x" } output_map { key: "y" value: "y" }'
-        step = f'step {{ model_name: "{member}" model_version: -1 {maps} }}'
-        folder.configure(name, f'{config} platform: "ensemble" ensemble_scheduling {{ {step} }}')
+    def add_ensemble(name, members, config=""):
+        steps, tensors = "", ["x", *members.split()[:-1], "y"]
+        for index, member in enumerate(members.split()):
+            steps += f"""step {{ model_name: "{member}" model_version: -1
+                input_map {{ key: "x" value: "{tensors[index]}" }}
+                output_map {{ key: "y" value: "{tensors[index + 1]}" }} }}"""
+        folder.configure(name, f'{config} platform: "ensemble" ensemble_scheduling {{ {steps} }}')
         (folder / name / "1").mkdir()
 
     return add_ensemble

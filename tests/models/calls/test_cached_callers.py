@@ -131,6 +131,38 @@ def test_a_swap_while_the_caller_runs(
     assert answer(repo)[0] == 1
 
 
+@pytest.mark.parametrize("top", ["ensemble", "caller"])
+def test_a_hit_brings_its_callees_to_the_model_above(
+    folder, add_caller, add_ensemble, cache, answer, probe, top
+):
+    """The middle model first calls "m" after the key of the request above it has been made."""
+    folder.add("first", config=""), folder.add("m", config="")
+    add_caller("middle", "m", CACHED)
+    add_ensemble("ensemble", "first middle", CACHED), add_caller("caller", "first middle", CACHED)
+
+    def start():
+        repo = folder.open(cache=cache)
+        answer(repo, top, x=[5], parameters={"middle": ""})
+        return repo
+
+    repo = start()
+    probe.on("infer first/1", lambda: answer(repo, "middle"))
+    before = answer(repo, top)[0]
+    folder.add("m", scale=11)
+    assert answer(start(), top) == (before + 10, False)
+
+
+def test_reloading_a_callee_with_a_complete_identity_retires_them_too(
+    folder, add_caller, cache, settles_on
+):
+    folder.add("m", kind="onnx", config="")
+    add_caller("caller", "m", CACHED)
+    repo = folder.open(cache=cache)
+    settles_on(1, repo)
+    load(repo)
+    settles_on(1, repo)
+
+
 def test_an_invalidation_during_the_first_call_holds(
     folder, add_caller, cache, answer, settles_on, probe
 ):
