@@ -30,7 +30,12 @@ class InvalidConfig(Error, ValueError):
 
 
 class InferenceError(Error, RuntimeError):
-    """The model raised an error, or returned outputs that its configuration does not allow."""
+    """The model raised an error, or returned outputs that its configuration does not allow.
+
+    `code` is the name of the `TritonError` code that a Python model gave, such as "NOT_FOUND".
+    """
+
+    code: str = "INTERNAL"
 
 
 class StreamLost(Error, RuntimeError):

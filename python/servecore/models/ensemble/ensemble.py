@@ -102,4 +102,6 @@ class Ensemble(Servable):
             yield
         except Error as error:
             where = f"in step {request.loaded.name!r} of {self.name!r}"
-            raise type(error)(f"{where}: {error}") from error
+            named = type(error)(f"{where}: {error}")
+            vars(named).update(vars(error))  # such as an InferenceError's code
+            raise named from error

@@ -2,6 +2,7 @@
 
 from servecore.errors import (
     DeadlineExceeded,
+    InferenceError,
     InvalidConfig,
     InvalidRequest,
     ModelNotFound,
@@ -17,6 +18,14 @@ _STATUSES = {
     ModelUnavailable: 503,
     DeadlineExceeded: 503,  # as in Triton
 }
+_MODEL_STATUSES = {  # by `InferenceError.code`
+    "UNKNOWN": 400,
+    "ALREADY_EXISTS": 400,
+    "CANCELLED": 400,
+    "NOT_FOUND": 404,
+    "UNSUPPORTED": 501,
+    "UNAVAILABLE": 503,
+}
 
 
 class HttpError(Exception):
@@ -30,4 +39,6 @@ class HttpError(Exception):
 def status_of(error: Exception) -> int:
     if isinstance(error, HttpError):
         return error.status
+    if isinstance(error, InferenceError):
+        return _MODEL_STATUSES.get(error.code, 500)
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)

@@ -181,8 +181,11 @@ def _check_responses(responses: Any, count: int) -> None:
 
 def _read_response(response: InferenceResponse, wanted: Sequence[str]) -> Tensors | Exception:
     if (error := response.error()) is not None:
-        error_type = InvalidRequest if error.code() == TritonError.INVALID_ARG else InferenceError
-        return error_type(error.message())
+        if error.code() == TritonError.INVALID_ARG:
+            return InvalidRequest(error.message())
+        failure = InferenceError(error.message())
+        failure.code = error.code().name
+        return failure
     outputs: Tensors = {}
     for tensor in response.output_tensors():
         name, array = tensor.name(), tensor._array
