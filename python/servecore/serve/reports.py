@@ -5,6 +5,7 @@ from typing import Any
 
 from servecore.errors import ModelNotFound, ModelUnavailable
 from servecore.models import ModelState, Repository, RequestStats
+from servecore.models.config import with_defaults
 from servecore.models.config.types import Config
 from servecore.models.lifecycle.states import Version
 from servecore.models.repository.polling import model_names
@@ -27,6 +28,14 @@ def metadata(repo: Repository, name: str, version: Version) -> Report:
         "inputs": _tensors(config, "input"),
         "outputs": _tensors(config, "output"),
     }
+
+
+def config(repo: Repository, name: str, version: Version) -> Report:
+    with repo.acquire(name, version) as held:
+        found = repo.config(name, version) | {"instance_group": held.model.instance_groups}
+    if found.get("version_policy", {}) in ({}, {"latest": {}}):
+        found["version_policy"] = {"latest": {"num_versions": 1}}
+    return with_defaults(found)
 
 
 def index(repo: Repository) -> list[Report]:

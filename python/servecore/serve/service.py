@@ -11,7 +11,6 @@ from typing import Any
 import servecore
 from servecore.errors import InvalidRequest, ModelUnavailable
 from servecore.models import ModelState, Outputs, Repository
-from servecore.models.config import with_defaults
 from servecore.models.lifecycle.states import Version
 from servecore.models.repository.repository import dispatcher_of, unused_members
 from servecore.models.runtime.request import Inputs, Names, Parameters, Schedule
@@ -99,7 +98,7 @@ class Service:
         return reports.metadata(self._repo, name, version)
 
     def model_config(self, name: str, version: Version) -> Report:
-        return with_defaults(self._repo.config(name, version))
+        return reports.config(self._repo, name, version)
 
     def statistics(self, name: str | None, version: Version) -> Report:
         return reports.statistics(self._repo, name, version)

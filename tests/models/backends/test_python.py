@@ -298,3 +298,22 @@ def test_async_execute_keeps_one_loop_whoever_calls(models, model_py, answer_of)
     assert answer_of(infer()) == "True"
     models.repo.unload("m").result(DEADLINE)
     assert "servecore-m_0_0" not in [thread.name for thread in threading.enumerate()]
+
+
+UNTYPED = 'input { name: "x" dims: 1 }'
+
+
+def test_auto_complete_config_may_supply_a_data_type(models, model_py):
+    methods = """
+        @staticmethod
+        def auto_complete_config(config):
+            config.add_input({"name": "x", "data_type": "TYPE_INT8", "dims": [1]})
+            return config
+    """
+    models.load({"1/model.py": model_py("answer = 1", methods=methods)}, UNTYPED)
+    assert models.repo.config("m")["input"][0]["data_type"] == "TYPE_INT8"
+
+
+def test_a_data_type_that_nothing_supplies_fails_the_load(models, model_py):
+    error = models.load_error({"1/model.py": model_py("answer = 1")}, UNTYPED)
+    assert "input 'x' has no valid data_type" in error

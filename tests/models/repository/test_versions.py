@@ -37,8 +37,18 @@ def test_version_policy_chooses_what_is_served(folder, ask, ready, policy, serve
     assert ask(repo).version == ask(repo, version=-1).version == served[-1]
 
 
-def test_missing_specific_version_fails_the_load(folder, ready, load_error):
-    folder.add("m", config="version_policy { specific { versions: [1, 44] } }")
+def test_a_specific_version_with_no_folder_is_passed_over(folder, ready, caplog):
+    folder.add("m", config="version_policy { specific { versions: [1, 3] } }")
+    repo = folder.open()
+    assert (ready(repo), repo.failures()) == ([1], {})
+    assert "versions [3], which have no folders" in caplog.text
+    folder.add("m", 3)
+    repo.load("m").result(DEADLINE)
+    assert ready(repo) == [1, 3]
+
+
+def test_the_load_fails_if_no_specific_version_has_a_folder(folder, ready, load_error):
+    folder.add("m", config="version_policy { specific { versions: 44 } }")
     repo = folder.open()
     assert "44" in load_error(repo)
     assert ready(repo) == []

@@ -61,6 +61,15 @@ def test_a_config_has_its_defaults_and_numbers_as_numbers(client):
     assert client.get_model_config("double", "1")["max_batch_size"] == 0
 
 
+def test_a_config_has_the_version_policy_and_instance_group_in_effect(client):
+    config = client.get_model_config("double")
+    assert config["version_policy"] == {"latest": {"num_versions": 1}}
+    (group,) = config["instance_group"]
+    assert (group["name"], group["kind"], group["count"]) == ("double", "KIND_CPU", 1)
+    assert client.get_model_config("versions")["version_policy"] == {"all": {}}
+    assert client.get_model_config("chain")["instance_group"] == []
+
+
 @pytest.mark.parametrize(
     "call", ["get_model_metadata", "get_model_config", "get_inference_statistics"]
 )

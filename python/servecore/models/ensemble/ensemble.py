@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from time import perf_counter_ns
 
 from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
-from servecore.errors import Error, InvalidConfig, ModelNotFound, ModelUnavailable
+from servecore.errors import Error, InferenceError, InvalidConfig, ModelNotFound, ModelUnavailable
+from servecore.models.backends.base import Tensors
 from servecore.models.config.types import Config
-from servecore.models.ensemble.steps import check_members, needed_for, steps_of
+from servecore.models.ensemble.steps import check_members, fit_batch_axis, needed_for, steps_of
 from servecore.models.runtime.dispatcher import Route
 from servecore.models.runtime.execution import Execution
 from servecore.models.runtime.lookup import look_up
@@ -17,6 +18,7 @@ from servecore.models.runtime.request import Outputs, options_from
 from servecore.models.runtime.request_stats import count_batch
 from servecore.models.runtime.resolved_members import NO_MEMBERS, ResolvedMembers
 from servecore.models.runtime.servable import Servable, VersionContext
+from servecore.models.runtime.signature import Signature
 
 
 class Ensemble(Servable):
@@ -65,6 +67,7 @@ class Ensemble(Servable):
     def _run_steps(self, execution: Execution) -> Steps[None]:
         assert execution.members is not None
         tensors, started_ns = dict(execution.inputs), perf_counter_ns()
+        sources = dict.fromkeys(tensors, self.signature)  # who made each tensor
         needed = needed_for(execution.wanted, self.steps)
         deadline = execution.schedule.deadline_under(self.batching)
         schedule = dataclasses.replace(execution.schedule, deadline=deadline, queue_limit=None)
@@ -72,8 +75,15 @@ class Ensemble(Servable):
             names = tuple(name for name, tensor in step.outputs.items() if tensor in needed)
             if not names:
                 continue
-            step_inputs = {name: tensors[t] for name, t in step.inputs.items() if t in tensors}
-            options = options_from(loaded.model.signature.unless_all(names), execution.parameters)
+            member, step_inputs = loaded.model.signature, {}
+            for name, t in step.inputs.items():
+                if t in tensors:
+                    step_inputs[name] = tensors[t]
+                    if spec := member.inputs.get(name):
+                        step_inputs[name] = fit_batch_axis(
+                            tensors[t], sources[t], member, spec.dims
+                        )
+            options = options_from(member.unless_all(names), execution.parameters)
             used = self.context.add_callees(nested or NO_MEMBERS, loaded.model)
             found = look_up(loaded, step_inputs, options, execution.fresh, used)
             execution.calls |= used.callees
@@ -83,10 +93,27 @@ class Ensemble(Servable):
                 execution.cost_ns += request.cost_ns
                 execution.calls |= request.calls
             assert isinstance(found, Outputs)
-            tensors.update({step.outputs[name]: found[name] for name in names})
-        execution.outputs = self.signature.check_outputs(tensors, execution.wanted, execution.rows)
+            for name in found.keys() & names:  # a Python model may leave one out
+                tensors[step.outputs[name]], sources[step.outputs[name]] = found[name], member
+        execution.outputs = self._outputs_among(tensors, sources, execution)
         execution.compute_ns, rows = perf_counter_ns() - started_ns, execution.rows or 1
         count_batch(self.counters, rows, rows, execution.compute_ns)
+
+    def _outputs_among(
+        self, tensors: Tensors, sources: dict[str, Signature], execution: Execution
+    ) -> Tensors:
+        own = self.signature
+        outputs = {
+            name: fit_batch_axis(tensors[name], sources[name], own, own.outputs[name].backend_dims)
+            for name in execution.wanted
+            if name in tensors
+        }
+        try:
+            return own.check_outputs(outputs, execution.wanted, execution.rows)
+        except InferenceError as error:
+            if self.lenient is None:
+                raise
+            return self.lenient.pass_on(outputs, execution.wanted, error)
 
     def _run_member(self, request: PendingRequest) -> Outputs:
         with self._naming_step(request):

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from servecore.errors import InvalidConfig
 from servecore.models.config.types import Config
-from servecore.models.runtime.signature import Signature, TensorSpec
+from servecore.models.runtime.signature import Shape, Signature, Tensor, TensorSpec, shapes_fit
 
-_TensorType = tuple[str, list[int]]  # a data type, and a shape that includes any batch axis
+_TensorType = tuple[str, Shape, Shape]  # a data type, and a shape without and with any batch axis
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,6 +87,20 @@ def needed_for(outputs: Collection[str], steps: Sequence[Step]) -> set[str]:
     return needed
 
 
+def fit_batch_axis(tensor: Tensor, source: Signature, target: Signature, dims: Shape) -> Tensor:
+    """Add or strip a batch axis of one row, if only one side batches and the target needs that.
+
+    `source` made the tensor, and `target` declares `dims` for it.
+    """
+    shape = tuple(tensor.shape)
+    if target.max_batch_size and not source.max_batch_size:
+        if shapes_fit(dims, shape):
+            return tensor.reshape((1, *shape))
+    elif source.max_batch_size and not target.max_batch_size and shapes_fit((1, *dims), shape):
+        return tensor.reshape(shape[1:])
+    return tensor
+
+
 def _step(entry: Config) -> Step:
     if not entry.get("model_name") or entry.get("model_namespace"):
         raise InvalidConfig("each step of an ensemble needs a model_name, and no model_namespace")
@@ -106,18 +120,16 @@ def _check_names(where: str, kind: str, used: Collection[str], declared: Collect
 
 
 def _type_of(owner: Signature, spec: TensorSpec, *, reshaped: bool = False) -> _TensorType:
-    batch = [-1] if owner.max_batch_size else []
-    return spec.data_type, [*batch, *(spec.backend_dims if reshaped else spec.dims)]
+    dims = spec.backend_dims if reshaped else spec.dims
+    return spec.data_type, dims, owner.full_shape(dims)
 
 
 def _check_fit(tensor: str, source: _TensorType, reader: str, target: _TensorType) -> None:
-    (source_type, source_shape), (target_type, target_shape) = source, target
-    fits = len(source_shape) == len(target_shape) and all(
-        left == right or -1 in (left, right)
-        for left, right in zip(source_shape, target_shape, strict=True)
-    )
+    source_type, source_dims, source_shape = source
+    target_type, target_dims, target_shape = target
+    fits = shapes_fit(source_shape, target_shape) or shapes_fit(source_dims, target_dims)
     if not fits or source_type != target_type:
         raise InvalidConfig(
-            f"tensor {tensor!r} is {source_type} {source_shape}, "
-            f"but {reader} expects {target_type} {target_shape}"
+            f"tensor {tensor!r} is {source_type} {list(source_shape)}, "
+            f"but {reader} expects {target_type} {list(target_shape)}"
         )

@@ -12,6 +12,7 @@ from collections import Counter
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
+from traceback import format_exception
 from typing import Any, Self, overload
 
 from servecore.errors import Error, ModelNotFound, ModelUnavailable
@@ -242,7 +243,9 @@ class Supervisor:
                 record.end(version, why)
         if absent:
             return ModelNotFound(reason)
-        log.error("model %r failed to load: %s", record.name, reason)
+        # As text, since a handler that keeps its records would keep the frames, and the weights.
+        trace = "" if isinstance(error, Error) else "\n" + "".join(format_exception(error)).rstrip()
+        log.error("model %r failed to load: %s%s", record.name, reason, trace)
         return ModelUnavailable(f"model {record.name!r} failed to load: {reason}")
 
     def _run_unload(self, record: ModelRecord) -> list[LoadedVersion]:

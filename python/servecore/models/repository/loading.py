@@ -251,14 +251,22 @@ class RepositoryLoad(LoadAttempt):
 
     def _require_versions(self, location: Path) -> None:
         policy = self._config.get("version_policy", {})
-        for version in map(int, policy.get("specific", {}).get("versions", [])):
-            if version not in self.versions:
+        named = map(int, policy.get("specific", {}).get("versions", []))
+        missing = [version for version in named if version not in self.versions]
+        for version in missing:
+            if version in self.rejected or not self.versions:
                 self.versions = [*self.versions, version]
                 why = self.rejected.get(version, "there is no such folder")
                 raise InvalidConfig(f"version_policy asks for version {version}, but {why}")
         if not self.versions:
             why = "; ".join(self.rejected.values()) or f"{location} has no folder such as 1/"
             raise InvalidConfig(f"there is no version to load: {why}")
+        if missing:
+            log.warning(
+                "model %r: version_policy asks for versions %s, which have no folders",
+                self.name,
+                missing,
+            )
 
     def _select(self, available: Iterable[int]) -> list[int]:
         """Apply the version policy, skipping versions that fail their manifests."""

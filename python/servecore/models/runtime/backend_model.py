@@ -13,7 +13,7 @@ from servecore.models.config.supported import check_supported
 from servecore.models.config.types import Config
 from servecore.models.runtime.execution import Execution
 from servecore.models.runtime.instances import Instance
-from servecore.models.runtime.placement import InstancePlacement
+from servecore.models.runtime.placement import InstancePlacement, groups_in_effect
 from servecore.models.runtime.scheduler import Scheduler
 from servecore.models.runtime.servable import Servable, VersionContext
 from servecore.models.runtime.signature import Signature
@@ -48,7 +48,7 @@ class BackendSpec:
 class BackendModel(Servable):
     def __init__(self, context: VersionContext, spec: BackendSpec) -> None:
         """Load and warm up every instance. On a failure, close those that were loaded."""
-        Signature(spec.config)  # validates the config, with clearer errors than a backend's
+        _check_tensors(spec.config)
         with contextlib.ExitStack() as on_failure:
             instances = []
             for placement in spec.placements:
@@ -59,7 +59,10 @@ class BackendModel(Servable):
             super().__init__(context, config)
             limit = max_execution_seconds(config, context.max_execution_seconds)
             self._instances = instances
-            self._scheduler = Scheduler(context, self.batching, self.signature, instances)
+            self.instance_groups = groups_in_effect(context.name, config, spec.placements)
+            self._scheduler = Scheduler(
+                context, self.batching, self.signature, instances, self.lenient
+            )
             self._warm_up(spec.location)
             self._watchdog = None
             if limit is not None:
@@ -101,6 +104,15 @@ class BackendModel(Servable):
                             raise result
             except Exception as error:
                 raise InvalidConfig(f"model_warmup {sample.get('name', '')!r}: {error}") from error
+
+
+def _check_tensors(config: Config) -> None:
+    """Give clearer errors than a backend's. A missing data_type is left for it to fill in."""
+    typed = {
+        side: [{"data_type": "TYPE_FP32"} | entry for entry in config.get(side, [])]
+        for side in ("input", "output")
+    }
+    Signature(config | typed)
 
 
 def _load_instance(

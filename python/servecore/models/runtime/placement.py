@@ -17,6 +17,7 @@ _MAX_INSTANCES = 1024  # of one group on one device
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class InstancePlacement:
     instance_name: str
+    group: int  # an index into the config's instance_group
     gpu: int | None
     cores: frozenset[int] | None
 
@@ -68,6 +69,7 @@ class PlacementPolicy:
             placements += [
                 InstancePlacement(
                     instance_name=f"{group.get('name', f'{name}_{index}')}_{number}",
+                    group=index,
                     gpu=gpu,
                     cores=self._cores.get(policy or ("cpu" if gpu is None else f"gpu_{gpu}")),
                 )
@@ -94,6 +96,20 @@ class PlacementPolicy:
             f"an instance_group of KIND_GPU needs {f'GPUs {named}' if named else 'a GPU'} with "
             f"compute capability {self._min_capability} or more, but {found or 'there is no GPU'}"
         )
+
+
+def groups_in_effect(
+    name: str, config: Config, placements: list[InstancePlacement]
+) -> list[Config]:
+    """Return the config's instance_group as Triton reports it, with where the instances went."""
+    groups = []
+    for index, group in enumerate(config.get("instance_group", [{"name": name}])):
+        gpus = sorted({p.gpu for p in placements if p.group == index and p.gpu is not None})
+        kind = group.get("kind", "KIND_GPU" if gpus else "KIND_CPU")
+        groups.append(
+            {"name": f"{name}_{index}", "count": 1} | group | {"kind": kind, "gpus": gpus}
+        )
+    return groups
 
 
 def _cores_of(name: str, policy: Mapping[str, Any]) -> frozenset[int]:

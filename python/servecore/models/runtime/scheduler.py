@@ -1,7 +1,9 @@
 """Queues a version's executions, and runs them in batches on its instances."""
 
 import contextlib
+import logging
 import math
+import traceback
 from collections.abc import Hashable
 from time import perf_counter_ns
 
@@ -17,11 +19,15 @@ from servecore.models.runtime.execution import Execution
 from servecore.models.runtime.instances import Instance
 from servecore.models.runtime.request_stats import PENDING, count_batch
 from servecore.models.runtime.servable import VersionContext
-from servecore.models.runtime.signature import Signature
+from servecore.models.runtime.signature import LenientOutputs, Signature
+
+log = logging.getLogger("servecore")
 
 
 class _RequestJob(Job):
     """The model keeps running if the caller leaves, so this holds the version too."""
+
+    logged: Hashable = None  # where the last batch that it was in raised
 
     def __init__(self, execution: Execution, terms: Terms, size: int) -> None:
         super().__init__(None, terms)
@@ -50,8 +56,11 @@ class Scheduler:
         batching: DynamicBatching,
         signature: Signature,
         instances: list[Instance],
+        lenient: LenientOutputs | None,
     ) -> None:
         self._batching, self._signature, self._instances = batching, signature, instances
+        # Outputs that are cut from a joined batch must fit, or the cuts may be in the wrong places.
+        self._lenient = lenient if instances[0].takes_batches else None
         self.name = f"version {context.version} of model {context.name!r}"
         self._new_caller = context.new_caller
         self._counters = counters = context.counters
@@ -107,6 +116,12 @@ class Scheduler:
                     results[index] = checked
             except Error as error:
                 results[index] = error
+                if self._lenient and isinstance(error, InferenceError):
+                    assert not isinstance(result, Exception)
+                    if len(requests) > 1 and _has_other_rows(result, request.rows):
+                        (results[index],) = self.infer(instance, [request])
+                    else:
+                        results[index] = self._lenient.pass_on(result, request.outputs, error)
         return results
 
     def _job_for(self, execution: Execution) -> _RequestJob:
@@ -149,7 +164,11 @@ class Scheduler:
             Request(e.inputs, e.wanted, dict(e.parameters), e.rows, caller) for e in executions
         ]
         started_ns = perf_counter_ns()
-        results = jobs[0].streams.run(self.infer, self._instances[slot], requests)
+        try:
+            results = jobs[0].streams.run(self.infer, self._instances[slot], requests)
+        except InferenceError as error:
+            self._log_once(jobs, error)
+            raise
         elapsed_ns, rows = perf_counter_ns() - started_ns, sum(e.rows or 1 for e in executions)
         succeeded, calls = 0, caller.made()
         for job, execution, result in zip(jobs, executions, results, strict=True):
@@ -165,6 +184,16 @@ class Scheduler:
         if succeeded:
             count_batch(self._counters, rows, succeeded, elapsed_ns)
 
+    def _log_once(self, jobs: list[_RequestJob], error: InferenceError) -> None:
+        """A failed batch is retried in halves. Log a half only if it raised somewhere else."""
+        cause = error.__cause__ or error
+        place = [(frame.f_code, line) for frame, line in traceback.walk_tb(cause.__traceback__)]
+        origin = type(cause), *place[-1:]
+        if jobs[0].logged != origin:
+            log.error("%s raised an exception", self.name, exc_info=cause)
+        for job in jobs:
+            job.logged = origin
+
     def _require_threads(self) -> None:
         if self._is_forked:
             raise forks.lost(f"the threads that run {self.name} for ainfer and timeout=")
@@ -172,3 +201,8 @@ class Scheduler:
     def _after_fork(self) -> None:
         """Instances that the parent's other threads were using will never be released here."""
         self._is_forked, self._has_instances = True, self.queue.after_fork()
+
+
+def _has_other_rows(outputs: Tensors, rows: int | None) -> bool:
+    """Whether a response from a batch may hold the rows of the batch's other requests."""
+    return any(output.shape[:1] != (rows,) for output in outputs.values())

@@ -17,7 +17,7 @@ from servecore.models.config.types import Config, is_ensemble
 from servecore.models.runtime.execution import Execution
 from servecore.models.runtime.request_stats import Counters
 from servecore.models.runtime.resolved_members import NO_MEMBERS, Callee, Calls, ResolvedMembers
-from servecore.models.runtime.signature import Signature
+from servecore.models.runtime.signature import LenientOutputs, Signature
 
 
 class RecordingCaller(Caller, Protocol):
@@ -57,11 +57,16 @@ class Servable(abc.ABC):
         self.signature, self.batching = Signature(config), DynamicBatching(config)
         # Whole requests go in `cache`, or else rows through `row_site`.
         self.cache, self.row_site = context.cache if is_cached(config) else None, None
+        self.lenient: LenientOutputs | None = LenientOutputs(
+            f"version {self.version} of model {self.name!r}", self.signature
+        )
         if caches_rows(config):
+            self.lenient = None  # outputs that do not fit cannot be trusted to split into rows
             if not self.signature.max_batch_size:
                 raise InvalidConfig(f"{CACHE_ROWS} needs a max_batch_size, for there to be rows")
             if context.cache:
                 self.cache, self.row_site = None, site_for(context.cache, self.name, self.version)
+        self.instance_groups: list[Config] = []  # with the defaults and devices filled in
         self.queued = Counter()  # executions for async requests that are waiting or running
 
     @abc.abstractmethod

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from servecore.models.backends.torch_arrays import view_of
 from servecore.models.config.datatypes import data_type_in, numpy_dtype
 from servecore.models.config.types import Config
 from servecore.values.gpu import dtype_name
+
+log = logging.getLogger("servecore")
 
 Shape = tuple[int, ...]
 Tensor = Any  # a NumPy array or a device tensor
@@ -112,6 +115,10 @@ class Signature:
             outputs[name] = array
         return outputs
 
+    def full_shape(self, dims: Shape) -> Shape:
+        """Return `dims` with the batch axis, if there is one."""
+        return (-1, *dims) if self.max_batch_size else dims
+
     def _mismatch(self, array: Tensor, data_type: str, dims: Shape) -> str | None:
         if (case := (array.dtype, array.shape, data_type, dims)) in self._matches:
             return None
@@ -149,6 +156,37 @@ class Signature:
         if batch not in (None, size):
             raise InvalidRequest(f"input {name!r} has a batch of {size}, but others have {batch}")
         return size
+
+
+class LenientOutputs:
+    """Passes on outputs that failed `Signature.check_outputs`, as Triton does, and warns once."""
+
+    def __init__(self, owner: str, signature: Signature) -> None:
+        self._owner, self._signature, self._has_warned = owner, signature, False
+
+    def pass_on(self, returned: Tensors, wanted: Sequence[str], why: InferenceError) -> Tensors:
+        """Requires: the outputs are plain tensors, made for one request alone."""
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "%s does not match its config: %s. Such outputs are passed on as they are, with "
+                "no further warning",
+                self._owner,
+                why,
+            )
+        signature = self._signature
+        outputs = {name: returned[name] for name in wanted or returned if name in returned}
+        for name, array in outputs.items():
+            spec = signature.outputs.get(name)
+            if spec and shapes_fit(signature.full_shape(spec.backend_dims), array.shape):
+                outputs[name] = signature._reshape(array, spec.backend_dims, spec.dims)
+        return outputs
+
+
+def shapes_fit(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all(
+        left == right or -1 in (left, right) for left, right in zip(first, second, strict=True)
+    )
 
 
 def _specs(config: Config, kind: str) -> dict[str, TensorSpec]:

@@ -26,6 +26,7 @@ from servecore.models.backends.python.messages import (
 from servecore.models.backends.python.model_config import (
     ModelConfig,
     apply_completed,
+    check_data_types,
     server_config,
 )
 from servecore.models.backends.strings import as_bytes
@@ -102,6 +103,7 @@ class PythonBackend(BatchBackend):
                 )
             config = completed.as_dict()
             apply_completed(self.config, config)
+        check_data_types(config)
         self._model = model_class()
         if not callable(getattr(self._model, "execute", None)):
             raise InvalidConfig(f"the TritonPythonModel in {spec.file} has no execute method")

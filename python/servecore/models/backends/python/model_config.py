@@ -106,6 +106,14 @@ def apply_completed(config: Config, completed: Config) -> None:
             config[side] = entries
 
 
+def check_data_types(config: Config) -> None:
+    """`initialize` usually reads the types, and would fail obscurely without one."""
+    for side in _TENSOR_DEFAULTS:
+        for entry in config[side]:
+            if entry.get("data_type") not in DATA_TYPES:
+                raise InvalidConfig(f"{side} {entry['name']!r} has no valid data_type")
+
+
 def _set_defaults(entry: Config, defaults: Config) -> None:
     for key, value in defaults.items():
         entry.setdefault(key, copy.copy(value))
