@@ -50,3 +50,28 @@ def test_a_load_that_brings_a_config_is_refused_whoever_asks(service):
     with pytest.raises(PermissionDenied, match="--allow-load-overrides"):
         asyncio.run(service.load("m", config="max_batch_size: 4", files={}))
     assert service.model_config("m", None)["max_batch_size"] == 0
+
+
+class Unlisted(dict):
+    """Allows a lookup, but not a pass over the items."""
+
+    def __iter__(self):
+        raise AssertionError("every past version was visited")
+
+    items = keys = values = __iter__
+
+
+def test_readiness_and_polling_do_not_visit_past_versions(models):
+    models.scaling("m", 1, config="")
+    with sc.Repository(models.root) as repo:
+        models.scaling("m", 2, version=2, config="")
+        repo.load("m").result(DEADLINE)
+        record = repo._records["m"]
+        record.ended = Unlisted(record.ended)
+        service = Service(repo, max_queue=1, strict_readiness=True, allow_load_overrides=False)
+        assert service.is_ready() and service.is_model_ready("m", None)
+        assert not service.is_model_ready("m", 1)
+        assert service.model_metadata("m", None)["versions"] == ["2"]
+        assert list(repo.live_states(strict=True)["m"]) == [2]
+        with pytest.raises(sc.ModelUnavailable, match="replaced by a later load"):
+            repo.acquire("m", 1)

@@ -32,7 +32,14 @@ def add_to(commands: Any) -> None:
 
     many = {"action": "append", "default": []}
     boolean = {"type": parse_boolean, "nargs": "?", "const": True}
-    option("--model-repository", "DIR", "the folder of models", required=True, action="append")
+    parser.add_argument(
+        "--model-repository",
+        "--model-store",
+        metavar="DIR",
+        help="a folder of models; may be repeated",
+        required=True,
+        action="append",
+    )
     modes = ("none", "poll", "explicit")
     option("--model-control-mode", "MODE", "none, poll or explicit", choices=modes, default="none")
     option(
@@ -125,6 +132,25 @@ def add_to(commands: Any) -> None:
         default=False,
         **boolean,
     )
+    option(
+        "--strict-model-config",
+        "BOOL",
+        "each model needs a config that names its backend, and auto_complete_config is not called",
+        default=False,
+        **boolean,
+    )
+    parser.add_argument(
+        "--disable-auto-complete-config",
+        action="store_true",
+        help="the same as --strict-model-config=true",
+    )
+    option(
+        "--log-verbose",
+        "LEVEL",
+        "above 0, also log debug messages, such as those of a model's log_verbose",
+        type=_log_level,
+        default=0,
+    )
     serve_network.add_options(option, boolean)
 
 
@@ -133,8 +159,7 @@ def _run(args: argparse.Namespace) -> int:
     from servecore.serve.process.worker import Settings
 
     is_explicit = args.model_control_mode == "explicit"
-    if len(args.model_repository) > 1:
-        raise ValueError("give --model-repository once; link other folders' models into it")
+    is_strict = args.strict_model_config or args.disable_auto_complete_config
     if args.workers > 1 and is_explicit:
         raise ValueError(
             "--workers cannot be used with --model-control-mode=explicit, since a load call would "
@@ -150,9 +175,11 @@ def _run(args: argparse.Namespace) -> int:
         workers=args.workers,
         exit_on_error=args.exit_on_error,
         exit_timeout=args.exit_timeout_secs,
+        log_verbose=args.log_verbose > 0,
         cache=_cache_options(args.cache_config),
         repository={
-            "path": args.model_repository[0],
+            "path": args.model_repository,
+            "auto_complete_config": not is_strict,
             "control": args.model_control_mode,
             "load_models": args.load_model,
             "poll_seconds": args.repository_poll_secs,
@@ -171,6 +198,10 @@ def _run(args: argparse.Namespace) -> int:
         **serve_network.settings_from(args),
     )
     return serve(settings)
+
+
+def _log_level(text: str) -> int:
+    return int(text) if text.isdecimal() else parse_boolean(text)
 
 
 def _grouped_settings(flag: str, given: list[str]) -> dict[str, dict[str, str]]:

@@ -1,14 +1,14 @@
-"""Builds the protocol's reports on a repository: metadata, the index, readiness and statistics."""
+"""Builds the protocol's reports on a repository: metadata, configs, the index and statistics."""
 
-import contextlib
 from typing import Any
 
-from servecore.errors import ModelNotFound, ModelUnavailable
-from servecore.models import ModelState, Repository, RequestStats
+from servecore.errors import InvalidConfig
+from servecore.models import Repository, RequestStats
 from servecore.models.config import with_defaults
 from servecore.models.config.types import Config
 from servecore.models.lifecycle.states import Version
-from servecore.models.repository.polling import model_names
+from servecore.models.repository.repository import ready_versions
+from servecore.models.repository.roots import folder_of, model_names
 from servecore.serve.datatypes import protocol_name
 
 Report = dict[str, Any]
@@ -19,7 +19,7 @@ _PLATFORMS = {"onnxruntime": "onnxruntime_onnx", "pytorch": "pytorch_libtorch"}
 def metadata(repo: Repository, name: str, version: Version) -> Report:
     with repo.acquire(name, version) as held:
         config, number = held.model.config, held.version
-    ready = [v for v, known in repo.states(name).items() if known.state is ModelState.READY]
+    ready = ready_versions(repo, name)
     backend = config.get("backend", "")
     return {
         "name": name,
@@ -41,28 +41,20 @@ def config(repo: Repository, name: str, version: Version) -> Report:
 def index(repo: Repository) -> list[Report]:
     """Return a row for each known version, and a row for each model that has no known version."""
     states, failures, rows = repo.states(), repo.failures(), list[Report]()
-    for name in sorted({*model_names(repo.path), *states}):
+    for name in sorted({*model_names(*repo.paths), *states}):
         for version, known in states.get(name, {}).items():
             row = {"name": name, "version": str(version), "state": known.state.name}
             rows.append(row | ({"reason": known.reason} if known.reason else {}))
         if not states.get(name):
-            failed = {"state": "UNAVAILABLE", "reason": failures[name]} if name in failures else {}
-            rows.append({"name": name} | failed)
+            reason = failures.get(name)
+            try:
+                folder_of(repo.paths, name)
+            except InvalidConfig as error:
+                reason = str(error)
+            rows.append(
+                {"name": name} | ({"state": "UNAVAILABLE", "reason": reason} if reason else {})
+            )
     return rows
-
-
-def all_models_ready(repo: Repository) -> bool:
-    """Whether every model has a ready version. Models that were unloaded on request are exempt."""
-    failures = repo.failures()
-    for name, versions in repo.states().items():
-        states = {known.state for known in versions.values()}
-        if ModelState.READY in states:
-            continue
-        if name in failures or ModelState.LOADING in states or not states:
-            return False
-        with contextlib.suppress(ModelNotFound, ModelUnavailable), repo.acquire(name):
-            return False  # loaded but not ready: a member is missing, or an instance hangs
-    return True
 
 
 def statistics(repo: Repository, name: str | None, version: Version) -> Report:

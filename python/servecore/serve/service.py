@@ -12,7 +12,7 @@ import servecore
 from servecore.errors import InvalidRequest, ModelUnavailable
 from servecore.models import ModelState, Outputs, Repository
 from servecore.models.lifecycle.states import Version
-from servecore.models.repository.repository import dispatcher_of, unused_members
+from servecore.models.repository.repository import all_models_ready, dispatcher_of, unused_members
 from servecore.models.runtime.request import Inputs, Names, Parameters, Schedule
 from servecore.models.runtime.signature import Signature
 from servecore.serve import reports
@@ -86,7 +86,7 @@ class Service:
 
     def is_ready(self) -> bool:
         repo = self._repo
-        return not repo.stopped and (not self._strict_readiness or reports.all_models_ready(repo))
+        return not repo.stopped and (not self._strict_readiness or all_models_ready(repo))
 
     def is_model_ready(self, name: str, version: Version) -> bool:
         return not self._repo.stopped and self._repo.state(name, version) is ModelState.READY

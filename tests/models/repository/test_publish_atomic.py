@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from servecore.artifacts import Publisher, verify, version_numbers
 from servecore.models import publish
 from servecore.models.config import read_config
-from servecore.models.repository.polling import model_names
+from servecore.models.repository.roots import model_names
 
 WEIGHTS = {"w": np.arange(4, dtype=np.float32)}
 

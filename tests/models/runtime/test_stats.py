@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 from waiting import DEADLINE
@@ -44,3 +45,11 @@ def test_a_stats_dir_does_not_grow_with_each_version(serve_spied, folder, tmp_pa
         folder.write(f"m/{version}/data", "")
         repo.load("m").result(DEADLINE)
     assert len(os.listdir(tmp_path / "stats")) < 20
+
+
+def test_a_stats_dir_costs_no_descriptor_for_each_model(folder, tmp_path):
+    for number in range(5):
+        folder.add(f"m{number}")
+    stats = tmp_path / "stats"
+    assert len(folder.open(stats_dir=stats).stats()) == 5
+    assert [fd for fd in Path("/proc/self/fd").iterdir() if stats in fd.resolve().parents] == []

@@ -27,7 +27,7 @@ def is_refusing(server):
     [
         ("--workers=2 --model-control-mode=explicit", "would reach only one worker"),
         ("--load-model=m", "needs --model-control-mode=explicit"),
-        ("--model-repository=other", "give --model-repository once"),
+        ("--model-repository=other", "No such file or directory"),
         ("--cache-config=local", "a name, a comma, and then SETTING=VALUE"),
         ("--cache-config=local,size=lots", "--cache-config local,size must be"),
         ("--cache-config=local,size=1MiB,policy=lfu", "policy must be lru or learned"),

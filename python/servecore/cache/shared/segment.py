@@ -107,7 +107,7 @@ def names() -> list[str]:
 
 def unlink(name: str) -> bool:
     """Remove the segments of this name, in every layout. Return whether there were any."""
-    pattern = rf"servecore-\d+-{re.escape(_path(name).name.removeprefix(_PREFIX))}"
+    pattern = rf"servecore-\d+-{re.escape(path_of(name).name.removeprefix(_PREFIX))}"
     paths = [path for path in _FOLDER.iterdir() if re.fullmatch(pattern, path.name)]
     for path in paths:
         path.unlink(missing_ok=True)
@@ -118,7 +118,7 @@ def _store(fd: int, settings: Settings, secret: bytes, *, is_new: bool) -> _core
     return _core.Store(settings.size, secret, None, fd, is_new, settings.policy)
 
 
-def _path(name: str) -> Path:
+def path_of(name: str) -> Path:
     if not isinstance(name, str) or not re.fullmatch(_NAME, name):
         raise ValueError(
             "a shared cache's name has 1 to 128 letters, digits, '_', '.' or '-', and does not "
@@ -130,7 +130,7 @@ def _path(name: str) -> Path:
 @contextlib.contextmanager
 def _open_finished_or_locked(name: str, flags: int) -> Iterator[int]:
     """Yield the segment's descriptor, once the segment is finished or we hold its file lock."""
-    path, deadline = _path(name), time.monotonic() + _CREATION_TIMEOUT_SECONDS
+    path, deadline = path_of(name), time.monotonic() + _CREATION_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         fd = os.open(path, flags | os.O_RDWR | os.O_NOFOLLOW, 0o600)
         try:
@@ -190,7 +190,7 @@ def _reserve(fd: int, name: str, size: int) -> None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.posix_fallocate(fd, 0, size)
     except OSError as error:
-        _path(name).unlink(missing_ok=True)
+        path_of(name).unlink(missing_ok=True)
         raise OSError(
             error.errno,
             f"{error.strerror}: the shared cache {name!r} needs {size} bytes in {_FOLDER}, which "

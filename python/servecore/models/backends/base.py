@@ -24,6 +24,7 @@ class InstanceSpec:
     config: Config  # this instance's own copy
     settings: Mapping[str, str]  # the repository's `backend_config` for this backend
     gpu: int | None  # the CUDA device, or None for the CPU
+    auto_complete_config: bool = True  # False if the model's code must not add to the config
 
 
 class Backend(abc.ABC):

@@ -43,14 +43,13 @@ class ModelRecord:
     def is_blank(self) -> bool:
         return not (self.ready or self.draining or self.ended or self.failure or self.operations)
 
-    def states(self) -> dict[int, VersionState]:
-        """Return the state of each version.
+    def current_states(self) -> dict[int, VersionState]:
+        """Return the state of each version that has not ended. Its cost does not grow with those.
 
         During a reload, one version number can be in several states at once. READY then takes
-        precedence, followed by LOADING, UNLOADING and UNAVAILABLE.
+        precedence, followed by LOADING and UNLOADING.
         """
-        found = [(version, ModelState.UNAVAILABLE, why) for version, why in self.ended.items()]
-        found += [
+        found = [
             (loaded.version, ModelState.UNLOADING, why) for loaded, why in self.draining.items()
         ]
         found += [(version, ModelState.LOADING, "") for version in self.loading]
@@ -58,15 +57,21 @@ class ModelRecord:
         found.sort(key=lambda entry: entry[0])
         return {version: VersionState(state=state, reason=why) for version, state, why in found}
 
-    def state(self, version: int | None, states: dict[int, VersionState]) -> ModelState:
+    def with_ended(self, current: dict[int, VersionState]) -> dict[int, VersionState]:
+        versions = sorted({*self.ended, *current})
+        return {version: self._state_of(version, current) for version in versions}
+
+    def state(self, version: int | None, current: dict[int, VersionState]) -> ModelState:
         """With no version, return the state of the version that is closest to READY."""
         if version is not None:
-            return states[version].state if version in states else ModelState.UNKNOWN
-        present = {known.state for known in states.values()}
+            return self._state_of(version, current).state
+        present = {known.state for known in current.values()}
         for state in ModelState.READY, ModelState.LOADING, ModelState.UNLOADING:
             if state in present:
                 return state
-        return ModelState.UNAVAILABLE if present or self.failure else ModelState.UNKNOWN
+        return (
+            ModelState.UNAVAILABLE if present or self.ended or self.failure else ModelState.UNKNOWN
+        )
 
     def error_for(self, version: int | None) -> Error:
         """Return the error for a request that found no ready version."""
@@ -74,7 +79,8 @@ class ModelRecord:
             ended = next(reversed(self.ended.values()), "it is being loaded or unloaded")
             why = "it is loading" if self.loading else self.failure or ended
             return ModelUnavailable(f"model {self.name!r} has no ready version: {why}")
-        if known := self.states().get(version):
+        known = self._state_of(version, self.current_states())
+        if known.state is not ModelState.UNKNOWN:
             why = f": {known.reason}" if known.reason else ""
             return ModelUnavailable(
                 f"version {version} of model {self.name!r} is {known.state.name}{why}"
@@ -82,3 +88,10 @@ class ModelRecord:
         return ModelNotFound(
             f"model {self.name!r} has no version {version}; it serves {sorted(self.ready)}"
         )
+
+    def _state_of(self, version: int, current: dict[int, VersionState]) -> VersionState:
+        if version in current:
+            return current[version]
+        if version in self.ended:
+            return VersionState(state=ModelState.UNAVAILABLE, reason=self.ended[version])
+        return VersionState(state=ModelState.UNKNOWN)

@@ -74,11 +74,10 @@ class Supervisor:
         """Return the state of each version of every model, or of the named one."""
         with self._lock:
             if name is not None:
-                return self._states_of(self._records[name]) if name in self._records else {}
+                record = self._records.get(name) or ModelRecord(name)
+                return record.with_ended(self._states_of(record))
             known = sorted(self._records.items())
-            return {
-                name: self._states_of(record) for name, record in known if not record.is_blank()
-            }
+            return {name: self.states(name) for name, record in known if not record.is_blank()}
 
     def live_states(self, *, strict: bool = False) -> States:
         """Return the loading, ready and unloading versions, or with `strict`, the ready ones."""
@@ -86,10 +85,13 @@ class Supervisor:
         def is_live(state: ModelState) -> bool:
             return state is ModelState.READY if strict else state is not ModelState.UNAVAILABLE
 
-        live = {
-            name: {version: known for version, known in versions.items() if is_live(known.state)}
-            for name, versions in self.states().items()
-        }
+        with self._lock:
+            live = {
+                name: {
+                    v: known for v, known in self._states_of(record).items() if is_live(known.state)
+                }
+                for name, record in sorted(self._records.items())
+            }
         return {name: versions for name, versions in live.items() if versions}
 
     def failures(self) -> dict[str, str]:
@@ -154,8 +156,8 @@ class Supervisor:
         return self._load_queue.lock
 
     def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
-        """Requires: the lock."""
-        return record.states()
+        """Return the states of the versions that have not ended. Requires: the lock."""
+        return record.current_states()
 
     def _route(self, name: str, version: Version) -> LoadedVersion:
         """Return the version that serves a request. It may be retired at any moment."""

@@ -35,6 +35,7 @@ from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.lifecycle.states import Fingerprints
 from servecore.models.repository.depends_on import OutsideDependencies
 from servecore.models.repository.plugins import Plugins, backend_name
+from servecore.models.repository.roots import Roots, folder_of, listed
 from servecore.models.repository.upload import Upload
 from servecore.models.runtime.backend_model import BackendModel, BackendSpec
 from servecore.models.runtime.dispatcher import Route
@@ -51,7 +52,8 @@ _MAX_NAME_BYTES = 255  # `Path.is_dir` raises for a longer name
 class Environment:
     """What all of a repository's loads have in common."""
 
-    root: Path
+    roots: Roots
+    auto_complete_config: bool
     cache: Cache | None
     plugins: Plugins
     placement: PlacementPolicy
@@ -93,7 +95,6 @@ class RepositoryLoad(LoadAttempt):
         self._environment, self._override, self._settled = environment, config, settled
         self._on_rewritten = on_rewritten
         self._upload, self._refresh = upload, refresh
-        self._source = upload.folder if upload else environment.root / name
         self._identities: dict[int, bytes] = {}
         self._chain = AgentChain()
         self._verified: set[int] = set()
@@ -102,11 +103,11 @@ class RepositoryLoad(LoadAttempt):
         self._superseded: list[LoadedVersion] = []
 
     def choose(self, serving: Collection[int]) -> None:
+        roots = self._environment.roots
+        self._source = self._upload.folder if self._upload else folder_of(roots, self.name)
         if len(os.fsencode(self.name)) > _MAX_NAME_BYTES or not self._source.is_dir():
             self.absent = True
-            raise ModelNotFound(
-                f"there is no model named {self.name!r} in {self._environment.root}"
-            )
+            raise ModelNotFound(f"there is no model named {self.name!r} in {listed(roots)}")
         self._serving = serving
         self._files = self._settled or snapshot(self._source)
         self.versions = sorted(self._files.versions)[-1:]
@@ -319,6 +320,11 @@ class RepositoryLoad(LoadAttempt):
 
     def _backend_spec(self, location: Path, version: int) -> BackendSpec:
         environment = self._environment
+        if not (environment.auto_complete_config or self._config.keys() & {"backend", "platform"}):
+            raise InvalidConfig(
+                f"auto-completion is off, so the model needs a {CONFIG_NAME} that names its "
+                "backend or platform"
+            )
         name = backend_name(self._config, location / str(version))
         backend = environment.plugins.backend(name)
         config = self._config | {"backend": name}
@@ -326,6 +332,7 @@ class RepositoryLoad(LoadAttempt):
             location=location,
             config=config,
             backend=backend,
+            auto_complete_config=environment.auto_complete_config,
             settings=environment.backend_config.get(name, {}),
             placements=environment.placement.place_instances(
                 self.name, config, prefers_gpu=backend.prefers_gpu()
@@ -336,7 +343,9 @@ class RepositoryLoad(LoadAttempt):
         spec = self._specs[version]
         on_cpu = sorted({placement.gpu is None for placement in spec.placements})
         backend = f"{spec.backend.__module__}.{spec.backend.__qualname__}"
-        return self._identity(version, spec.config, spec.settings, on_cpu, backend)
+        # Absent by default, since the disk's entries were stored without it.
+        completion = () if spec.auto_complete_config else ("not auto-completed",)
+        return self._identity(version, spec.config, spec.settings, on_cpu, backend, *completion)
 
 
 def _refuse_change(path: str | None) -> None:

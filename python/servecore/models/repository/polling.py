@@ -7,28 +7,22 @@ manifest, which is known to be complete.
 
 import dataclasses
 import logging
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from pathlib import Path
 
 from servecore import artifacts
+from servecore.errors import InvalidConfig
 from servecore.models.files import FileStamp, Snapshot, snapshot
 from servecore.models.lifecycle.supervisor import Supervisor
+from servecore.models.repository.roots import Roots, folder_of, listed, model_names
 
 log = logging.getLogger("servecore")
 
 # Polling cannot tell who wrote a file. If a model's folder is written to during this many
 # consecutive loads, the writer is assumed to be the model itself.
 _MAX_LOADS_WITH_WRITES = 3
-
-
-def model_names(root: Path) -> list[str]:
-    """Return the names of a repository's models. Raises OSError if it cannot be read."""
-    with os.scandir(root) as entries:
-        return sorted(e.name for e in entries if e.is_dir() and not e.name.startswith("."))
 
 
 @dataclasses.dataclass(slots=True)
@@ -42,7 +36,7 @@ class _WatchedModel:
 
 
 class Poller:
-    """Polls `root` every `seconds`, on a thread of its own.
+    """Polls `roots` every `seconds`, on a thread of its own.
 
     `load(name, files, on_rewritten)` starts a load of the files in a snapshot. If agents work in
     place, the load calls `on_rewritten` with the resulting snapshot, so that their writes do not
@@ -51,14 +45,14 @@ class Poller:
 
     def __init__(
         self,
-        root: Path,
+        roots: Roots,
         seconds: float,
         load: Callable[[str, Snapshot, Callable[[Snapshot], None]], Future[None]],
         models: Supervisor,
     ) -> None:
-        self._root, self._seconds, self._load, self._models = root, seconds, load, models
+        self._roots, self._seconds, self._load, self._models = roots, seconds, load, models
         self._watched: dict[str, _WatchedModel] = {}
-        self._unreadable: set[Path] = set()
+        self._unreadable: set[str] = set()  # models' names, and "" for the roots
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="servecore-poll", daemon=True)
 
@@ -90,19 +84,19 @@ class Poller:
                 self._poll()
             except Exception:
                 if not self._stopping.is_set():
-                    log.exception("polling %s failed", self._root)
+                    log.exception("polling %s failed", listed(self._roots))
 
     def _poll(self) -> None:
         try:
-            names = model_names(self._root)
+            names = model_names(*self._roots)
         except OSError as error:
-            self._log_unreadable(self._root, error)
+            self._log_unreadable("", error)
             # A load may have failed only because the repository is unreadable, so retry it later.
             for watched in self._watched.values():
                 if watched.load and (not watched.load.done() or watched.load.exception()):
                     watched.tried = None
             return
-        self._unreadable.discard(self._root)
+        self._unreadable.discard("")
         serving = self._models.live_states(strict=True)
         for name in (self._watched.keys() | serving.keys()) - set(names):
             if name in self._watched and self._watched[name].seen is None:
@@ -120,7 +114,7 @@ class Poller:
         if watched.loading or files == watched.tried:
             return
         changing = {v for v, stamps in files.versions.items() if before.versions.get(v) != stamps}
-        published = {v for v in changing if _matches_manifest(self._root / name / str(v))}
+        published = {v for v in changing if _matches_manifest(self._roots, name, v)}
         changing -= published
         # Wait for shared files and the config to settle. A config that changes along with a
         # published version need not wait, since a publisher replaces it atomically.
@@ -146,7 +140,7 @@ class Poller:
         try:
             if (tried := watched.tried) is None:
                 return
-            on_disk = snapshot(self._root / name)
+            on_disk = _snapshot_of(self._roots, name)
             now = on_disk.only(tried.versions)
             written = frozenset(now.stamps()) - set(tried.stamps())
             left_out = set(on_disk.stamps()) - set(now.stamps())
@@ -169,23 +163,31 @@ class Poller:
             watched.loading = False
 
     def _snapshot(self, name: str) -> Snapshot | None:
-        folder = self._root / name
         try:
-            files = snapshot(folder)
+            files = _snapshot_of(self._roots, name)
         except OSError as error:
-            self._log_unreadable(folder, error)
+            self._log_unreadable(name, error)
             return None
-        self._unreadable.discard(folder)
+        self._unreadable.discard(name)
         return files
 
-    def _log_unreadable(self, folder: Path, error: OSError) -> None:
-        if folder not in self._unreadable:
-            self._unreadable.add(folder)
-            log.error("cannot read %s, so what is loaded stays as it is: %s", folder, error)
+    def _log_unreadable(self, name: str, error: OSError) -> None:
+        if name not in self._unreadable:
+            self._unreadable.add(name)
+            what = f"model {name!r}" if name else listed(self._roots)
+            log.error("cannot read %s, so what is loaded stays as it is: %s", what, error)
 
 
-def _matches_manifest(folder: Path) -> bool:
+def _snapshot_of(roots: Roots, name: str) -> Snapshot:
     try:
-        return artifacts.verify(folder)
-    except (artifacts.CorruptArtifact, OSError):
+        return snapshot(folder_of(roots, name))
+    except InvalidConfig as error:
+        # It is in several roots. Once this stand-in has settled, a load fails and reports that.
+        return Snapshot((), (FileStamp(str(error), 0, 0, 0, 0),), {})
+
+
+def _matches_manifest(roots: Roots, name: str, version: int) -> bool:
+    try:
+        return artifacts.verify(folder_of(roots, name) / str(version))
+    except (artifacts.CorruptArtifact, InvalidConfig, OSError):
         return False

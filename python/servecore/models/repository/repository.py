@@ -28,7 +28,15 @@ from servecore.models.lifecycle.states import ModelState, Version, VersionState,
 from servecore.models.lifecycle.supervisor import Supervisor
 from servecore.models.repository.loading import Environment, RepositoryLoad, with_version_policy
 from servecore.models.repository.plugins import Plugins
-from servecore.models.repository.polling import Poller, model_names
+from servecore.models.repository.polling import Poller
+from servecore.models.repository.roots import (
+    RootPaths,
+    Roots,
+    folders_named,
+    listed,
+    model_names,
+    roots_from,
+)
 from servecore.models.repository.upload import Upload
 from servecore.models.runtime.dispatcher import Dispatcher
 from servecore.models.runtime.handle import ModelHandle
@@ -50,6 +58,8 @@ from servecore.models.runtime.request_stats import RequestStats, StatsRegistry
 class Repository(Supervisor):
     """The models under `path`, each a `NAME/config.pbtxt` and some `NAME/VERSION/` folders.
 
+    `path` may be several paths. A model that is in more than one of them fails to load.
+
     With `control="none"` every model is loaded at the start. "poll" also follows changes on disk,
     and "explicit" loads only `load_models`. Entering the `with` block waits for those first loads.
     A load that fails does not raise there: it is logged, and appears in `states()`.
@@ -57,7 +67,7 @@ class Repository(Supervisor):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: RootPaths,
         *,
         cache: Cache | None = None,
         control: Literal["none", "poll", "explicit"] = "none",
@@ -71,6 +81,7 @@ class Repository(Supervisor):
         min_compute_capability: float = 6.0,
         stats_dir: str | os.PathLike[str] | None = None,
         max_execution_seconds: float | None = None,
+        auto_complete_config: bool = True,
     ) -> None:
         super().__init__(load_threads)
         if not isinstance(cache, Cache | None):
@@ -81,11 +92,12 @@ class Repository(Supervisor):
             raise ValueError(
                 f"max_execution_seconds must be more than 0, or None, not {max_execution_seconds!r}"
             )
-        root = Path(path).absolute()
-        names = _first_models(root, control, load_models)
+        roots = roots_from(path)
+        names = _first_models(roots, control, load_models)
         ensembles = EnsembleDependencies()
         self._environment = Environment(
-            root=root,
+            roots=roots,
+            auto_complete_config=auto_complete_config,
             cache=cache,
             plugins=Plugins(agents or {}, backends or {}),
             placement=PlacementPolicy(host_policies or {}, min_compute_capability),
@@ -106,14 +118,19 @@ class Repository(Supervisor):
         self._poller = None
         with self._lock:  # so that all the loads are queued before an ensemble looks for members
             if control == "poll":
-                self._poller = Poller(root, poll_seconds, self._load_found, self)
+                self._poller = Poller(roots, poll_seconds, self._load_found, self)
                 self._first_loads = self._poller.start(names)
             else:
                 self._first_loads = [self._load_found(name) for name in names]
 
     @property
     def path(self) -> Path:
-        return self._environment.root
+        """The first of `paths`."""
+        return self._environment.roots[0]
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self._environment.roots
 
     @property
     def cache(self) -> Cache | None:
@@ -308,16 +325,16 @@ class Repository(Supervisor):
 
     def _states_of(self, record: ModelRecord) -> dict[int, VersionState]:
         """An ensemble that lacks a member is UNAVAILABLE, as is a version whose instance hangs."""
-        states = record.states()
+        states = record.current_states()
         for version, loaded in record.ready.items():
             if not self._stopped and (reason := loaded.model.why_not_ready()):
                 states[version] = VersionState(state=ModelState.UNAVAILABLE, reason=reason)
         return states
 
     def _unknown(self, name: str) -> Exception:
-        with contextlib.suppress(InvalidRequest, OSError):
+        with contextlib.suppress(InvalidRequest):
             check_name(name)
-            if (self._environment.root / name).is_dir():
+            if folders_named(self._environment.roots, name):
                 return ModelUnavailable(f"model {name!r} is in the repository, but is not loaded")
         return super()._unknown(name)
 
@@ -325,6 +342,25 @@ class Repository(Supervisor):
 def dispatcher_of(repo: Repository) -> Dispatcher:
     """Let the server check the cache before it starts a task for a request. Not public."""
     return repo._dispatcher
+
+
+def all_models_ready(repo: Repository) -> bool:
+    """Whether every model has a ready version, unless it was unloaded on request. Not public."""
+    with repo._lock:
+        for record in repo._records.values():
+            if ready_versions(repo, record.name):
+                continue
+            is_new = record.operations and not (record.draining or record.ended)
+            if record.ready or record.loading or record.failure or is_new:
+                return False
+    return True
+
+
+def ready_versions(repo: Repository, name: str) -> list[int]:
+    """Unlike `Repository.states`, this does not go through past versions. Not public."""
+    with repo._lock:
+        states = repo._states_of(repo._records.get(name) or ModelRecord(name))
+    return [version for version, known in states.items() if known.state is ModelState.READY]
 
 
 def unused_members(repo: Repository, name: str) -> list[str]:
@@ -342,15 +378,15 @@ def unused_members(repo: Repository, name: str) -> list[str]:
     return repo._environment.ensembles.unused_without(name, members_of)
 
 
-def _first_models(root: Path, control: str, load_models: str | Iterable[str]) -> list[str]:
+def _first_models(roots: Roots, control: str, load_models: str | Iterable[str]) -> list[str]:
     if control not in ("none", "poll", "explicit"):
         raise ValueError(f'control must be "none", "poll" or "explicit", not {control!r}')
-    present = model_names(root)
+    present = model_names(*roots)
     named = [load_models] if isinstance(load_models, str) else list(load_models)
     if control != "explicit":
         if named:
             raise ValueError(f'load_models needs control="explicit"; "{control}" loads every model')
         return present
     if absent := [name for name in named if name not in (*present, "*")]:
-        raise ModelNotFound(f"there is no model named {absent[0]!r} in {root}")
+        raise ModelNotFound(f"there is no model named {absent[0]!r} in {listed(roots)}")
     return present if "*" in named else list(dict.fromkeys(named))

@@ -28,6 +28,7 @@ class BackendSpec:
     location: Path
     config: Config
     backend: type[Backend]
+    auto_complete_config: bool
     settings: Mapping[str, str]
     placements: list[InstancePlacement]
 
@@ -127,5 +128,6 @@ def _load_instance(
         config=copy.deepcopy(spec.config),
         settings=dict(spec.settings),
         gpu=placement.gpu,
+        auto_complete_config=spec.auto_complete_config,
     )
     return Instance(spec.backend, instance_spec, placement.cores)

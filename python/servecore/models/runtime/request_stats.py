@@ -1,6 +1,7 @@
 """Counts each version's requests, in this process or in a folder that several workers share."""
 
 import contextlib
+import ctypes
 import dataclasses
 import hashlib
 import mmap
@@ -8,6 +9,7 @@ import os
 import shutil
 import threading
 import time
+import weakref
 from collections.abc import Collection
 from pathlib import Path
 
@@ -130,11 +132,23 @@ class StatsRegistry:
         # A file outlives its worker, so that the totals never fall.
         with open(folder / os.urandom(8).hex(), "x+b", buffering=0) as file:
             file.write(bytes(_BYTES))
-            return memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("q")
+            return _map(file.fileno())
 
     def _folder_of(self, name: str, version: int) -> Path:
         assert self._folder is not None
         return self._folder / f"v2-{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}-{version}"
+
+
+def _map(fd: int) -> Counters:
+    """Before Python 3.13, `mmap.mmap` keeps a descriptor open for as long as its mapping."""
+    libc, size = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(_BYTES)
+    libc.mmap.restype = ctypes.c_ssize_t
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    if (address := libc.mmap(None, size, access, mmap.MAP_SHARED, fd, ctypes.c_long(0))) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_ubyte * _BYTES).from_address(address)
+    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), size).atexit = False
+    return memoryview(memory).cast("B").cast("q")
 
 
 def _read_files(folder: Path) -> list[NDArray[np.int64]]:

@@ -6,20 +6,18 @@ import logging
 import multiprocessing
 import multiprocessing.connection
 import os
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from servecore.cache import Cache
 from servecore.cache.shared import segment
 from servecore.errors import Error, ModelUnavailable
-from servecore.serve.process import worker
+from servecore.serve.process import shared_files, worker
 from servecore.serve.process.worker import STOP_SIGNALS, Listeners, Settings
 
 log = logging.getLogger("servecore")
@@ -30,6 +28,7 @@ _GRACE_SECONDS = 15  # added to a worker's own timeouts, for it to flush its cac
 
 def serve(settings: Settings) -> int:
     """Serve until a stop signal, and return the exit status."""
+    shared_files.remove_abandoned()
     with contextlib.ExitStack() as stack:
         http, metrics = stack.enter_context(_bind(settings.host, settings.port)), None
         if settings.allow_metrics and settings.metrics_port is not None:
@@ -45,7 +44,7 @@ def serve(settings: Settings) -> int:
         if settings.workers == 1:
             worker.run(settings, listeners, announce)
             return 0
-        worker.log_to_stderr()
+        worker.log_to_stderr(settings)
         for number in STOP_SIGNALS:
             signal.signal(number, _exit_once)
         with _sharing(settings) as shared:
@@ -94,21 +93,17 @@ def _bind(host: str, port: int) -> socket.socket:
 
 @contextlib.contextmanager
 def _sharing(settings: Settings) -> Iterator[Settings]:
-    shared = dataclasses.replace(
-        settings,
-        cache=settings.cache and settings.cache | {"shared": segment.temporary_name()},
-        repository=settings.repository | {"stats_dir": tempfile.mkdtemp(prefix="servecore-")},
-    )
-    try:
-        yield shared
-    finally:
-        _remove_shared(shared)
+    with contextlib.ExitStack() as stack:
+        cache, stats_dir = settings.cache, stack.enter_context(shared_files.temporary_stats_dir())
+        if cache:
+            cache = cache | {"shared": stack.enter_context(shared_files.temporary_segment())}
+        repository = settings.repository | {"stats_dir": stats_dir}
+        yield dataclasses.replace(settings, cache=cache, repository=repository)
 
 
-def _remove_shared(settings: Settings) -> None:
-    shutil.rmtree(settings.repository["stats_dir"], ignore_errors=True)
-    if settings.cache:
-        Cache.unlink(settings.cache["shared"])
+def _shared_paths(settings: Settings) -> list[Path]:
+    segments = [segment.path_of(settings.cache["shared"])] if settings.cache else []
+    return [settings.repository["stats_dir"], *segments]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -190,11 +185,12 @@ def _run_worker(settings: Settings, listeners: Listeners, status: Any) -> None:
 
     threading.Thread(target=stop_with_parent, name="servecore-parent", daemon=True).start()
     try:
-        worker.run(settings, listeners, lambda table: report(f"ready:{table}"))
+        with shared_files.holding(*_shared_paths(settings)):
+            worker.run(settings, listeners, lambda table: report(f"ready:{table}"))
     except (Error, OSError, ValueError) as error:
         log.error("this worker cannot start: %s", str(error).partition("\n")[0])
         status.send_bytes(f":{error}".encode(errors="backslashreplace"))
         sys.exit(1)
     finally:
         if orphaned.is_set():
-            _remove_shared(settings)
+            shared_files.remove(*_shared_paths(settings))

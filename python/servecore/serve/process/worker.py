@@ -18,10 +18,10 @@ from servecore.errors import ModelUnavailable
 from servecore.extras import require
 from servecore.malloc import keep_freed_memory
 from servecore.models import Repository
-from servecore.serve import reports
 from servecore.serve.http.app import App, create_app
 from servecore.serve.http.server import HttpServer, Limits
 from servecore.serve.http.site import Site
+from servecore.serve.process.model_table import model_table
 from servecore.serve.security import Tls
 
 log = logging.getLogger("servecore")
@@ -41,6 +41,7 @@ class Settings:
     workers: int
     exit_on_error: bool
     exit_timeout: float
+    log_verbose: bool
     allow_metrics: bool
     metrics_port: int | None  # a port for /metrics alone
     http_tls: Tls | None
@@ -76,7 +77,7 @@ class Listeners:
 def run(settings: Settings, listeners: Listeners, on_ready: Callable[[str], None]) -> None:
     """Serve until a stop signal. `on_ready` gets a table of the models once they are loaded."""
     uvloop = require("uvloop", extra="serve")
-    log_to_stderr()
+    log_to_stderr(settings)
     keep_freed_memory()
     gc.set_threshold(_GC_THRESHOLD)
     for number in STOP_SIGNALS:
@@ -134,20 +135,9 @@ def _raise_descriptor_limit() -> int:
     return max(hard - _SPARE_DESCRIPTORS, hard // 2)
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(process)d %(levelname)s %(message)s")
-    log.setLevel(logging.INFO)
-
-
-def model_table(repo: Repository) -> str:
-    rows = [("Model", "Version", "Status")]
-    for row in reports.index(repo):
-        if "state" in row:
-            reason = f": {' '.join(row['reason'].split())}" if "reason" in row else ""
-            rows.append((row["name"], row.get("version", ""), row["state"] + reason))
-    name, version = (max(len(row[column]) for row in rows) for column in (0, 1))
-    text = "\n".join(f"{row[0]:<{name}}  {row[1]:<{version}}  {row[2]}" for row in rows)
-    return text.encode(errors="backslashreplace").decode()  # a folder's name may be any bytes
+    log.setLevel(logging.DEBUG if settings.log_verbose else logging.INFO)
 
 
 def _close(repo: Repository, timeout: float) -> None:

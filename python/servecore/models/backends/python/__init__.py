@@ -94,7 +94,7 @@ class PythonBackend(BatchBackend):
         if model_class is None:
             raise InvalidConfig(f"{spec.file} defines no class TritonPythonModel")
         config = server_config(spec)
-        if hasattr(model_class, "auto_complete_config"):
+        if spec.auto_complete_config and hasattr(model_class, "auto_complete_config"):
             completed = model_class.auto_complete_config(ModelConfig(json.dumps(config)))
             if not isinstance(completed, ModelConfig):
                 raise InvalidConfig(
