@@ -79,10 +79,17 @@ def test_an_output_of_another_type_is_still_reshaped(serve):
     assert described(repo.infer("m", {"x": X})) == {"y": ("int64", [[1, 2]])}
 
 
-def test_a_response_with_the_whole_batchs_rows_is_given_to_nobody(serve, threads):
-    repo = serve("{'y': np.concatenate(xs)}", FULL_BATCHES)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_response_with_the_whole_batchs_rows_is_given_to_nobody(serve, threads, axis):
+    repo = serve(f"{{'y': np.concatenate(xs, {axis})}}", FULL_BATCHES)
     answers = threads.map(lambda k: repo.infer("m", {"x": k * X})["y"].tolist(), (1, 10))
     assert answers == [[[1, 2]], [[10, 20]]]
+
+
+def test_a_response_of_the_declared_size_does_not_run_again(serve, threads):
+    repo = serve("{'y': len(xs) * x[:, None].astype('int64')}", FULL_BATCHES)
+    answers = threads.map(lambda k: repo.infer("m", {"x": k * X})["y"].tolist(), (1, 10))
+    assert answers == [[[[2, 4]]], [[[20, 40]]]]
 
 
 def test_outputs_that_do_not_fit_are_never_cached_as_rows(serve, cache):

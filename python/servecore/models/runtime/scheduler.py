@@ -118,7 +118,7 @@ class Scheduler:
                 results[index] = error
                 if self._lenient and isinstance(error, InferenceError):
                     assert not isinstance(result, Exception)
-                    if len(requests) > 1 and _has_other_rows(result, request.rows):
+                    if len(requests) > 1 and self._lenient.may_mix_rows(result, request.rows):
                         (results[index],) = self.infer(instance, [request])
                     else:
                         results[index] = self._lenient.pass_on(result, request.outputs, error)
@@ -201,8 +201,3 @@ class Scheduler:
     def _after_fork(self) -> None:
         """Instances that the parent's other threads were using will never be released here."""
         self._is_forked, self._has_instances = True, self.queue.after_fork()
-
-
-def _has_other_rows(outputs: Tensors, rows: int | None) -> bool:
-    """Whether a response from a batch may hold the rows of the batch's other requests."""
-    return any(output.shape[:1] != (rows,) for output in outputs.values())

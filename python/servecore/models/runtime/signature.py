@@ -164,8 +164,19 @@ class LenientOutputs:
     def __init__(self, owner: str, signature: Signature) -> None:
         self._owner, self._signature, self._has_warned = owner, signature, False
 
+    def may_mix_rows(self, returned: Tensors, rows: int | None) -> bool:
+        """Whether a response's sizes suggest that it has data of its batch's other requests."""
+        for name, array in returned.items():
+            if array.shape[:1] != (rows,):
+                return True
+            if spec := self._signature.outputs.get(name):
+                row, dims = array.shape[1:], spec.backend_dims
+                if not shapes_fit(dims, row) and (-1 in dims or math.prod(dims) != math.prod(row)):
+                    return True
+        return False
+
     def pass_on(self, returned: Tensors, wanted: Sequence[str], why: InferenceError) -> Tensors:
-        """Requires: the outputs are plain tensors, made for one request alone."""
+        """Requires: the outputs are plain tensors, which hold no other request's data."""
         if not self._has_warned:
             self._has_warned = True
             log.warning(
