@@ -51,7 +51,7 @@ def described(outputs):
 
 
 def tracebacks(caplog):
-    return [record.exc_info[0] for record in caplog.records if record.exc_info]
+    return caplog.text.count("Traceback (most recent call last)")
 
 
 @pytest.mark.parametrize("name", ["m", "e"])
@@ -105,7 +105,7 @@ def test_a_failed_batch_logs_its_traceback_once(batched, caplog):
     assert (batched.infer(3), calls[0].result(), calls[2].result()) == ([6], [2], [4])
     with pytest.raises(sc.InferenceError):
         calls[1].result()
-    assert (len(batched.batches()), tracebacks(caplog)) == (5, [KeyError])
+    assert (len(batched.batches()), tracebacks(caplog)) == (5, 1)
     assert "raise KeyError(13)" in caplog.text
 
 
@@ -118,7 +118,7 @@ def test_followers_log_no_traceback_of_their_own(batched, probe, threads, caplog
     for call in calls:
         with pytest.raises(sc.InferenceError):
             call.result()
-    assert tracebacks(caplog) == [KeyError] * len(batched.batches())
+    assert tracebacks(caplog) == len(batched.batches())
 
 
 def test_a_failed_load_logs_its_traceback(folder, caplog):

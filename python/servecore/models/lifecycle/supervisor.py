@@ -12,7 +12,6 @@ from collections import Counter
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
-from traceback import format_exception
 from typing import Any, Self, overload
 
 from servecore.errors import Error, ModelNotFound, ModelUnavailable
@@ -28,6 +27,7 @@ from servecore.models.lifecycle.states import (
     plan,
     version_number,
 )
+from servecore.models.tracebacks import indented_traceback
 
 log = logging.getLogger("servecore")
 
@@ -245,8 +245,7 @@ class Supervisor:
                 record.end(version, why)
         if absent:
             return ModelNotFound(reason)
-        # As text, since a handler that keeps its records would keep the frames, and the weights.
-        trace = "" if isinstance(error, Error) else "\n" + "".join(format_exception(error)).rstrip()
+        trace = "" if isinstance(error, Error) else indented_traceback(error)
         log.error("model %r failed to load: %s%s", record.name, reason, trace)
         return ModelUnavailable(f"model {record.name!r} failed to load: {reason}")
 

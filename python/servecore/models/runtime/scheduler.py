@@ -20,6 +20,7 @@ from servecore.models.runtime.instances import Instance
 from servecore.models.runtime.request_stats import PENDING, count_batch
 from servecore.models.runtime.servable import VersionContext
 from servecore.models.runtime.signature import LenientOutputs, Signature
+from servecore.models.tracebacks import indented_traceback
 
 log = logging.getLogger("servecore")
 
@@ -190,7 +191,7 @@ class Scheduler:
         place = [(frame.f_code, line) for frame, line in traceback.walk_tb(cause.__traceback__)]
         origin = type(cause), *place[-1:]
         if jobs[0].logged != origin:
-            log.error("%s raised an exception", self.name, exc_info=cause)
+            log.error("%s raised an exception%s", self.name, indented_traceback(cause))
         for job in jobs:
             job.logged = origin
 
