@@ -13,7 +13,8 @@ PAGE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
 def test_the_flags_are_the_commands(capsys):
     with pytest.raises(SystemExit):
         main(["serve", "--help"])
-    flags = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    usages = re.findall(r"^  (--.*?)(?:  |$)", capsys.readouterr().out, re.MULTILINE)
+    flags = set(re.findall(r"--[\w-]+", " ".join(usages)))
     assert set(re.findall(r"`(--[\w-]+)`", PAGE)) == flags
 
 
