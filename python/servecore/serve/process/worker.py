@@ -80,6 +80,7 @@ def run(settings: Settings, listeners: Listeners, on_ready: Callable[[str], None
     log_to_stderr(settings)
     keep_freed_memory()
     gc.set_threshold(_GC_THRESHOLD)
+    _raise_descriptor_limit()  # models may need some too
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
     with contextlib.ExitStack() as stack:
