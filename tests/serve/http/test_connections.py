@@ -138,3 +138,11 @@ def test_what_is_not_a_request_ends_the_connection_after_earlier_replies(wire, a
 def test_head_gets_no_body(wire):
     wire.send(b"HEAD /v2 HTTP/1.1\r\nConnection: close\r\n\r\n")
     assert wire.file.read().endswith(b"\r\n\r\n")
+
+
+def test_a_pipelined_request_is_told_to_continue_in_its_turn(wire, as_json, x):
+    head, end, text = post(as_json(-x), "Expect: 100-continue").partition(b"\r\n\r\n")
+    wire.send(post(as_json(x)) + head + end)
+    assert (wire.answer()[0], wire.reply()[0]) == (list(2 * x), 100)
+    wire.send(text)
+    assert wire.answer()[0] == list(-2 * x)

@@ -1,5 +1,6 @@
 """What one client may cost the server: connections, time and bytes in flight."""
 
+import contextlib
 import json
 
 import pytest
@@ -7,7 +8,7 @@ from waiting import eventually
 
 from servecore.serve.http.bytes_in_flight import BytesInFlight
 
-INFER = "/v2/models/m/infer"
+INFER, LIVE, TOKEN = "/v2/models/m/infer", "/v2/health/live", "SERVECORE_AUTH_TOKEN"
 
 
 def test_a_connection_that_never_finishes_its_headers_is_closed(models, start, as_json, gate):
@@ -23,17 +24,30 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(models, start, a
     assert (running.reply().status, kept.ask("/v2").status) == (200, 200)
 
 
-def test_silent_connections_lock_nobody_out_and_others_are_limited(start):
-    server = start("--max-connections=2", "--header-timeout-secs=600")
-    silent = [server.connect().sock for _ in range(2)]
+def test_silent_and_idle_connections_lock_nobody_out(start):
+    server = start("--max-connections=2", "--header-timeout-secs=600", env={TOKEN: "t"})
+    silent, refused = server.connect().sock, server.connect()
+    assert refused.ask("/v2").status == 401
     talking = [server.connect() for _ in range(2)]
-    assert [connection.ask("/v2").status for connection in talking] == [200, 200]
-    assert [sock.recv(1) for sock in silent] == [b"", b""]
-    refused = server.connect().sock.makefile("rb")
-    with refused:
+    assert [connection.ask(LIVE).status for connection in talking] == [200, 200]
+    assert [silent.recv(1), refused.sock.recv(1)] == [b"", b""]
+
+    def is_admitted():
+        with contextlib.suppress(ConnectionError):
+            return server.ask(LIVE).status == 200
+
+    eventually(is_admitted)
+
+
+def test_busy_connections_are_limited(models, start, as_json, gate):
+    models.scaling("m", 2, config="")
+    server = start("--max-connections=1")
+    running = server.connect().begin(INFER, as_json([1], **gate.parameters))
+    gate.wait_until_reached()
+    with server.connect().sock.makefile("rb") as refused:
         assert b"too many connections" in refused.read()
-    talking[0].close()
-    eventually(lambda: server.connect().ask("/v2").status == 200)
+    gate.open()
+    assert running.reply().status == 200
 
 
 def test_large_bodies_past_the_limit_wait_and_small_ones_do_not(

@@ -42,6 +42,7 @@ def test_all_but_the_health_routes_need_the_token(guarded, as_json, path, header
 def test_the_health_routes_are_open_and_the_token_opens_the_rest(guarded, x):
     client = guarded.client()
     assert client.is_server_live() and client.is_server_ready()
+    assert guarded.ask("/v2/health/live", b"a body").status == 401
     answer = client.infer("m", as_inputs({"x": x}), headers=BEARER)
     assert answer.as_numpy("y").tolist() == list(2 * x)
 
@@ -71,7 +72,13 @@ def test_https_with_client_certificates_in_workers(models, start, tmp_path, x):
         "--http-root-cert",
         client_files[0],
     )
-    server = start(*flags, "--workers=2", "--allow-metrics=false", env={TOKEN: "s3cret"})
+    server = start(
+        *flags,
+        "--workers=2",
+        "--allow-metrics=false",
+        "--exit-timeout-secs=600",
+        env={TOKEN: "s3cret"},
+    )
     context = ssl.create_default_context(cafile=cert)
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
 
@@ -93,6 +100,7 @@ def test_https_with_client_certificates_in_workers(models, start, tmp_path, x):
     }
     with InferenceServerClient(server.address, network_timeout=DEADLINE, **options) as client:
         assert client.infer("m", as_inputs({"x": x}), headers=BEARER).as_numpy("y")[0] == 2 * x[0]
+        assert server.stop() == 0  # which does not wait for that idle client
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,17 @@ _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in
 
 
 class _Request:
-    __slots__ = ("began_at", "closes", "headers", "method", "pieces", "refusal", "size", "url")
+    __slots__ = (
+        "began_at",
+        "closes",
+        "expects",
+        "headers",
+        "method",
+        "pieces",
+        "refusal",
+        "size",
+        "url",
+    )
 
     def __init__(self) -> None:
         self.method = self.url = b""
@@ -39,6 +49,7 @@ class _Request:
         self.pieces: list[bytes] = []
         self.size = 0
         self.closes = False  # the connection ends with its reply
+        self.expects = False  # its client waits to be told to send the body
         self.refusal: Exception | None = None  # the rest of its body is then dropped
         self.began_at = 0.0
 
@@ -54,6 +65,7 @@ class Connection(asyncio.Protocol):
         self._waiting: collections.deque[_Request] = collections.deque()
         self._task: asyncio.Task[None] | None = None
         self._can_write = self._is_reading = True
+        self._unsent = 0  # bytes that the client had yet to read, when that was last checked
         self._is_ending = False  # no further request will be answered
         self.deadline = server.now + server.limits.header_timeout
 
@@ -72,6 +84,7 @@ class Connection(asyncio.Protocol):
         self._arriving = self._parser = None  # the parser refers to this connection
         if self._task:
             self._server.loop.call_soon(self._task.cancel)  # by then it has begun
+            self._task = None  # its traceback would otherwise keep the body, in a cycle
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -88,7 +101,8 @@ class Connection(asyncio.Protocol):
             self._end(HttpError(431, message))
 
     def pause_writing(self) -> None:
-        self._can_write = False
+        self._can_write, self._unsent = False, self._transport.get_write_buffer_size()
+        self.deadline = self._server.now + bodies.READ_TIMEOUT_SECONDS
 
     def resume_writing(self) -> None:
         self._can_write = True
@@ -120,14 +134,17 @@ class Connection(asyncio.Protocol):
         self.deadline = server.now + bodies.READ_TIMEOUT_SECONDS
         if server.limits.access_log:
             request.began_at = time.perf_counter()
-        expects = b"expect" in request.headers
+        request.expects = b"expect" in request.headers
         try:
             self._site.check(request.url, request.headers)
         except Exception as error:
-            request.closes |= expects  # we cannot tell whether the client will send the body
+            request.closes |= (
+                request.expects
+            )  # we cannot tell whether the client will send the body
             return self._refuse(request, error)
-        if expects and not (self._task or self._waiting):
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        server.silent.pop(self, None)
+        if request.expects:
+            self._advance()
 
     def on_body(self, piece: bytes) -> None:
         request: Any = self._arriving
@@ -152,7 +169,6 @@ class Connection(asyncio.Protocol):
         if self._parser.should_upgrade():
             return
         self._arriving = None
-        self._server.silent.pop(self, None)
         if not request.refusal:
             self._waiting.append(request)
         self._advance()
@@ -161,17 +177,29 @@ class Connection(asyncio.Protocol):
 
     def time_out(self) -> None:
         request = self._arriving
-        if self._task or (self._can_write and not self._is_reading):
+        if not self._can_write and self._transport.get_write_buffer_size() < self._unsent:
+            self.pause_writing()  # the client is reading, if slowly
+        elif self._task and self._can_write:
             return  # the client is waiting for us
-        if not request or request.refusal or not self._can_write:
+        elif not request or request.refusal or not self._can_write:
             self.abort()
+        elif not self._is_reading:
+            self._end(HttpError(503, "the server holds too many large requests; try again later"))
         elif request.method:
             self._end(HttpError(408, f"the body stopped after {request.size} bytes"))
         else:
             self._end(HttpError(408, "the headers took too long to arrive"))
 
+    def idle_seconds(self) -> float:
+        """How long ago its last request was answered, or 0 if it has another."""
+        if self._task or self._arriving or not self._can_write:
+            return 0
+        return self._server.now - (self.deadline - _KEEP_ALIVE_SECONDS)
+
     def close_if_idle(self) -> None:
         if not (self._task or self._waiting or (self._arriving and self._arriving.method)):
+            if self._transport.get_extra_info("sslcontext") and self._can_write:
+                self._server.forget(self)  # an idle client would not answer TLS's farewell
             self._transport.close()
 
     def abort(self) -> None:
@@ -225,8 +253,15 @@ class Connection(asyncio.Protocol):
                 self._write(request, reply)
             else:
                 self._task = self._server.loop.create_task(self._finish(request, reply))  # type: ignore[arg-type]
-        if self._arriving is None:
+        if not self._can_write or self._task:
+            pass  # `pause_writing` has set the deadline, or there is none
+        elif (arriving := self._arriving) is None:
             self.deadline = self._server.now + _KEEP_ALIVE_SECONDS
+        else:  # it may have been held up by those before it
+            self.deadline = self._server.now + bodies.READ_TIMEOUT_SECONDS
+            if arriving.expects and not arriving.refusal:
+                arriving.expects = False
+                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if self._waiting or not self._is_reading:
             self._update_reading()
 
@@ -266,7 +301,8 @@ class Connection(asyncio.Protocol):
             self._log(request, status, len(body))
         if closes:
             transport.close()
-            self._is_ending, self._can_write = True, False
+            self._is_ending = True
+            self.pause_writing()
 
     def _update_reading(self) -> None:
         """Read on while a request runs, to see its client leave, but not past one that waits."""

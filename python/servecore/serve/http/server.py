@@ -27,7 +27,7 @@ class HttpServer:
     def __init__(self, limits: Limits) -> None:
         self.limits, self.loop = limits, asyncio.get_running_loop()
         self.in_flight = BytesInFlight(limits.max_bytes_in_flight)
-        self.silent: dict[Connection, None] = {}  # those with no whole request yet, oldest first
+        self.silent: dict[Connection, None] = {}  # those with no accepted request yet, oldest first
         self.is_stopping = False
         self._connections: set[Connection] = set()
         self._listeners: list[asyncio.Server] = []
@@ -61,12 +61,15 @@ class HttpServer:
             connection.abort()
 
     def admit(self, connection: Connection) -> bool:
-        """At the limit, the oldest silent connection gives way, so such ones lock nobody out."""
+        """At the limit, a silent or idle connection gives way, so such ones lock nobody out."""
         if len(self._connections) >= self.limits.max_connections:
-            if not self.silent:
-                return False
-            self.forget(oldest := next(iter(self.silent)))
-            oldest.abort()
+            victim = next(iter(self.silent), None)
+            if victim is None:
+                victim = max(self._connections, key=Connection.idle_seconds)
+                if victim.idle_seconds() < 2 * self._tick_seconds:  # it may be about to send
+                    return False
+            self.forget(victim)
+            victim.abort()
         self._connections.add(connection)
         self.silent[connection] = None
         return True

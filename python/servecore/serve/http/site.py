@@ -39,7 +39,7 @@ class Site:
         """Raise if a request is to be refused before its body is read."""
         if self._token is not None and not (
             is_authorized(self._token, headers.get(b"authorization"))
-            or self._target(url).path in _HEALTH_PATHS
+            or (self._target(url).path in _HEALTH_PATHS and not _has_body(headers))
         ):
             raise HttpError(
                 401, "this needs the header Authorization: Bearer, and the server's token"
@@ -95,3 +95,7 @@ class Site:
         start, *pieces = sent
         kept = [header for header in start["headers"] if header[0] != b"content-length"]
         return start["status"], kept, b"".join([piece.get("body", b"") for piece in pieces])
+
+
+def _has_body(headers: Headers) -> bool:
+    return int(headers.get(b"content-length", 0)) > 0 or b"transfer-encoding" in headers
