@@ -23,6 +23,7 @@ Execution = Coroutine[Any, Any, Outputs]
 
 _EXTENSIONS = (
     "binary_tensor_data",
+    "classification",
     "model_configuration",
     "model_repository",
     "model_repository(unload_dependents)",

@@ -54,7 +54,11 @@ class Callees:
                     caller.callees.discard(target)
                 else:
                     pending += [loaded.model for loaded in callee.versions]
-        return ResolvedMembers(members.steps, frozenset(found.values())) if found else members
+        return (
+            ResolvedMembers(members.steps, frozenset(found.values()), members.labels)
+            if found
+            else members
+        )
 
     def _identity_of(self, loaded: LoadedVersion) -> Hashable:
         """If the identity is not complete, a reload may change the weights and not the identity.

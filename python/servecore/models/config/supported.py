@@ -14,7 +14,7 @@ _SUPPORTED: dict[str, set[str] | None] = {
     **dict.fromkeys(("model_repository_agents", "model_transaction_policy")),
     **dict.fromkeys(("ensemble_scheduling", "dynamic_batching")),
     "input": _TENSOR_FIELDS | {"optional"},
-    "output": _TENSOR_FIELDS,
+    "output": _TENSOR_FIELDS | {"label_filename"},
     "instance_group": {"name", "kind", "count", "gpus", "host_policy"},
 }
 

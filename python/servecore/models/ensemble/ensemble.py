@@ -34,7 +34,7 @@ class Ensemble(Servable):
 
     def resolve_members(self, enclosing: tuple[str, ...] = ()) -> ResolvedMembers:
         enclosing = (*enclosing, self.name)
-        steps = []
+        steps, labels = [], self.labels
         for step in self.steps:
             if step.model in enclosing:
                 cycle = " -> ".join(map(repr, (*enclosing, step.model)))
@@ -46,7 +46,10 @@ class Ensemble(Servable):
             member = loaded.model
             nested = member.resolve_members(enclosing) if isinstance(member, Ensemble) else None
             steps.append((loaded, nested))
-        return ResolvedMembers(steps)
+            if member and (named := ((nested and nested.labels) or member.labels).by_output):
+                taken = {to: named[name] for name, to in step.outputs.items() if name in named}
+                labels = dataclasses.replace(labels, by_output={**taken, **labels.by_output})
+        return ResolvedMembers(steps, labels=labels)
 
     def why_not_ready(self) -> str:
         try:

@@ -128,6 +128,7 @@ class RepositoryLoad(LoadAttempt):
                 self._require_versions(location)
             location = self._run_agents()
         self._require_versions(location)
+        self._location = location
         self._outside = OutsideDependencies(self._config, self._source)
         if is_ensemble(self._config):
             self._environment.ensembles.add(self.name, self._members())
@@ -144,6 +145,7 @@ class RepositoryLoad(LoadAttempt):
         context = VersionContext(
             name=self.name,
             version=version,
+            folder=self._location,
             identity=self._identities[version],
             is_identified=self._is_identified(version),
             cache=environment.cache,

@@ -12,7 +12,7 @@ from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.runtime.pending_request import PendingRequest
 from servecore.models.runtime.pending_rows import PendingRows
 from servecore.models.runtime.request import NO_OPTIONS, Inputs, Options, Outputs
-from servecore.models.runtime.request_stats import HIT_NS, HITS, LAST_AT, Counters
+from servecore.models.runtime.request_stats import HIT_NS, HITS, LAST_AT
 from servecore.models.runtime.resolved_members import ResolvedMembers
 from servecore.models.runtime.servable import Servable
 
@@ -45,7 +45,7 @@ def look_up(
         if model.row_site is None or fresh:
             return PendingRequest(loaded, inputs, options, fresh, members, start)
         if isinstance(found := _look_up_rows(loaded, model, inputs, options, members, start), dict):
-            return _hit(found, loaded.version, model.counters, start)
+            return _hit(found, model, members, start)
         return found
     try:
         request = {**inputs, _CONTEXT: context}
@@ -60,7 +60,7 @@ def look_up(
         if not _uses_disk(model, members):
             skip_disk(key)
         return PendingRequest(loaded, inputs, options, fresh, members, start, (cache, key), look_up)
-    return _hit(found, loaded.version, model.counters, start)
+    return _hit(found, model, members, start)
 
 
 def _look_up_rows(
@@ -94,9 +94,10 @@ def _uses_disk(model: Servable, members: ResolvedMembers | None) -> bool:
     return model.context.is_identified and (members is None or members.are_identified())
 
 
-def _hit(tensors: Tensors, version: int, counters: Counters, start: int) -> Outputs:
-    outputs = Outputs(tensors)
-    outputs.version, outputs.cached, outputs.insert_ns = version, True, 0
+def _hit(tensors: Tensors, model: Servable, members: ResolvedMembers | None, start: int) -> Outputs:
+    outputs, counters = Outputs(tensors), model.counters
+    outputs.labels = (members and members.labels) or model.labels
+    outputs.version, outputs.cached, outputs.insert_ns = model.version, True, 0
     outputs.lookup_ns = elapsed = perf_counter_ns() - start
     add_counts(counters, HITS, 1, HIT_NS, elapsed)
     counters[LAST_AT] = start

@@ -239,6 +239,7 @@ class PendingRequest:
         outputs = Outputs(tensors)
         outputs.version, outputs.cached = self.loaded.version, not self._computed_at
         outputs.lookup_ns = self._lookup_ns
+        outputs.labels = (self._members and self._members.labels) or self.loaded.model.labels
         stored = self._lookup_ns and self._computed_at
         outputs.insert_ns = now - self._computed_at if stored else 0
         counters[stat.LAST_AT] = self._started_at

@@ -9,6 +9,7 @@ from typing import Any
 
 from servecore.errors import InvalidRequest
 from servecore.models.config.batching import DynamicBatching
+from servecore.models.config.labels import Labels
 
 Inputs = Mapping[str, Any]
 Names = Iterable[str] | None
@@ -42,12 +43,13 @@ NO_SCHEDULE = Schedule()
 class Outputs(dict[str, Any]):
     """A model's outputs by name, with attributes that describe how the request was answered."""
 
-    __slots__ = ("cached", "insert_ns", "lookup_ns", "version")
+    __slots__ = ("cached", "insert_ns", "labels", "lookup_ns", "version")
 
     version: int
     cached: bool  # the model did not run for this request
     lookup_ns: int  # hashing and looking up; zero without a cache
     insert_ns: int  # storing the answer; zero if this request stored none
+    labels: Labels  # of the version that answered, for the server's classification
 
 
 def options_from(outputs: Names, parameters: Parameters) -> Options:

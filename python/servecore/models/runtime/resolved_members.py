@@ -7,6 +7,7 @@ A call goes to the version that is served when it is made, and is then compared 
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from servecore.models.config.labels import Labels
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 
 
@@ -26,13 +27,15 @@ NO_CALLS: Calls = frozenset()
 
 
 class ResolvedMembers:
-    __slots__ = ("_in_key", "callees", "identity", "steps", "versions")
+    __slots__ = ("_in_key", "callees", "identity", "labels", "steps", "versions")
 
     def __init__(
         self,
         steps: Iterable[tuple[LoadedVersion, "ResolvedMembers | None"]],
         callees: frozenset[Callee] = frozenset(),
+        labels: Labels | None = None,
     ) -> None:
+        self.labels = labels  # an ensemble's, with those that it takes from these members
         self.steps = tuple(steps)  # each step's version, and its members if it is an ensemble too
         self.versions: list[LoadedVersion] = []  # at every depth
         for loaded, nested in self.steps:
@@ -49,7 +52,8 @@ class ResolvedMembers:
         return all((model := v.model) and model.context.is_identified for v in self._in_key)
 
     def any_superseded(self) -> bool:
-        return any(loaded.superseded for loaded in self._in_key)
+        """A finalised member counts, since its labels may not have been seen."""
+        return any(loaded.superseded or loaded.model is None for loaded in self._in_key)
 
 
 NO_MEMBERS = ResolvedMembers(())

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
 
 from servecore._core import Counter
@@ -12,6 +13,7 @@ from servecore.errors import InvalidConfig
 from servecore.models.agents.chain import AgentChain
 from servecore.models.backends.calls import Caller
 from servecore.models.config.batching import DynamicBatching
+from servecore.models.config.labels import read_labels
 from servecore.models.config.parameters import CACHE_ROWS, caches_rows, is_cached
 from servecore.models.config.types import Config, is_ensemble
 from servecore.models.runtime.execution import Execution
@@ -30,6 +32,7 @@ class VersionContext:
 
     name: str
     version: int
+    folder: Path  # the model's, as its agents left it
     identity: bytes  # a digest of everything that affects the version's answers
     is_identified: bool  # False if the model may read something that `identity` does not cover
     cache: Cache | None  # the repository's, even if this model does not use it
@@ -55,6 +58,7 @@ class Servable(abc.ABC):
         self.callees: set[tuple[str, int | None]] = set()  # the names and versions that it called
         self.waits_for: dict[object, Callee] = {}  # its calls in progress
         self.signature, self.batching = Signature(config), DynamicBatching(config)
+        self.labels = read_labels(config, context.folder)
         # Whole requests go in `cache`, or else rows through `row_site`.
         self.cache, self.row_site = context.cache if is_cached(config) else None, None
         self.lenient: LenientOutputs | None = LenientOutputs(

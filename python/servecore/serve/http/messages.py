@@ -14,6 +14,7 @@ from servecore.models.backends.device_tensors import host_copies
 from servecore.models.config.datatypes import numpy_dtype
 from servecore.models.runtime.signature import Signature
 from servecore.serve import datatypes
+from servecore.serve.classification import class_count, classify
 from servecore.serve.errors import brief
 from servecore.serve.http import tensors
 from servecore.serve.http.bodies import field, parse_object
@@ -23,7 +24,6 @@ _MAX_TENSORS = 4096
 _MAX_CACHED_HEAD_BYTES = 2048
 _TRANSPORT_PARAMETERS = {"binary_data_output", "priority", "timeout"}
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
-_UNSUPPORTED = ("classification", "shared_memory_region")
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 _quote = json.encoder.encode_basestring_ascii
@@ -48,12 +48,15 @@ class Head:
     strings: int = 0  # how many BYTES elements the inputs have
     outputs: list[str] | None = None
     binary_outputs: dict[str, bool] = dataclasses.field(default_factory=dict)
+    classes: dict[str, int] = dataclasses.field(default_factory=dict)
     parameters: dict[str, Any] | None = None
     priority: int = 0
     timeout_us: int = 0
 
     @property
     def is_all_binary(self) -> bool:
+        if self.classes:
+            return False
         return all(self.binary_outputs.values()) if self.outputs else self.binary_by_default
 
 
@@ -111,6 +114,8 @@ def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, in
     """Return the body, and the length of its JSON part if binary data follows it."""
     # The JSON is built from strings, because one call of the encoder takes longer than a whole hit.
     described, pieces = [], []
+    if head.classes:
+        outputs = classify(outputs, head.classes)
     for name, array in outputs.items():
         if type(array) is not np.ndarray:
             array = host_copies({name: array})[name]
@@ -149,10 +154,11 @@ def _parse_head(text: bytes, limit: int) -> Head:
     if strings > tensors.MAX_STRINGS:
         raise HttpError(413, f"a request may have {tensors.MAX_STRINGS} BYTES elements")
     binary = field(parameters, "binary_data_output", bool, False)
-    outputs = {
-        name: field(_options(name, entry), "binary_data", bool, binary)
-        for name, entry in _entries(request, "outputs", []).items()
-    }
+    outputs, classes = {}, {}
+    for name, entry in _entries(request, "outputs", []).items():
+        outputs[name] = field(options := _options(name, entry), "binary_data", bool, binary)
+        if count := class_count(name, options.get("classification")):
+            classes[name] = count
     reserved = _TRANSPORT_PARAMETERS.union(_SEQUENCE_PARAMETERS)
     return Head(
         length=len(text),
@@ -161,6 +167,7 @@ def _parse_head(text: bytes, limit: int) -> Head:
         inputs=inputs,
         outputs=list(outputs) or None,
         binary_outputs=outputs,
+        classes=classes,
         binary_by_default=binary,
         parameters={name: value for name, value in parameters.items() if name not in reserved}
         or None,
@@ -193,9 +200,8 @@ def _entries(request: dict[str, Any], kind: str, default: Any) -> dict[str, dict
 
 def _options(name: str, entry: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = field(entry, "parameters", dict, {})
-    for option in _UNSUPPORTED:
-        if options.get(option):
-            raise InvalidRequest(f"{brief(name)} asks for {option}, which is not supported")
+    if options.get("shared_memory_region"):
+        raise InvalidRequest(f"{brief(name)} asks for shared_memory_region, which is not supported")
     return options
 
 
