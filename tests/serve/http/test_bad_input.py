@@ -76,7 +76,7 @@ def costs_little(server):
         (request(shape=[-1]), "none negative"),
         (request(shape=[2.0]), "integers"),
         (request(shape=[1] * 100), "up to 32"),
-        (request(shape=[2, 2], data=[[1, 2, 3], [4]]), "not nested as its shape"),
+        (request(shape=[2, 2], data=[[1, 2, 3], [4, [5]]]), "needs 4 elements, but it has 5"),
         (request(data=[1, "2"]), "'2', which is no FP32"),
         (request(data=[1, None]), "None, which is no FP32"),
         (request(data=[1, 1e300]), "does not fit FP32"),
@@ -158,7 +158,7 @@ def test_an_unknown_encoding_is_415(server):
 @pytest.mark.parametrize(
     ("body", "cause"),
     cases(
-        (b'{"a": [' + b"[]," * 100_000 + b"[]]}", "brackets"),
+        ({"parameters": dict.fromkeys(map(str, range(20_000)), 0)}, "16384 parameters"),
         ({"inputs": [{"name": str(n)} for n in range(5000)]}, "4096 inputs"),
         (request(datatype="BYTES", shape=[10**9]), "BYTES elements"),
     ),

@@ -1,7 +1,6 @@
 """The ASGI app and its routes."""
 
 import asyncio
-import base64
 import json
 import re
 from collections.abc import Callable
@@ -15,13 +14,15 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from servecore.cache.size import parse_size
-from servecore.errors import Error, InvalidRequest
+from servecore.errors import Error
 from servecore.extras import require
 from servecore.metrics import Collector
 from servecore.models import Repository
 from servecore.serve.errors import brief, message_of
 from servecore.serve.http import bodies
+from servecore.serve.http.control import decoded_file, parse_control
 from servecore.serve.http.infer import InferRoute
+from servecore.serve.http.json_fields import field
 from servecore.serve.http.statuses import HttpError, status_of
 from servecore.serve.reports import Report
 from servecore.serve.service import Service
@@ -123,29 +124,29 @@ class _ControlRoutes:
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def index(self, request: Request) -> Response:
-        ready_only = bodies.field(await self._body(request), "ready", bool, False)
+        ready_only = field(await self._body(request), "ready", bool, False)
         return _json(await self._service.index(ready_only=ready_only))
 
     async def load(self, request: Request) -> Response:
         parameters = await self._control_parameters(request)
         uploads = [name for name in parameters if name.startswith("file:")]
-        config = bodies.field(parameters, "config", str, None)
+        config = field(parameters, "config", str, None)
         self._service.check_control(with_overrides=bool(uploads) or config is not None)
         files = await asyncio.to_thread(
-            lambda: {name.removeprefix("file:"): _decoded(parameters, name) for name in uploads}
+            lambda: {name.removeprefix("file:"): decoded_file(parameters, name) for name in uploads}
         )
         await self._service.load(request.path_params["name"], config=config, files=files)
         return Response()
 
     async def unload(self, request: Request) -> Response:
         parameters = await self._control_parameters(request)
-        dependents = bodies.field(parameters, "unload_dependents", bool, False)
+        dependents = field(parameters, "unload_dependents", bool, False)
         await self._service.unload(request.path_params["name"], dependents=dependents)
         return Response()
 
     async def _control_parameters(self, request: Request) -> dict[str, Any]:
         self._service.check_control()
-        parameters: dict[str, Any] = bodies.field(await self._body(request), "parameters", dict, {})
+        parameters: dict[str, Any] = field(await self._body(request), "parameters", dict, {})
         return parameters
 
     async def _body(self, request: Request) -> dict[str, Any]:
@@ -153,8 +154,7 @@ class _ControlRoutes:
         body = await bodies.read_body(request.receive, headers, self._max_body)
 
         def parse() -> dict[str, Any]:
-            plain = bodies.decompress(body, headers, self._max_body)
-            return bodies.parse_object(plain, self._max_body)
+            return parse_control(bodies.decompress(body, headers, self._max_body))
 
         return await asyncio.to_thread(parse) if body else {}
 
@@ -163,14 +163,6 @@ def _model_report(report: Callable[[str, str | None], Report]) -> Callable[[Requ
     return lambda request: _json(
         report(request.path_params["name"], request.path_params.get("version"))
     )
-
-
-def _decoded(parameters: dict[str, Any], name: str) -> bytes:
-    text = bodies.field(parameters, name, str, ...)
-    try:
-        return base64.b64decode(text, validate=True)
-    except ValueError:
-        raise InvalidRequest(f"the parameter {brief(name)} is not base64") from None
 
 
 def _json(content: object, status: int = 200) -> Response:

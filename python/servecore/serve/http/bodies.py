@@ -1,10 +1,10 @@
-"""Reads, decompresses and parses request bodies, within size limits.
+"""Reads and decompresses request bodies, within size limits.
 
 Memory is allocated as bytes arrive, never from a length that the client declares.
 """
 
 import asyncio
-import json
+import io
 import re
 import zlib
 from collections.abc import Mapping
@@ -23,9 +23,6 @@ READ_TIMEOUT_SECONDS = 30.0  # for the next piece of a body
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _INFLATE_BYTES = 1 << 20
 _ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
-# A parsed list or object takes about 30 times the memory of its JSON, so their number is limited.
-_MIN_ALLOWED_CONTAINERS = 1 << 16
-_BYTES_PER_CONTAINER = 32
 
 
 def headers_of(scope: Mapping[str, Any]) -> Headers:
@@ -67,19 +64,19 @@ def length_in(headers: Headers, name: bytes) -> int | None:
     return int(text)
 
 
-def decompress(body: bytes, headers: Headers, limit: int) -> bytes:
+def decompress(body: bytes | bytearray, headers: Headers, limit: int) -> bytes | bytearray:
     coding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
     if coding == "identity":
         return body
     if coding not in _WINDOW_BITS:
         raise HttpError(415, f"Content-Encoding must be gzip or deflate, not {brief(coding)}")
-    stream, pieces, size = zlib.decompressobj(_WINDOW_BITS[coding]), [], 0
+    stream, plain = zlib.decompressobj(_WINDOW_BITS[coding]), io.BytesIO()
     try:
         for start in range(0, len(body), _INFLATE_BYTES):
             unread = body[start : start + _INFLATE_BYTES]
             while piece := stream.decompress(unread, _INFLATE_BYTES):
-                check_size(size := size + len(piece), limit, "the decompressed body")
-                pieces.append(piece)
+                check_size(plain.tell() + len(piece), limit, "the decompressed body")
+                plain.write(piece)
                 unread = stream.unconsumed_tail
             if stream.unused_data:
                 raise InvalidRequest(f"the body goes on after the end of its {coding} stream")
@@ -87,7 +84,7 @@ def decompress(body: bytes, headers: Headers, limit: int) -> bytes:
         raise InvalidRequest(f"the body is not valid {coding}: {error}") from None
     if not stream.eof:
         raise InvalidRequest(f"the body ends before its {coding} stream does")
-    return b"".join(pieces)
+    return plain.getvalue()
 
 
 def accepted_coding(headers: Headers) -> str | None:
@@ -97,40 +94,6 @@ def accepted_coding(headers: Headers) -> str | None:
 
 def compress(body: bytes, coding: str) -> bytes:
     return zlib.compress(body, 1, _WINDOW_BITS[coding])
-
-
-def parse_object(text: bytes, limit: int) -> dict[str, Any]:
-    allowed = max(_MIN_ALLOWED_CONTAINERS, limit // _BYTES_PER_CONTAINER)
-    if len(text) > allowed and text.count(b"[") + text.count(b"{") > allowed:
-        raise HttpError(413, f"the JSON has over {allowed} brackets; send flat or binary data")
-    try:
-        parsed = json.loads(text)
-    except RecursionError:
-        raise InvalidRequest("the JSON is nested too deeply") from None
-    except ValueError as error:
-        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
-    if type(parsed) is not dict:
-        raise InvalidRequest(f"the body must be a JSON object, not {brief(parsed)}")
-    return parsed
-
-
-_JSON_NAMES = {
-    dict: "an object",
-    list: "a list",
-    str: "a string",
-    bool: "a bool",
-    int: "an integer",
-}
-
-
-def field(parent: dict[str, Any], name: str, kind: type, default: Any, where: str = "") -> Any:
-    """Return a JSON field of this type. A default of `...` makes it required."""
-    if type(value := parent.get(name)) is kind:
-        return value
-    if value is None and default is not ...:
-        return default
-    found = "it is missing" if value is None else f"it is {brief(value)}"
-    raise InvalidRequest(f'"{name}"{where} must be {_JSON_NAMES[kind]}, but {found}')
 
 
 def check_size(size: int, limit: int, what: str = "the body") -> None:

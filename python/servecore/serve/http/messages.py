@@ -1,10 +1,13 @@
 """Inference requests and responses, with the extension for binary tensors."""
 
-import dataclasses
 import functools
+import io
 import json
 import math
-from typing import Any
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,83 +19,82 @@ from servecore.models.runtime.signature import Signature
 from servecore.serve import datatypes
 from servecore.serve.classification import class_count, classify
 from servecore.serve.errors import brief
-from servecore.serve.http import tensors
-from servecore.serve.http.bodies import field, parse_object
+from servecore.serve.http import json_fields, tensors
+from servecore.serve.http.json_fields import field, select
 from servecore.serve.http.statuses import HttpError
 
 _MAX_TENSORS = 4096
-_MAX_CACHED_HEAD_BYTES = 2048
-_TRANSPORT_PARAMETERS = {"binary_data_output", "priority", "timeout"}
+_MAX_CACHED_BYTES = 2048  # of a head, or of an output's name
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+_RESERVED_PARAMETERS = {"binary_data_output", "priority", "timeout", *_SEQUENCE_PARAMETERS}
+_REQUEST_FIELDS = ("id", "parameters", "inputs", "outputs")
+_TENSOR_FIELDS = ("name", "parameters", "datatype", "shape", "data")
+_TENSOR_OPTIONS = ("binary_data", "binary_data_size", "classification", "shared_memory_region")
+_PLAIN_ID = re.compile(rb'"id": ?"([ !#-\[\]-~]*)"')  # printable ASCII, with no escapes
 
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
 _quote = json.encoder.encode_basestring_ascii
 
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Input:
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    data: list[Any] | int  # the elements, or the size of their binary data
+# A name, a dtype, a shape, and the tensor or else the size of its binary data.
+_Input = tuple[str, np.dtype[Any], tuple[int, ...], tensors.Array | int]
 
 
-@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
-class Head:
+class Head(NamedTuple):
     """The parsed JSON part of a request. It is cached and shared, so it must not be changed."""
 
+    id: str | None
     length: int
     inputs: list[_Input]
     binary_by_default: bool
-    id: str | None = None
+    is_all_binary: bool  # no output needs more than copying
     strings: int = 0  # how many BYTES elements the inputs have
     outputs: list[str] | None = None
-    binary_outputs: dict[str, bool] = dataclasses.field(default_factory=dict)
-    classes: dict[str, int] = dataclasses.field(default_factory=dict)
+    binary_outputs: Mapping[str, bool] = {}
+    classes: Mapping[str, int] = {}
     parameters: dict[str, Any] | None = None
     priority: int = 0
     timeout_us: int = 0
 
-    @property
-    def is_all_binary(self) -> bool:
-        if self.classes:
-            return False
-        return all(self.binary_outputs.values()) if self.outputs else self.binary_by_default
 
-
-def parse_head(body: bytes, json_length: int | None, limit: int) -> Head:
-    end = len(body) if json_length is None else json_length
-    if end > len(body):
+def parse_head(body: bytes | bytearray, json_length: int | None, limit: int) -> Head:
+    if json_length is None or json_length == len(body):
+        return _parse_head(body)
+    if json_length > len(body):
         raise InvalidRequest(
-            f"Inference-Header-Content-Length is {end}, but the body has {len(body)} bytes"
+            f"Inference-Header-Content-Length is {json_length}, but the body has {len(body)} bytes"
         )
-    # With binary tensors, the JSON holds no data, so a client's requests usually have the same one.
-    use_cache = end < len(body) and end <= _MAX_CACHED_HEAD_BYTES
-    return (_cached_head if use_cache else _parse_head)(body[:end], limit)
+    # With binary tensors the JSON holds no data, so a client's requests differ only in their ids.
+    if json_length <= _MAX_CACHED_BYTES:
+        text = body[:json_length] if type(body) is bytes else bytes(body[:json_length])
+        if not (found := _PLAIN_ID.search(text)):
+            if head := _shared_head(text):
+                return head
+        elif head := _shared_head(text[: found.start(1)], text[found.end(1) :]):
+            return tuple.__new__(Head, (found[1].decode(), json_length, *head[2:]))
+    return _parse_head(memoryview(body)[:json_length])
 
 
-def parse_inputs(head: Head, body: bytes) -> dict[str, Any]:
+def parse_inputs(head: Head, body: bytes | bytearray) -> dict[str, Any]:
     """Return the request's input arrays, which may be views of the body."""
-    inputs, view, end = {}, memoryview(body), head.length
-    for tensor in head.inputs:
+    inputs, end = {}, head.length
+    for name, dtype, shape, data in head.inputs:
+        if not isinstance(data, int):
+            inputs[name] = data
+            continue
+        start, end = end, end + data
         try:
-            if isinstance(tensor.data, list):
-                inputs[tensor.name] = tensors.from_list(tensor.data, tensor.dtype, tensor.shape)
-                continue
-            start, end = end, end + tensor.data
             if end > len(body):
                 raise InvalidRequest(
-                    f"its binary_data_size is {tensor.data}, but {len(body) - start} bytes are left"
+                    f"its binary_data_size is {data}, but {len(body) - start} bytes are left"
                 )
-            inputs[tensor.name] = tensors.from_bytes(view[start:end], tensor.dtype, tensor.shape)
+            inputs[name] = tensors.from_bytes(body, start, end, dtype, shape)
         except InvalidRequest as error:
-            raise InvalidRequest(f"input {brief(tensor.name)}: {error}") from None
+            raise InvalidRequest(f"input {brief(name)}: {error}") from None
     if end < len(body):
         raise InvalidRequest(f"the body has {len(body) - end} bytes that belong to no input")
     return inputs
 
 
-def parse_raw(body: bytes, signature: Signature) -> tuple[Head, dict[str, Any]]:
+def parse_raw(body: bytes | bytearray, signature: Signature) -> tuple[Head, dict[str, Any]]:
     """Read a body that has no JSON: one row of a model's only input."""
     specs = list(signature.inputs.items())
     if len(specs) != 1 or specs[0][1].dims.count(-1) > 1:
@@ -106,77 +108,112 @@ def parse_raw(body: bytes, signature: Signature) -> tuple[Head, dict[str, Any]]:
     shape = tuple(count // (abs(math.prod(dims)) or 1) if n == -1 else n for n in dims)
     if dtype.kind == "O":
         body = len(body).to_bytes(4, "little") + body
-    head = Head(length=0, inputs=[_Input(name, dtype, shape, len(body))], binary_by_default=True)
+    head = Head(
+        None, 0, [(name, dtype, shape, len(body))], binary_by_default=True, is_all_binary=True
+    )
     return head, parse_inputs(head, body)
 
 
 def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, int | None]:
     """Return the body, and the length of its JSON part if binary data follows it."""
-    # The JSON is built from strings, because one call of the encoder takes longer than a whole hit.
-    described, pieces = [], []
+    # The JSON is put together from remembered parts, since encoding it takes longer than a hit.
     if head.classes:
         outputs = classify(outputs, head.classes)
+    text, pieces, comma = io.BytesIO(), [], b""
+    text.write(b"{" if head.id is None else f'{{"id":{_quote(head.id)},'.encode())
+    text.write(_describe_answer(model, outputs.version, outputs.cached))
     for name, array in outputs.items():
         if type(array) is not np.ndarray:
             array = host_copies({name: array})[name]
-        if (datatype := datatypes.name_of(array.dtype)) is None:
-            raise InferenceError(
-                f"output {name!r} has dtype {array.dtype}, which HTTP cannot carry"
-            )
-        entry = f'"name":{_quote(name)},"datatype":"{datatype}","shape":{list(array.shape)}'
-        if head.binary_outputs.get(name, head.binary_by_default):
-            pieces.append(tensors.to_bytes(array))
-            described.append(f'{{{entry},"parameters":{{"binary_data_size":{len(pieces[-1])}}}}}')
-            continue
-        try:
-            described.append(f'{{{entry},"data":{_to_json(tensors.to_list(array))}}}')
-        except UnicodeDecodeError:
-            raise InvalidRequest(f"output {name!r} is not UTF-8; ask for binary data") from None
-    request_id = "" if head.id is None else f'"id":{_quote(head.id)},'
-    text = (
-        f'{{{request_id}"model_name":{_quote(model)},"model_version":"{outputs.version}",'
-        f'"parameters":{{"cached":{"true" if outputs.cached else "false"}}},'
-        f'"outputs":[{",".join(described)}]}}'
+        describe = _remembered_output if len(name) <= _MAX_CACHED_BYTES else _describe_output
+        if head.is_all_binary or head.binary_outputs.get(name, head.binary_by_default):
+            pieces.append(data := tensors.to_bytes(array))
+            text.write(comma + describe(name, array.dtype, array.shape, len(data)))
+        else:
+            text.write(comma + describe(name, array.dtype, array.shape, None))
+            try:
+                text.writelines(tensors.to_json(array))
+            except UnicodeDecodeError:
+                raise InvalidRequest(f"output {name!r} is not UTF-8; ask for binary data") from None
+            text.write(b"]}")
+        comma = b","
+    text.write(b"]}")
+    if not pieces:
+        return text.getvalue(), None
+    return b"".join([text.getvalue(), *pieces]), text.tell()
+
+
+@functools.lru_cache(1024)
+def _describe_answer(model: str, version: int, cached: bool) -> bytes:
+    return (
+        f'"model_name":{_quote(model)},"model_version":"{version}",'
+        f'"parameters":{{"cached":{"true" if cached else "false"}}},"outputs":['
     ).encode()
-    return (b"".join([text, *pieces]), len(text)) if pieces else (text, None)
 
 
-def _parse_head(text: bytes, limit: int) -> Head:
-    request = parse_object(text, limit)
-    parameters = field(request, "parameters", dict, {})
-    for name in _SEQUENCE_PARAMETERS:
-        if parameters.get(name):
-            raise InvalidRequest(
-                f"the parameter {name} is not supported: no model keeps a sequence"
-            )
-    inputs = [_parse_input(*named) for named in _entries(request, "inputs", ...).items()]
-    strings = sum(math.prod(one.shape) for one in inputs if one.dtype.kind == "O")
-    if strings > tensors.MAX_STRINGS:
-        raise HttpError(413, f"a request may have {tensors.MAX_STRINGS} BYTES elements")
-    binary = field(parameters, "binary_data_output", bool, False)
+def _describe_output(
+    name: str, dtype: np.dtype[Any], shape: tuple[int, ...], binary_size: int | None
+) -> bytes:
+    """Without a `binary_size`, the text ends where the elements begin."""
+    if (datatype := datatypes.name_of(dtype)) is None:
+        raise InferenceError(f"output {name!r} has dtype {dtype}, which HTTP cannot carry")
+    text = f'{{"name":{_quote(name)},"datatype":"{datatype}","shape":{list(shape)},'
+    if binary_size is None:
+        return f'{text}"data":['.encode()
+    return f'{text}"parameters":{{"binary_data_size":{binary_size}}}}}'.encode()
+
+
+_remembered_output = functools.lru_cache(1024)(_describe_output)
+
+
+@functools.lru_cache(256)
+def _shared_head(*parts: bytes) -> Head | None:
+    """Parse a whole head, or the parts before and after what may be its id.
+
+    Returns None if requests cannot share the result: it has tensors, which a model may change, or
+    the gap is not its id. It does so for an error too, whose message may quote the gap.
+    """
+    marker = uuid.uuid4().hex
+    try:
+        head = _parse_head(marker.encode().join(parts))
+    except (InvalidRequest, HttpError):
+        return None
+    is_binary = all(isinstance(data, int) for *_, data in head.inputs)
+    return head if is_binary and (len(parts) == 1 or head.id == marker) else None
+
+
+def _parse_head(text: bytes | bytearray | memoryview) -> Head:
+    request = json_fields.parse_object(text, _REQUEST_FIELDS)
+    binary, priority, timeout_us, own = False, 0, 0, None
+    if parameters := json_fields.parameters(field(request, "parameters", dict, {})):
+        for name in _SEQUENCE_PARAMETERS:
+            if parameters.get(name):
+                raise InvalidRequest(
+                    f"the parameter {name} is not supported: no model keeps a sequence"
+                )
+        binary = field(parameters, "binary_data_output", bool, False)
+        priority, timeout_us = _count(parameters, "priority"), _count(parameters, "timeout")
+        own = {name: x for name, x in parameters.items() if name not in _RESERVED_PARAMETERS}
+    inputs, strings = _parse_inputs(request)
     outputs, classes = {}, {}
-    for name, entry in _entries(request, "outputs", []).items():
-        outputs[name] = field(options := _options(name, entry), "binary_data", bool, binary)
+    for name, _, options in _entries(request, "outputs", []) if "outputs" in request else ():
+        outputs[name] = field(options, "binary_data", bool, binary)
         if count := class_count(name, options.get("classification")):
             classes[name] = count
-    reserved = _TRANSPORT_PARAMETERS.union(_SEQUENCE_PARAMETERS)
     return Head(
-        length=len(text),
-        strings=strings,
         id=field(request, "id", str, None),
+        length=len(text),
         inputs=inputs,
+        binary_by_default=binary,
+        is_all_binary=all(outputs.values()) and not classes if outputs else binary,
+        strings=strings,
         outputs=list(outputs) or None,
         binary_outputs=outputs,
         classes=classes,
-        binary_by_default=binary,
-        parameters={name: value for name, value in parameters.items() if name not in reserved}
-        or None,
-        priority=_count(parameters, "priority"),
-        timeout_us=_count(parameters, "timeout"),
+        parameters=own or None,
+        priority=priority,
+        timeout_us=timeout_us,
     )
-
-
-_cached_head = functools.lru_cache(256)(_parse_head)
 
 
 def _count(parameters: dict[str, Any], name: str) -> int:
@@ -185,34 +222,43 @@ def _count(parameters: dict[str, Any], name: str) -> int:
     return value if type(value) is int and 0 < value < 1 << 64 else 0
 
 
-def _entries(request: dict[str, Any], kind: str, default: Any) -> dict[str, dict[str, Any]]:
-    listed, entries = field(request, kind, list, default), {}
+def _entries(
+    request: dict[str, Any], kind: str, default: Any
+) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Yield each tensor's name, fields and parameters. Only a piece's worth are parsed at once."""
+    listed, names, size = field(request, kind, list, default), set(), 0
     if len(listed) > _MAX_TENSORS:
         raise HttpError(413, f"a request may have {_MAX_TENSORS} {kind}")
-    for entry in listed:
-        if type(entry) is not dict:
+    for entry in json_fields.items(listed):
+        if json_fields.kind_of(entry) is not dict:
             raise InvalidRequest(f'each of "{kind}" must be an object, not {brief(entry)}')
-        if (name := field(entry, "name", str, ..., f" of one of the {kind}")) in entries:
+        entry = select(entry, _TENSOR_FIELDS)
+        if (name := field(entry, "name", str, ..., f" of one of the {kind}")) in names:
             raise InvalidRequest(f"two of the {kind} are named {brief(name)}")
-        entries[name] = entry
-    return entries
+        names.add(name)
+        json_fields.check_text(size := size + len(name), "the tensors' names")
+        options = select(field(entry, "parameters", dict, {}), _TENSOR_OPTIONS)
+        if options.get("shared_memory_region"):
+            raise InvalidRequest(
+                f"{brief(name)} asks for shared_memory_region, which is not supported"
+            )
+        yield name, entry, options
 
 
-def _options(name: str, entry: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = field(entry, "parameters", dict, {})
-    if options.get("shared_memory_region"):
-        raise InvalidRequest(f"{brief(name)} asks for shared_memory_region, which is not supported")
-    return options
-
-
-def _parse_input(name: str, entry: dict[str, Any]) -> _Input:
-    options = _options(name, entry)
-    try:
-        dtype = datatypes.dtype_named(field(entry, "datatype", str, ...))
-        shape = tensors.check_shape(field(entry, "shape", list, ...))
-        size = field(options, "binary_data_size", int, None)
-        if size is not None and (size < 0 or "data" in entry):
-            raise InvalidRequest("it must have data, or else a binary_data_size of 0 or more")
-        return _Input(name, dtype, shape, field(entry, "data", list, ...) if size is None else size)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"input {brief(name)}: {error}") from None
+def _parse_inputs(request: dict[str, Any]) -> tuple[list[_Input], int]:
+    """Also returns how many BYTES elements they have."""
+    inputs, strings = list[_Input](), 0
+    for name, entry, options in _entries(request, "inputs", ...):
+        try:
+            dtype = datatypes.dtype_named(field(entry, "datatype", str, ...))
+            shape = tensors.check_shape(field(entry, "shape", list, ...))
+            if dtype.kind == "O" and (strings := strings + math.prod(shape)) > tensors.MAX_STRINGS:
+                raise HttpError(413, f"a request may have {tensors.MAX_STRINGS} BYTES elements")
+            if (data := field(options, "binary_data_size", int, None)) is None:
+                data = tensors.from_json(field(entry, "data", list, ...), dtype, shape)
+            elif data < 0 or "data" in entry:
+                raise InvalidRequest("it must have data, or else a binary_data_size of 0 or more")
+        except InvalidRequest as error:
+            raise InvalidRequest(f"input {brief(name)}: {error}") from None
+        inputs.append((name, dtype, shape, data))
+    return inputs, strings

@@ -1,16 +1,22 @@
 """The protocol's tensors, as JSON lists and as bytes."""
 
+import codecs
 import itertools
+import json
 import math
 import struct
+from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from servecore.errors import InvalidRequest
 from servecore.serve.datatypes import name_of
 from servecore.serve.errors import brief
+from servecore.serve.http.json_fields import items, kind_of
+from servecore.serve.http.json_reader import PIECE_BYTES, Large
 
 Array = NDArray[Any]
 
@@ -19,47 +25,59 @@ _MAX_AXES = 32
 _QUICKER_TO_COPY_BYTES = 1 << 14
 _JSON_TYPES: dict[str, set[type]] = {"O": {str}, "b": {bool}, "i": {int}, "u": {int}}
 _LENGTH = struct.Struct("<I")
+_PIECE_ELEMENTS = 1 << 12
+_FP32, _FLOATS = np.dtype("<f4"), list[float]
+
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def check_shape(shape: list[Any]) -> tuple[int, ...]:
+def check_shape(listed: list[Any] | Large) -> tuple[int, ...]:
+    shape = tuple(itertools.islice(items(listed), _MAX_AXES + 1))
     if len(shape) > _MAX_AXES or not all(type(n) is int and n >= 0 for n in shape):
         raise InvalidRequest(f"its shape must be up to {_MAX_AXES} integers, none negative")
     if math.prod(filter(None, shape)) >= 2**56:
         raise InvalidRequest("its shape is too large")
-    return tuple(shape)
+    return shape
 
 
-def from_bytes(data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """A numeric array is a view of `data`, not a copy."""
-    count = math.prod(shape)
+def from_bytes(
+    body: bytes | bytearray, start: int, end: int, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> Array:
+    """A numeric array is a view of `body`, not a copy."""
+    count, size = math.prod(shape), end - start
     if dtype.kind == "O":
-        return np.fromiter(_split_strings(bytes(data), count), object, count).reshape(shape)
-    if len(data) != count * dtype.itemsize:
+        strings = _split_strings(memoryview(body)[start:end], count)
+        return np.fromiter(strings, object, count).reshape(shape)
+    if size != count * dtype.itemsize:
         raise InvalidRequest(
-            f"its shape {list(shape)} needs {count * dtype.itemsize} bytes, but it has {len(data)}"
+            f"its shape {list(shape)} needs {count * dtype.itemsize} bytes, but it has {size}"
         )
-    array = np.ndarray(shape, dtype, data)
+    readable = body if type(body) is bytes else memoryview(body).toreadonly()
+    array = np.ndarray(shape, dtype, readable, start)
     if dtype.kind == "b" and count and array.view(np.uint8).max() > 1:
         raise InvalidRequest("each byte of a BOOL must be 0 or 1")
     return array
 
 
-def from_list(data: list[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """`data` is flat, or nested as the shape is."""
-    if data and type(data[0]) is list:
-        data = _flatten(data, shape)
-    if len(data) != math.prod(shape):
-        raise InvalidRequest(
-            f"its shape {list(shape)} needs {math.prod(shape)} elements, but it has {len(data)}"
-        )
-    allowed = _JSON_TYPES.get(dtype.kind, {int, float})
-    if not allowed.issuperset(map(type, data)):
-        wrong = next(item for item in data if type(item) not in allowed)
-        raise InvalidRequest(f"its data has {brief(wrong)}, which is no {name_of(dtype)}")
-    try:
-        return _convert(data, dtype).reshape(shape)
-    except (OverflowError, UnicodeEncodeError) as error:
-        raise InvalidRequest(f"its data does not fit {name_of(dtype)}: {error}") from None
+def from_json(data: list[Any] | Large, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """`data` may be nested in any way."""
+    count = math.prod(shape)
+    if dtype == _FP32 and type(data) is list and len(data) == count:
+        try:  # the usual case, in half the time
+            array = np.empty(shape, dtype)
+            struct.pack_into(f"<{count}f", array.data, 0, *msgspec.convert(data, _FLOATS))
+            return array
+        except (ValueError, OverflowError):
+            pass
+    # The shape is only a claim, so no more is allocated than the text could fill.
+    most = len(data.text) if isinstance(data, Large) else PIECE_BYTES
+    array, found = np.empty(count if count <= most else 0, dtype), 0
+    for piece in _flat_pieces(data):
+        if (found := found + len(piece)) <= len(array):
+            array[found - len(piece) : found] = _convert(piece, dtype)
+    if found != count:
+        raise InvalidRequest(f"its shape {list(shape)} needs {count} elements, but it has {found}")
+    return array.reshape(shape)
 
 
 def to_bytes(array: Array) -> bytes | memoryview:
@@ -67,21 +85,55 @@ def to_bytes(array: Array) -> bytes | memoryview:
         if array.nbytes <= _QUICKER_TO_COPY_BYTES:
             return array.tobytes()
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    items = [x if isinstance(x, bytes) else x.encode() for x in array.ravel().tolist()]
-    return b"".join([_LENGTH.pack(len(item)) + item for item in items])
+    strings = [x if isinstance(x, bytes) else x.encode() for x in array.ravel().tolist()]
+    return b"".join([_LENGTH.pack(len(item)) + item for item in strings])
 
 
-def to_list(array: Array) -> list[Any]:
-    """Raises UnicodeDecodeError for bytes that JSON cannot carry."""
-    items: list[Any] = array.ravel().tolist()
-    if array.dtype.kind in "OS":
-        return [item.decode() if isinstance(item, bytes) else item for item in items]
-    return items
+def to_json(array: Array) -> Iterator[bytes]:
+    """Yield the elements and their commas, in pieces of a bounded size.
+
+    Raises UnicodeDecodeError for bytes that JSON cannot carry.
+    """
+    flat = array.ravel()
+    for start in range(0, len(flat), _PIECE_ELEMENTS):
+        if start:
+            yield b","
+        piece = flat[start : start + _PIECE_ELEMENTS].tolist()
+        if array.dtype.kind in "OSUT":
+            yield from _quoted(piece)
+        elif b"n" in (text := msgspec.json.encode(piece)):  # it writes null for NaN and Infinity
+            yield _to_json(piece)[1:-1].encode()
+        else:
+            yield text[1:-1]
+
+
+def _quoted(strings: list[Any]) -> Iterator[bytes]:
+    if sum(map(len, strings)) <= PIECE_BYTES:
+        yield _to_json([x.decode() if isinstance(x, bytes) else x for x in strings])[1:-1].encode()
+        return
+    for index, string in enumerate(strings):
+        yield b',"' if index else b'"'
+        pieces = (string[at : at + PIECE_BYTES] for at in range(0, len(string), PIECE_BYTES))
+        for piece in codecs.iterdecode(pieces, "utf-8") if isinstance(string, bytes) else pieces:
+            yield _to_json(piece)[1:-1].encode()
+        yield b'"'
 
 
 def _convert(data: list[Any], dtype: np.dtype[Any]) -> Array:
+    allowed = _JSON_TYPES.get(dtype.kind, {int, float})
+    if not allowed.issuperset(map(type, data)):
+        for item in data:
+            if kind_of(item) not in allowed:
+                raise InvalidRequest(f"its data has {brief(item)}, which is no {name_of(dtype)}")
+    try:
+        return _cast(data, dtype)
+    except (OverflowError, UnicodeEncodeError) as error:
+        raise InvalidRequest(f"its data does not fit {name_of(dtype)}: {error}") from None
+
+
+def _cast(data: list[Any], dtype: np.dtype[Any]) -> Array:
     if dtype.kind == "O":
-        return np.fromiter(map(str.encode, data), object, len(data))
+        return np.fromiter([string.encode() for string in data], object, len(data))
     if dtype.kind in "iu" and data:
         limits = np.iinfo(dtype)
         if min(data) < limits.min or max(data) > limits.max:
@@ -96,23 +148,36 @@ def _convert(data: list[Any], dtype: np.dtype[Any]) -> Array:
     return array
 
 
-def _flatten(data: list[Any], shape: tuple[int, ...]) -> list[Any]:
-    level = [data]
-    for extent in shape:
-        if not all(type(row) is list and len(row) == extent for row in level):
-            raise InvalidRequest(f"its data is not nested as its shape {list(shape)} says")
-        level = list(itertools.chain.from_iterable(level))
-    return level
+def _flat_pieces(data: list[Any] | Large) -> Iterator[list[Any]]:
+    for piece in data.pieces() if isinstance(data, Large) else [data]:
+        if piece and type(piece[0]) is Large and piece[0].kind is list:
+            yield from _flat_pieces(piece[0])
+        else:
+            yield _flatten(piece)
 
 
-def _split_strings(data: bytes, count: int) -> list[bytes]:
-    items, end = list[bytes](), 0
-    while len(items) < count and end + _LENGTH.size <= len(data):
+def _flatten(data: list[Any]) -> list[Any]:
+    while (types := set(map(type, data))) == {list}:
+        data = list(itertools.chain.from_iterable(data))
+    if list not in types:
+        return data
+    flat, unread = [], data[::-1]
+    while unread:
+        if type(item := unread.pop()) is list:
+            unread += item[::-1]
+        else:
+            flat.append(item)
+    return flat
+
+
+def _split_strings(data: memoryview, count: int) -> list[bytes]:
+    strings, end = list[bytes](), 0
+    while len(strings) < count and end + _LENGTH.size <= len(data):
         start = end + _LENGTH.size
         end = start + _LENGTH.unpack_from(data, end)[0]
-        items.append(data[start:end])
-    if len(items) != count or end != len(data):
+        strings.append(data[start:end].tobytes())
+    if len(strings) != count or end != len(data):
         raise InvalidRequest(
             f"its {len(data)} bytes are not {count} strings, each after its length in 4 bytes"
         )
-    return items
+    return strings
