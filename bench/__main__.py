@@ -35,6 +35,7 @@ BENCHMARKS = {
     "wrapped_model": "cache.wrapped_model",
     "repository": "serving.repository",
     "http": "serving.http",
+    "http_load": "serving.http_load",
     "batching_sleep": "serving.batching.throughput sleep",
     "batching_forest": "serving.batching.throughput forest",
     "batching_minilm": "serving.batching.throughput minilm",

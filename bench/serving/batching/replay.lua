@@ -1,6 +1,6 @@
 -- Makes wrk send each request of a file once, until the file or the time runs out, and then wait
--- for the last answers. The arguments are the file and the seconds. In the file, a line with its
--- length comes before each request.
+-- for the last answers. The arguments are the file, the seconds and, to send the file over and over,
+-- the word "repeat". In the file, a line with its length comes before each request.
 
 local ffi = require("ffi")
 ffi.cdef [[
@@ -17,12 +17,16 @@ local function now()
   return tonumber(time.seconds) + tonumber(time.nanoseconds) / 1e9
 end
 
-local file, limit, start, upcoming, only_thread
+local file, limit, repeats, start, upcoming, only_thread
 local sent, verified = 0, false
 answered, failed, elapsed = 0, 0, 0 -- Global, so that done() can read them.
 
 local function read_request()
   local length = file:read("*l")
+  if not length and repeats then
+    file:seek("set")
+    length = file:read("*l")
+  end
   return length and file:read(tonumber(length))
 end
 
@@ -32,6 +36,7 @@ end
 
 function init(args)
   file, limit = assert(io.open(args[1], "rb")), tonumber(args[2])
+  repeats = args[3] == "repeat"
   upcoming = read_request()
 end
 

@@ -39,8 +39,15 @@ class Load(contextlib.ExitStack[None]):
     """A run of wrk that sends `requests`, for at most `seconds`. Closing this kills it."""
 
     def __init__(
-        self, port: int, requests: Iterable[bytes], seconds: float, connections: int
+        self,
+        port: int,
+        requests: Iterable[bytes],
+        seconds: float,
+        connections: int,
+        *,
+        repeat: bool = False,
     ) -> None:
+        """With `repeat`, the requests start again when they run out."""
         super().__init__()
         file = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
         file.writelines(b"%d\n%b" % (len(request), request) for request in requests)
@@ -48,6 +55,7 @@ class Load(contextlib.ExitStack[None]):
         command = ["wrk", "--threads=1", f"--connections={connections}", f"--script={_SCRIPT}"]
         command += [f"--duration={LONGEST_RUN}", f"--timeout={LONGEST_ANSWER}"]
         self._command = [*command, f"http://{HOST}:{port}", "--", file.name, str(seconds)]
+        self._command += ["repeat"] * repeat
 
     def start(self) -> None:
         self._process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True)
