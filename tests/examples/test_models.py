@@ -10,6 +10,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime
+import openai
 import pytest
 from serving import Server, as_inputs
 from waiting import LONG_DEADLINE
@@ -89,6 +90,24 @@ def test_tritons_client_sends_text_and_gets_vectors(models):
     assert [one.get_response()["parameters"]["cached"] for one in (first, again)] == [False, True]
     expected = list(embed_alone(models, TEXTS))
     np.testing.assert_allclose(again.as_numpy("vector"), expected, atol=1e-5)
+
+
+def test_openais_client_gets_vectors_and_a_repeated_text_runs_nothing(models):
+    texts = [f"text number {n}" for n in range(260)]  # a batch holds 256
+    with (
+        Server(models, "--cache-config=local,size=8MiB") as server,
+        openai.OpenAI(base_url=f"http://{server.address}/v1", api_key="none") as client,
+    ):
+        assert [model.id for model in client.models.list()] == ["embed"]
+        first, again = (
+            [each.embedding for each in client.embeddings.create(model="embed", input=sent).data]
+            for sent in (texts, [TEXTS[0], *texts[::-1]])
+        )
+        assert server.metrics()["nv_inference_count", "minilm", "1"] == len(texts) + 1
+    assert again[:0:-1] == first
+    np.testing.assert_allclose(
+        again[:2], list(embed_alone(models, [TEXTS[0], texts[-1]])), atol=1e-5
+    )
 
 
 def test_bytes_that_are_not_text_are_the_callers_mistake(repo):

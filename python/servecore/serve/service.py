@@ -85,6 +85,11 @@ class Service:
             signature: Signature = held.model.signature
         return signature
 
+    def identity(self, name: str) -> object:
+        """Return a value that changes when the model, or one of its members, is swapped."""
+        with self._repo.acquire(name) as held:
+            return held.version, held.model.identity, held.model.resolve_members().identity
+
     def is_ready(self) -> bool:
         repo = self._repo
         return not repo.stopped and (not self._strict_readiness or all_models_ready(repo))

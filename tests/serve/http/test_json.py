@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import gzip
+import itertools
 import json
 import random
 import re
@@ -23,7 +24,8 @@ WORDS = (
     "0 -0 -0.0 1E+2 0.1 1e-400 1e400 5e-324 NaN Infinity -Infinity true false null "
     "18446744073709551615 18446744073709551616 -9223372036854775809 9007199254740993.0"
 )
-LETTERS = ["a", "u", "é", "€", "😀", *"[]{},: ", *[r"\\", r'\"', r"\n", r"\/", r"\u00e9", r"\ud83d\ude00", r"\ud83d"]]
+ESCAPES = r"\\ \" \n \/ \u00e9 \ud83d\ude00 \ud83d"
+LETTERS = [*"aué€😀[]{},: ", *ESCAPES.split()]
 FLOATS = {"FP16": np.float16, "BF16": ml_dtypes.bfloat16, "FP32": np.float32, "FP64": np.float64}
 
 
@@ -100,10 +102,11 @@ def test_an_error_in_a_large_text_says_where_it_is():
 def test_numbers_are_rounded_from_the_doubles_that_json_loads_gives(datatype, count):
     rng, dtype = random.Random(count), FLOATS[datatype]
     digits = {"FP16": 4, "FP64": 300}.get(datatype, 38)
+    least = -digits - 30
     words = [
         rng.choice(
             [
-                f"{rng.uniform(-1, 1):.{rng.randrange(1, 30)}f}e{rng.randint(-digits - 30, digits)}",
+                f"{rng.uniform(-1, 1):.{rng.randrange(1, 30)}f}e{rng.randint(least, digits)}",
                 str(rng.randrange(10 ** rng.randint(1, digits))),
                 f"{1 + 2.0 ** -rng.choice([8, 11, 24]):.30f}{rng.randrange(2)}",  # halfway
             ]
@@ -123,7 +126,7 @@ def test_data_of_any_nesting_is_flattened(small_pieces):
         if len(values) == 1 and rng.random() < 0.7:
             return values[0]
         cuts = [0, *sorted(rng.choices(range(len(values) + 1), k=2)), len(values)]
-        return [nested(values[a:b]) for a, b in zip(cuts, cuts[1:], strict=False) if values]
+        return [nested(values[a:b]) for a, b in itertools.pairwise(cuts) if values]
 
     for count in range(40):
         numbers = [2**64 - 1 - n for n in range(count)]

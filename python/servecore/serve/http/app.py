@@ -23,6 +23,7 @@ from servecore.serve.http import bodies
 from servecore.serve.http.control import decoded_file, parse_control
 from servecore.serve.http.infer import InferRoute
 from servecore.serve.http.json_fields import field
+from servecore.serve.http.openai import OpenAiRoutes
 from servecore.serve.http.statuses import HttpError, status_of
 from servecore.serve.reports import Report
 from servecore.serve.service import Service
@@ -53,7 +54,7 @@ def create_app(
     )
     limit = parse_size(max_body, "max_body")
     routes = _ControlRoutes(service, Collector(repo.cache, repo), limit)
-    return App(routes.all(), service, limit)
+    return App(routes.all() + OpenAiRoutes(service, limit).all(), service, limit)
 
 
 class App(Starlette):
