@@ -40,6 +40,7 @@ class Case:
     has_ids: bool = False
     is_json: bool = False
     hits: bool = True
+    distinct: int = 1  # how many different tensors the hits have
 
     @property
     def model(self) -> str:
@@ -66,9 +67,8 @@ class Case:
 
     def requests(self) -> Iterator[bytes]:
         array, endpoint = self.array(), self.endpoint
-        for _ in range(DISTINCT_REQUESTS if self.has_ids or not self.hits else 1):
-            if not self.hits:
-                array[0] = next(_numbers)
+        for n in range(DISTINCT_REQUESTS if self.has_ids or not self.hits else self.distinct):
+            array[0] = -(n % self.distinct) if self.hits else next(_numbers)
             yield endpoint.http_request(array)
 
 
@@ -76,6 +76,8 @@ CASES = (
     Case("1 KiB hits", 2),
     Case("1 KiB hits, each with its own id", 2, has_ids=True),
     Case("1 KiB hits, as JSON", 1, is_json=True),
+    # More than servecore remembers the JSON of, so each is parsed and formatted.
+    Case("1 KiB hits, as JSON, 2,000 in turn", None, is_json=True, distinct=2000),
     Case("1 KiB misses", 1, hits=False),
     Case(f"{IMAGE_LABEL} hits", None, IMAGE_BYTES, LOGITS_BYTES),
     Case("4 MiB hits", None, 4 * MIB, 4 * MIB),
@@ -108,6 +110,10 @@ def measure() -> Iterator[Row]:
 def take_turns(case: Case, ports: list[int]) -> list[wrk.Result]:
     for port in ports:
         check_answer(case, port)
+        if case.hits:  # this fills the cache
+            first = itertools.islice(case.requests(), case.distinct)
+            with wrk.Load(port, first, triton.WAIT_SECONDS, 1) as load:
+                load.run()
     results: dict[int, list[wrk.Result]] = {port: [] for port in ports}
     before, rng = {port: count_hits(case, port) for port in ports}, random.Random(0)
     for _ in range(ROUNDS):

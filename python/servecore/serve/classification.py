@@ -61,7 +61,7 @@ def _top(name: str, scores: NDArray[Any], count: int, labels: Sequence[bytes]) -
     values = np.take_along_axis(scores, indices, -1)
     form = b"%d:%d" if is_whole else b"%f:%d"
 
-    def described(value: Any, index: int) -> bytes:
+    def described(value: Any, index: Any) -> bytes:
         label = labels[index] if index < len(labels) else b""
         return form % (value, index) + (label and b":" + label)
 

@@ -256,3 +256,15 @@ def test_heads_that_differ_in_an_id_are_each_read_for_themselves(around):
             head, sent = parse_head(body, len(text), len(body)), json.loads(text)
             assert (head.id, head.parameters) == (sent.get("id"), sent.get("parameters"))
             assert parse_inputs(head, body)["x"].tolist() == [7]
+
+
+def test_a_repeated_body_has_tensors_of_its_own():
+    body = request("FP32", 2, "[1, 2]")
+    tensor_in(body)[:] = 0
+    assert tensor_in(body).tolist() == [1, 2]
+
+
+def test_hits_with_the_same_bytes_keep_their_own_types(server):
+    for datatype, data in [("INT8", [-1, 1]), ("UINT8", [255, 1]), ("UINT16", [511])] * 2:
+        (output,) = server.ask(ECHO, request(datatype, len(data), data)).json()["outputs"]
+        assert (output["datatype"], output["data"]) == (datatype, data)

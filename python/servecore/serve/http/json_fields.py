@@ -35,7 +35,8 @@ def field(parent: dict[str, Any], name: str, kind: type, default: Any, where: st
 
     A list or an object may be a `Large`, for `items`, `select` or `parameters` to read.
     """
-    if type(value := parent.get(name)) is kind:
+    value: Any = parent.get(name)
+    if type(value) is kind:
         return value
     if value is None and default is not ...:
         return default

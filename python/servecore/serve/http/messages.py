@@ -6,7 +6,7 @@ import json
 import math
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,13 +24,14 @@ from servecore.serve.http.json_fields import field, select
 from servecore.serve.http.statuses import HttpError
 
 _MAX_TENSORS = 4096
-_MAX_CACHED_BYTES = 2048  # of a head, or of an output's name
+_MAX_REMEMBERED_BYTES = 1 << 14  # of a head, or of an output's name
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _RESERVED_PARAMETERS = {"binary_data_output", "priority", "timeout", *_SEQUENCE_PARAMETERS}
 _REQUEST_FIELDS = ("id", "parameters", "inputs", "outputs")
 _TENSOR_FIELDS = ("name", "parameters", "datatype", "shape", "data")
 _TENSOR_OPTIONS = ("binary_data", "binary_data_size", "classification", "shared_memory_region")
 _PLAIN_ID = re.compile(rb'"id": ?"([ !#-\[\]-~]*)"')  # printable ASCII, with no escapes
+_GAP = uuid.uuid4().hex  # stands for any id. No client can know it.
 
 _quote = json.encoder.encode_basestring_ascii
 
@@ -56,21 +57,20 @@ class Head(NamedTuple):
 
 
 def parse_head(body: bytes | bytearray, json_length: int | None, limit: int) -> Head:
-    if json_length is None or json_length == len(body):
-        return _parse_head(body)
-    if json_length > len(body):
+    end = len(body) if json_length is None else json_length
+    if end > len(body):
         raise InvalidRequest(
-            f"Inference-Header-Content-Length is {json_length}, but the body has {len(body)} bytes"
+            f"Inference-Header-Content-Length is {end}, but the body has {len(body)} bytes"
         )
-    # With binary tensors the JSON holds no data, so a client's requests differ only in their ids.
-    if json_length <= _MAX_CACHED_BYTES:
-        text = body[:json_length] if type(body) is bytes else bytes(body[:json_length])
-        if not (found := _PLAIN_ID.search(text)):
+    # A hit repeats an earlier head but for its id, and with binary tensors so does a miss.
+    if end <= _MAX_REMEMBERED_BYTES:
+        text = body[:end] if type(body) is bytes else bytes(body[:end])
+        if (at := text.find(b'"id":')) < 0 or not (found := _PLAIN_ID.match(text, at)):
             if head := _shared_head(text):
                 return head
         elif head := _shared_head(text[: found.start(1)], text[found.end(1) :]):
-            return tuple.__new__(Head, (found[1].decode(), json_length, *head[2:]))
-    return _parse_head(memoryview(body)[:json_length])
+            return tuple.__new__(Head, (found[1].decode(), end, *head[2:]))
+    return _parse_head(memoryview(body)[:end])
 
 
 def parse_inputs(head: Head, body: bytes | bytearray) -> dict[str, Any]:
@@ -78,7 +78,8 @@ def parse_inputs(head: Head, body: bytes | bytearray) -> dict[str, Any]:
     inputs, end = {}, head.length
     for name, dtype, shape, data in head.inputs:
         if not isinstance(data, int):
-            inputs[name] = data
+            # The head may be shared, and a model may write to its inputs.
+            inputs[name] = data.copy() if head.length <= _MAX_REMEMBERED_BYTES else data
             continue
         start, end = end, end + data
         try:
@@ -125,14 +126,14 @@ def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, in
     for name, array in outputs.items():
         if type(array) is not np.ndarray:
             array = host_copies({name: array})[name]
-        describe = _remembered_output if len(name) <= _MAX_CACHED_BYTES else _describe_output
+        describe = _remembered_output if len(name) <= _MAX_REMEMBERED_BYTES else _describe_output
         if head.is_all_binary or head.binary_outputs.get(name, head.binary_by_default):
             pieces.append(data := tensors.to_bytes(array))
             text.write(comma + describe(name, array.dtype, array.shape, len(data)))
         else:
             text.write(comma + describe(name, array.dtype, array.shape, None))
             try:
-                text.writelines(tensors.to_json(array))
+                text.writelines(_elements(array, outputs.cached))
             except UnicodeDecodeError:
                 raise InvalidRequest(f"output {name!r} is not UTF-8; ask for binary data") from None
             text.write(b"]}")
@@ -166,20 +167,28 @@ def _describe_output(
 _remembered_output = functools.lru_cache(1024)(_describe_output)
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(512)
+def _remembered_elements(dtype: np.dtype[Any], data: bytes) -> bytes:
+    return b"".join(tensors.to_json(np.frombuffer(data, dtype)))
+
+
+def _elements(array: tensors.Array, is_hit: bool) -> Iterable[bytes]:
+    if is_hit and array.nbytes <= _MAX_REMEMBERED_BYTES // 4 and array.dtype.kind in "biuf":
+        return [_remembered_elements(array.dtype, array.tobytes())]
+    return tensors.to_json(array)
+
+
+@functools.lru_cache(512)
 def _shared_head(*parts: bytes) -> Head | None:
     """Parse a whole head, or the parts before and after what may be its id.
 
-    Returns None if requests cannot share the result: it has tensors, which a model may change, or
-    the gap is not its id. It does so for an error too, whose message may quote the gap.
+    Returns None if the gap is not its id, and for an error, whose message may quote the gap.
     """
-    marker = uuid.uuid4().hex
     try:
-        head = _parse_head(marker.encode().join(parts))
+        head = _parse_head(_GAP.encode().join(parts))
     except (InvalidRequest, HttpError):
         return None
-    is_binary = all(isinstance(data, int) for *_, data in head.inputs)
-    return head if is_binary and (len(parts) == 1 or head.id == marker) else None
+    return head if len(parts) == 1 or head.id == _GAP else None
 
 
 def _parse_head(text: bytes | bytearray | memoryview) -> Head:
