@@ -75,7 +75,7 @@ def parse_head(body: bytes | bytearray, json_length: int | None, limit: int) -> 
 
 def parse_inputs(head: Head, body: bytes | bytearray) -> dict[str, Any]:
     """Return the request's input arrays, which may be views of the body."""
-    inputs, end = {}, head.length
+    inputs, view, end = {}, memoryview(body), head.length
     for name, dtype, shape, data in head.inputs:
         if not isinstance(data, int):
             # The head may be shared, and a model may write to its inputs.
@@ -87,7 +87,7 @@ def parse_inputs(head: Head, body: bytes | bytearray) -> dict[str, Any]:
                 raise InvalidRequest(
                     f"its binary_data_size is {data}, but {len(body) - start} bytes are left"
                 )
-            inputs[name] = tensors.from_bytes(body, start, end, dtype, shape)
+            inputs[name] = tensors.from_bytes(view[start:end], dtype, shape)
         except InvalidRequest as error:
             raise InvalidRequest(f"input {brief(name)}: {error}") from None
     if end < len(body):

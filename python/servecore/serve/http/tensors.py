@@ -1,6 +1,7 @@
 """The protocol's tensors, as JSON lists and as bytes."""
 
 import codecs
+import io
 import itertools
 import json
 import math
@@ -40,20 +41,16 @@ def check_shape(listed: list[Any] | Large) -> tuple[int, ...]:
     return shape
 
 
-def from_bytes(
-    body: bytes | bytearray, start: int, end: int, dtype: np.dtype[Any], shape: tuple[int, ...]
-) -> Array:
-    """A numeric array is a view of `body`, not a copy."""
-    count, size = math.prod(shape), end - start
+def from_bytes(data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """A numeric array is a view of `data`, not a copy."""
+    count = math.prod(shape)
     if dtype.kind == "O":
-        strings = _split_strings(memoryview(body)[start:end], count)
-        return np.fromiter(strings, object, count).reshape(shape)
-    if size != count * dtype.itemsize:
+        return np.fromiter(_split_strings(data, count), object, count).reshape(shape)
+    if len(data) != count * dtype.itemsize:
         raise InvalidRequest(
-            f"its shape {list(shape)} needs {count * dtype.itemsize} bytes, but it has {size}"
+            f"its shape {list(shape)} needs {count * dtype.itemsize} bytes, but it has {len(data)}"
         )
-    readable = body if type(body) is bytes else memoryview(body).toreadonly()
-    array = np.ndarray(shape, dtype, readable, start)
+    array = np.ndarray(shape, dtype, data)
     if dtype.kind == "b" and count and array.view(np.uint8).max() > 1:
         raise InvalidRequest("each byte of a BOOL must be 0 or 1")
     return array
@@ -85,8 +82,12 @@ def to_bytes(array: Array) -> bytes | memoryview:
         if array.nbytes <= _QUICKER_TO_COPY_BYTES:
             return array.tobytes()
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    strings = [x if isinstance(x, bytes) else x.encode() for x in array.ravel().tolist()]
-    return b"".join([_LENGTH.pack(len(item)) + item for item in strings])
+    data = io.BytesIO()
+    for item in array.flat:
+        string = item if isinstance(item, bytes) else item.encode()
+        data.write(_LENGTH.pack(len(string)))
+        data.write(string)
+    return data.getvalue()
 
 
 def to_json(array: Array) -> Iterator[bytes]:
@@ -110,10 +111,12 @@ def to_json(array: Array) -> Iterator[bytes]:
 def _quoted(strings: list[Any]) -> Iterator[bytes]:
     if sum(map(len, strings)) <= PIECE_BYTES:
         yield _to_json([x.decode() if isinstance(x, bytes) else x for x in strings])[1:-1].encode()
-        return
-    for index, string in enumerate(strings):
-        yield b',"' if index else b'"'
+    elif half := len(strings) // 2:
+        yield from itertools.chain(_quoted(strings[:half]), [b","], _quoted(strings[half:]))
+    else:
+        (string,) = strings
         pieces = (string[at : at + PIECE_BYTES] for at in range(0, len(string), PIECE_BYTES))
+        yield b'"'
         for piece in codecs.iterdecode(pieces, "utf-8") if isinstance(string, bytes) else pieces:
             yield _to_json(piece)[1:-1].encode()
         yield b'"'
@@ -175,7 +178,7 @@ def _split_strings(data: memoryview, count: int) -> list[bytes]:
     while len(strings) < count and end + _LENGTH.size <= len(data):
         start = end + _LENGTH.size
         end = start + _LENGTH.unpack_from(data, end)[0]
-        strings.append(data[start:end].tobytes())
+        strings.append(bytes(data[start:end]))
     if len(strings) != count or end != len(data):
         raise InvalidRequest(
             f"its {len(data)} bytes are not {count} strings, each after its length in 4 bytes"
