@@ -77,6 +77,8 @@ class WaitingItems:
 
         A batch has the first item of its group, and groups go in order, so nothing starves.
         """
+        if self._policy.max_size == 1 and self.items and not self.items[0].job.batches:
+            return self.items[:1], now
         groups: dict[Hashable, list[Item]] = {}
         for item in self.items[: self._lookahead]:
             job = item.job

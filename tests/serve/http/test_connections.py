@@ -146,3 +146,14 @@ def test_a_pipelined_request_is_told_to_continue_in_its_turn(wire, as_json, x):
     assert (wire.answer()[0], wire.reply()[0]) == (list(2 * x), 100)
     wire.send(text)
     assert wire.answer()[0] == list(-2 * x)
+
+
+def test_requests_that_differ_only_in_their_bodies_or_in_one_header(wire, as_json):
+    for number in 111, 222, 111, 333:
+        wire.send(post(as_json([number]), "Cache-Control: no-store"))
+        assert wire.answer()[0] == [2 * number]
+    wire.send(post(as_json([333]), "Cache-Control: no-cache"))
+    assert wire.answer() == ([666], False)
+    for _ in range(2):  # what follows a body is no part of it
+        wire.send(post(as_json([333])) + b"\r\n")
+        assert wire.answer() == ([666], True)

@@ -75,7 +75,7 @@ def request(datatype, count, data):
 
 
 def tensor_in(body):
-    return parse_inputs(parse_head(body, None, len(body)), body)["x"]
+    return parse_inputs(parse_head(body, None), body)["x"]
 
 
 def test_any_text_is_read_as_json_loads_reads_it(small_pieces):
@@ -253,7 +253,7 @@ def test_heads_that_differ_in_an_id_are_each_read_for_themselves(around):
     for name in ("1", "two", "", 'a\\"b', "é", "1"):
         text = around.replace("REST", rest).replace("ID", name).encode()
         for body in (text + b"\7", bytearray(text + b"\7")):
-            head, sent = parse_head(body, len(text), len(body)), json.loads(text)
+            head, sent = parse_head(body, len(text)), json.loads(text)
             assert (head.id, head.parameters) == (sent.get("id"), sent.get("parameters"))
             assert parse_inputs(head, body)["x"].tolist() == [7]
 

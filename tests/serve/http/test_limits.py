@@ -1,6 +1,7 @@
 """What one client may cost the server: connections, time and bytes in flight."""
 
 import contextlib
+import gzip
 import json
 
 import pytest
@@ -64,6 +65,18 @@ def test_large_bodies_past_the_limit_wait_and_small_ones_do_not(
     assert gate.arrivals() == 1
     gate.open()
     assert [first.reply().status, *(call.result().status for call in later)] == [200] * 3
+
+
+def test_small_bodies_that_inflate_are_limited_too(models, start, as_json, gate):
+    models.scaling("m", 2, config="instance_group { count: 4 }")
+    server, coding = start("--http-max-input-size=1MiB"), {"Content-Encoding": "gzip"}
+    body = gzip.compress(json.dumps(as_json([1], **gate.parameters)).encode().ljust(1 << 20))
+    held = [server.connect().begin(INFER, body, coding) for _ in range(4)]
+    gate.wait_until_reached(4)
+    assert server.ask(INFER, body, coding).status == 503
+    gate.open()
+    assert [connection.reply().status for connection in held] == [200] * 4
+    assert server.ask(INFER, body, coding).status == 200
 
 
 def test_half_read_bodies_do_not_all_wait_for_each_other():

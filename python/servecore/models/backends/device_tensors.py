@@ -75,7 +75,9 @@ def to_dlpack(tensor: Any, stream: int | None, **options: Any) -> Any:
 
 def wait_for(values: Iterable[Any]) -> None:
     """Block until the kernels that write the device tensors among `values` have finished."""
-    for tensor in filter(on_device, map(plain, values)):
+    for value in values:
+        if type(value) is np.ndarray or not on_device(tensor := plain(value)):
+            continue
         if is_jax_array(tensor):
             tensor.block_until_ready()
         elif is_torch(tensor):

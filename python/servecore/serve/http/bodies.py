@@ -18,6 +18,7 @@ from servecore.serve.errors import brief
 from servecore.serve.http.statuses import HttpError
 
 Headers = dict[bytes, bytes]
+Body = bytes | bytearray
 
 READ_TIMEOUT_SECONDS = 30.0  # for the next piece of a body
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
@@ -64,7 +65,7 @@ def length_in(headers: Headers, name: bytes) -> int | None:
     return int(text)
 
 
-def decompress(body: bytes | bytearray, headers: Headers, limit: int) -> bytes | bytearray:
+def decompress(body: Body, headers: Headers, limit: int) -> Body:
     coding = headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
     if coding == "identity":
         return body
@@ -88,7 +89,7 @@ def decompress(body: bytes | bytearray, headers: Headers, limit: int) -> bytes |
 
 
 def accepted_coding(headers: Headers) -> str | None:
-    match = _ACCEPTED.search(headers[b"accept-encoding"]) if b"accept-encoding" in headers else None
+    match = _ACCEPTED.search(headers.get(b"accept-encoding", b""))
     return match[1].decode().lower() if match else None
 
 

@@ -6,14 +6,15 @@ cache hit is written straight back, and anything else runs as a task.
 
 import asyncio
 import collections
+import functools
 import logging
 import time
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from servecore.extras import require
 from servecore.serve.http import bodies
-from servecore.serve.http.bodies import Headers
+from servecore.serve.http.bodies import Body, Headers
 from servecore.serve.http.infer import PendingReply, Reply, error_reply
 from servecore.serve.http.site import Site
 from servecore.serve.http.statuses import HttpError
@@ -26,13 +27,21 @@ access_log = logging.getLogger("servecore.access")
 
 _MAX_HEADER_BYTES = 1 << 16
 _SMALL_BYTES = 1 << 16  # such a body is not counted as in flight, and is copied to be written
+_MAX_PIECES = 32
 _KEEP_ALIVE_SECONDS = 600  # longer than in clients and load balancers, so that they close first
-_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+
+
+@functools.lru_cache(256)
+def _format_head(status: int, length: int, *headers: tuple[bytes, bytes]) -> bytes:
+    lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+    phrase = HTTPStatus(status).phrase.encode()
+    return b"HTTP/1.1 %d %b\r\n%bcontent-length: %d\r\n\r\n" % (status, phrase, lines, length)
 
 
 class _Request:
     __slots__ = (
         "began_at",
+        "buffer",
         "closes",
         "expects",
         "headers",
@@ -46,12 +55,41 @@ class _Request:
     def __init__(self) -> None:
         self.method = self.url = b""
         self.headers: Headers = {}
-        self.pieces: list[bytes] = []
+        self.buffer: bytearray | None = None  # the start of a long body
+        self.pieces: list[bytes] = []  # the rest
         self.size = 0
         self.closes = False  # the connection ends with its reply
         self.expects = False  # its client waits to be told to send the body
         self.refusal: Exception | None = None  # the rest of its body is then dropped
         self.began_at = 0.0
+
+    def take_body(self) -> Body:
+        """Return all that has arrived, and keep no reference to it."""
+        body, buffer, self.pieces, self.buffer = b"".join(self.pieces), self.buffer, [], None
+        if buffer is None:
+            return body
+        buffer += body
+        return buffer
+
+
+class _Repeatable(NamedTuple):
+    """A small request that came alone in one read. Equal bytes would be parsed alike."""
+
+    head: bytes  # its bytes before the body
+    length: int  # with the body
+    request: _Request
+
+    @classmethod
+    def of(cls, request: _Request, data: bytes) -> "_Repeatable | None":
+        head, headers = data[: len(data) - request.size], request.headers
+        is_plain = not (request.refusal or request.closes or b"expect" in headers)
+        # If the head ends where the body was taken to begin, nothing came after the body.
+        is_alone = head.find(b"\r\n\r\n") == len(head) - 4 and b"content-length" in headers
+        return (
+            cls(head, len(data), request)
+            if is_plain and is_alone and len(data) <= _SMALL_BYTES
+            else None
+        )
 
 
 class Connection(asyncio.Protocol):
@@ -65,6 +103,8 @@ class Connection(asyncio.Protocol):
         self._waiting: collections.deque[_Request] = collections.deque()
         self._task: asyncio.Task[None] | None = None
         self._can_write = self._is_reading = True
+        self._parsed: list[_Request] = []  # the requests that the current read has completed
+        self._last: _Repeatable | None = None
         self._unsent = 0  # bytes that the client had yet to read, when that was last checked
         self._is_ending = False  # no further request will be answered
         self.deadline = server.now + server.limits.header_timeout
@@ -87,6 +127,15 @@ class Connection(asyncio.Protocol):
             self._task = None  # its traceback would otherwise keep the body, in a cycle
 
     def data_received(self, data: bytes) -> None:
+        if (last := self._last) and len(data) == last.length and data.startswith(last.head):
+            return self._repeat(last, data)
+        is_whole, self._last, self._parsed = self._arriving is None, None, []
+        self._parse(data)
+        if is_whole and len(self._parsed) == 1 and self._arriving is None and not self._is_ending:
+            self._last = _Repeatable.of(self._parsed[0], data)
+        self._parsed = []
+
+    def _parse(self, data: bytes) -> None:
         self._header_bytes += len(data)
         while data and not self._is_ending:
             try:
@@ -152,8 +201,9 @@ class Connection(asyncio.Protocol):
         if request.refusal:
             return
         request.pieces.append(piece)
-        if len(request.pieces) > 1024 and len(request.pieces) > request.size >> 10:
-            request.pieces = [b"".join(request.pieces)]  # tiny chunks would multiply the memory
+        if len(request.pieces) > _MAX_PIECES:  # one join at the end would stall the event loop
+            body = request.take_body()
+            request.buffer = body if isinstance(body, bytearray) else bytearray(body)
         request.size += len(piece)
         self.deadline = self._server.now + bodies.READ_TIMEOUT_SECONDS
         if request.size > _SMALL_BYTES or request.size > self._site.max_body:
@@ -169,6 +219,7 @@ class Connection(asyncio.Protocol):
         if self._parser.should_upgrade():
             return
         self._arriving = None
+        self._parsed.append(request)
         if not request.refusal:
             self._waiting.append(request)
         self._advance()
@@ -212,6 +263,25 @@ class Connection(asyncio.Protocol):
             self._write(_Request(), error_reply("", HttpError(503, "the server is stopping")))
         self._transport.close()
 
+    def _repeat(self, last: _Repeatable, data: bytes) -> None:
+        """Skip the parser, whose callbacks are a quarter of a hit's time."""
+        if self._task or self._waiting or not self._can_write:
+            self._last = None
+            return self.data_received(data)
+        request = last.request
+        if request.began_at:
+            request.began_at = time.perf_counter()
+        self._answer(request, data[len(last.head) :])
+        if self._can_write:
+            self.deadline = self._server.now + _KEEP_ALIVE_SECONDS
+
+    def _answer(self, request: _Request, body: Body) -> None:
+        reply = self._site.answer(request.method, request.url, request.headers, body)
+        if isinstance(reply, tuple):
+            self._write(request, reply)
+        else:
+            self._task = self._server.loop.create_task(self._finish(request, reply))
+
     def _decline_upgrade(self) -> bytes:
         """Return the request's head without its offer, to be parsed again.
 
@@ -225,7 +295,7 @@ class Connection(asyncio.Protocol):
         return b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.url, b"".join(lines))
 
     def _refuse(self, request: _Request, error: Exception) -> None:
-        request.refusal, request.pieces = error.with_traceback(None), []
+        request.refusal, request.pieces, request.buffer = error.with_traceback(None), [], None
         self._server.in_flight.release(request)
         self._waiting.append(request)
         self._advance()
@@ -235,6 +305,7 @@ class Connection(asyncio.Protocol):
         if not self._is_ending:
             request = self._arriving or _Request()
             self._is_ending = request.closes = True
+            self._last = None
             if request.refusal:  # it has its reply already
                 request = _Request()
                 request.closes = True
@@ -245,14 +316,9 @@ class Connection(asyncio.Protocol):
         while self._waiting and self._can_write and not self._task:
             request = self._waiting.popleft()
             if request.refusal:
-                reply: Reply | PendingReply = error_reply("", request.refusal)
+                self._write(request, error_reply("", request.refusal))
             else:
-                body, request.pieces = b"".join(request.pieces), []
-                reply = self._site.answer(request.method, request.url, request.headers, body)
-            if type(reply) is tuple:
-                self._write(request, reply)
-            else:
-                self._task = self._server.loop.create_task(self._finish(request, reply))  # type: ignore[arg-type]
+                self._answer(request, request.take_body())
         if not self._can_write or self._task:
             pass  # `pause_writing` has set the deadline, or there is none
         elif (arriving := self._arriving) is None:
@@ -285,12 +351,11 @@ class Connection(asyncio.Protocol):
             server.in_flight.release(request)
         if transport.is_closing():
             return
-        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
         if closes := request.closes or server.is_stopping:
-            lines += b"connection: close\r\n"
+            headers.append((b"connection", b"close"))
         elif b"connection" in request.headers:  # HTTP/1.0 keeps a connection only if told so
-            lines += b"connection: keep-alive\r\n"
-        head = b"%b%bcontent-length: %d\r\n\r\n" % (_STATUS_LINES[status], lines, len(body))
+            headers.append((b"connection", b"keep-alive"))
+        head = _format_head(status, len(body), *headers)
         if request.method == b"HEAD":
             transport.write(head)
         elif len(body) <= _SMALL_BYTES:

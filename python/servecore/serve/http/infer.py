@@ -20,7 +20,7 @@ from servecore.errors import Error
 from servecore.models import Outputs
 from servecore.serve.errors import message_of
 from servecore.serve.http import bodies
-from servecore.serve.http.bodies import Headers
+from servecore.serve.http.bodies import Body, Headers
 from servecore.serve.http.messages import Head, format_response, parse_head, parse_inputs, parse_raw
 from servecore.serve.http.statuses import HttpError, status_of
 from servecore.serve.service import Execution, Service
@@ -41,11 +41,13 @@ _CACHE_STATUS = {
 # Above either limit, parsing or formatting moves to a thread, so as not to block the event loop.
 _MAX_INLINE_BYTES = 1 << 16  # of JSON, or of data to compress
 _MAX_INLINE_STRINGS = 1 << 11
+_MAX_INFLATED_BODIES = 4
 
 
 class InferRoute:
     def __init__(self, service: Service, *, max_body: int) -> None:
         self._service, self._max_body = service, max_body
+        self._inflated = 0  # what decompression has added to the requests in progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         names = scope["path_params"]
@@ -57,15 +59,14 @@ class InferRoute:
         await send_reply(name, self._read(name, version, bodies.headers_of(scope), receive), send)
 
     def start(
-        self, name: str, version: str | None, headers: Headers, body: bytes
+        self, name: str, version: str | None, headers: Headers, body: Body
     ) -> Reply | PendingReply:
-        """Begin a request whose whole body has arrived. Never blocks, and never raises.
+        """Begin a request whose whole body has arrived, within the limit. Never blocks or raises.
 
         Returns the reply if it is ready now. Otherwise returns a coroutine, which must be awaited.
         """
         try:
             json_length = bodies.length_in(headers, JSON_LENGTH)
-            bodies.check_size(len(body), self._max_body)
             if b"content-encoding" in headers or (
                 json_length != 0 and (json_length or len(body)) > _MAX_INLINE_BYTES
             ):
@@ -73,7 +74,7 @@ class InferRoute:
             if json_length == 0:
                 head, inputs = parse_raw(body, self._service.signature(name, version))
             else:
-                head = parse_head(body, json_length, self._max_body)
+                head = parse_head(body, json_length)
                 if head.strings > _MAX_INLINE_STRINGS:
                     return self._parse_in_thread(name, version, headers, body)
                 inputs = parse_inputs(head, body)
@@ -91,23 +92,30 @@ class InferRoute:
         return await _unless_disconnected(reply, receive)
 
     async def _parse_in_thread(
-        self, name: str, version: str | None, headers: Headers, body: bytes
+        self, name: str, version: str | None, headers: Headers, body: Body
     ) -> Reply:
-        def parse() -> tuple[Head, dict[str, Any]]:
+        def parse() -> tuple[Head, dict[str, Any], int]:
             plain = bodies.decompress(body, headers, self._max_body)
             if (json_length := bodies.length_in(headers, JSON_LENGTH)) == 0:
-                return parse_raw(plain, self._service.signature(name, version))
-            head = parse_head(plain, json_length, self._max_body)
-            return head, parse_inputs(head, plain)
+                return *parse_raw(plain, self._service.signature(name, version)), len(plain)
+            head = parse_head(plain, json_length)
+            return head, parse_inputs(head, plain), len(plain)
 
-        head, inputs = await asyncio.to_thread(parse)
-        return await _resolved(self._infer(name, version, headers, head, inputs))
+        head, inputs, size = await asyncio.to_thread(parse)
+        added = max(size - len(body), 0)
+        if added and self._inflated + added > _MAX_INFLATED_BODIES * self._max_body:
+            raise HttpError(503, "the server holds too many decompressed bodies; try again later")
+        self._inflated += added
+        try:
+            return await _resolved(self._infer(name, version, headers, head, inputs))
+        finally:
+            self._inflated -= added
 
     def _infer(
         self, name: str, version: str | None, headers: Headers, head: Head, inputs: dict[str, Any]
     ) -> Reply | PendingReply:
         fresh = b"cache-control" in headers and bool(_NO_CACHE.search(headers[b"cache-control"]))
-        coding = bodies.accepted_coding(headers)
+        coding = bodies.accepted_coding(headers) if b"accept-encoding" in headers else None
         found = self._service.infer(
             name,
             version,

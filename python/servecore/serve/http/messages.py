@@ -56,7 +56,7 @@ class Head(NamedTuple):
     timeout_us: int = 0
 
 
-def parse_head(body: bytes | bytearray, json_length: int | None, limit: int) -> Head:
+def parse_head(body: bytes | bytearray, json_length: int | None) -> Head:
     end = len(body) if json_length is None else json_length
     if end > len(body):
         raise InvalidRequest(
@@ -120,6 +120,15 @@ def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, in
     # The JSON is put together from remembered parts, since encoding it takes longer than a hit.
     if head.classes:
         outputs = classify(outputs, head.classes)
+    elif head.is_all_binary and len(outputs) == 1:  # the commonest answer, in fewer steps
+        ((name, array),) = outputs.items()
+        if type(array) is np.ndarray and len(name) <= _MAX_REMEMBERED_BYTES:
+            data = tensors.to_bytes(array)
+            answer = _describe_one(
+                model, outputs.version, outputs.cached, name, array.dtype, array.shape, len(data)
+            )
+            opening = b"{" if head.id is None else f'{{"id":{_quote(head.id)},'.encode()
+            return b"".join((opening, answer, data)), len(opening) + len(answer)
     text, pieces, comma = io.BytesIO(), [], b""
     text.write(b"{" if head.id is None else f'{{"id":{_quote(head.id)},'.encode())
     text.write(_describe_answer(model, outputs.version, outputs.cached))
@@ -162,6 +171,11 @@ def _describe_output(
     if binary_size is None:
         return f'{text}"data":['.encode()
     return f'{text}"parameters":{{"binary_data_size":{binary_size}}}}}'.encode()
+
+
+@functools.lru_cache(1024)
+def _describe_one(model: str, version: int, cached: bool, *output: Any) -> bytes:
+    return _describe_answer(model, version, cached) + _describe_output(*output) + b"]}"
 
 
 _remembered_output = functools.lru_cache(1024)(_describe_output)

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from servecore.serve.errors import brief
 from servecore.serve.http import bodies
 from servecore.serve.http.app import App
-from servecore.serve.http.bodies import Headers
+from servecore.serve.http.bodies import Body, Headers
 from servecore.serve.http.infer import JSON_LENGTH, PendingReply, Reply, error_reply
 from servecore.serve.http.statuses import HttpError
 from servecore.serve.security import is_authorized
@@ -49,7 +49,7 @@ class Site:
             bodies.length_in(headers, JSON_LENGTH)
 
     def answer(
-        self, method: bytes, url: bytes, headers: Headers, body: bytes
+        self, method: bytes, url: bytes, headers: Headers, body: Body
     ) -> Reply | PendingReply:
         """Inference skips ASGI, whose call costs several times a cache hit. Never raises."""
         target = self._targets.get(url) or self._target(url)
@@ -73,7 +73,7 @@ class Site:
             self._targets[url] = target
         return target
 
-    async def _call_app(self, method: bytes, path: str, headers: Headers, body: bytes) -> Reply:
+    async def _call_app(self, method: bytes, path: str, headers: Headers, body: Body) -> Reply:
         scope = {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.4"},
