@@ -36,6 +36,7 @@ BENCHMARKS = {
     "repository": "serving.repository",
     "http": "serving.http",
     "http_load": "serving.http_load",
+    "grpc": "serving.grpc",
     "batching_sleep": "serving.batching.throughput sleep",
     "batching_forest": "serving.batching.throughput forest",
     "batching_minilm": "serving.batching.throughput minilm",

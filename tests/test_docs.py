@@ -83,6 +83,7 @@ def only_config_in(name):
 
 # These pages start servers or several processes.
 SLOW_PAGES = {
+    "grpc.md",
     "recipes.md",
     "remote.md",
     "rpc.md",
@@ -113,6 +114,11 @@ def backends(scratch, text):
     scratch.write("models/ranker/config.pbtxt", 'backend: "linear"')
     (version := scratch.folder / "models/ranker/1").mkdir()
     np.save(version / "weights.npy", np.array([3.0, 4.0]))
+
+
+@page_setup
+def grpc(scratch, text):
+    scratch.add_model("double")
 
 
 @page_setup

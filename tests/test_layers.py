@@ -42,7 +42,7 @@ FOLDER_ORDER = {
         "calls",
         "repository",
     ],
-    "serve": ["http", "process"],
+    "serve": ["http", "grpc", "process"],
     "rpc": ["transport", "client", "server"],
     "ps": ["checkpoint", "client", "server"],
     "fl": ["client", "coordinator"],

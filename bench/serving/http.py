@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +60,7 @@ def measure() -> Iterator[Row]:
     keep_freed_memory()  # Otherwise the client's page faults would dominate both figures.
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for _, response_bytes, _, _ in SIZES.values():
-            config, model = (text.format(count=response_bytes // 4) for text in (CONFIG, MODEL))
-            probes.write_model(folder / model_name(response_bytes), config, model)
+        write_models(folder)
         probes.write_models(folder)
 
         ports, absent = {OURS: stack.enter_context(serve(folder))}, ""
@@ -88,17 +86,29 @@ def measure() -> Iterator[Row]:
             yield Row(title, ours, theirs, "-", wanted, ours == wanted)
 
 
+def write_models(folder: Path) -> None:
+    for _, response_bytes, _, _ in SIZES.values():
+        config, model = (text.format(count=response_bytes // 4) for text in (CONFIG, MODEL))
+        probes.write_model(folder / model_name(response_bytes), config, model)
+
+
 def model_name(response_bytes: int) -> str:
     return f"double_{response_bytes}"
 
 
-def compare(clients: dict[str, Any], label: str, *, hits: bool) -> dict[str, float]:
+def compare(
+    clients: dict[str, Any],
+    label: str,
+    *,
+    hits: bool,
+    inputs_of: Callable[[NDArray[np.float32]], list[Any]] = probes.inputs_of,
+) -> dict[str, float]:
     request_bytes, response_bytes, passes, _ = SIZES[label]
     model = model_name(response_bytes)
     arrays = [request["input"] for request in random_workload(request_bytes, 0).requests]
 
     def send(client: Any, array: NDArray[np.float32]) -> float:
-        inputs = probes.inputs_of(array)
+        inputs = inputs_of(array)
         start = time.perf_counter()
         answer = client.infer(model, inputs).as_numpy("output")
         seconds = time.perf_counter() - start
@@ -118,7 +128,7 @@ def compare(clients: dict[str, Any], label: str, *, hits: bool) -> dict[str, flo
 
     def count_hits(client: Any) -> int:
         (statistics,) = client.get_inference_statistics(model)["model_stats"]
-        return int(statistics["inference_stats"]["cache_hit"]["count"])
+        return int(statistics["inference_stats"]["cache_hit"].get("count", 0))
 
     rounds = {name: round_of(client) for name, client in clients.items()}
     before = {name: count_hits(client) for name, client in clients.items()}
@@ -141,11 +151,12 @@ def connect(port: int) -> Any:
 
 
 @contextlib.contextmanager
-def serve(repository: Path) -> Iterator[int]:
+def serve(repository: Path, *flags: str) -> Iterator[int]:
     """Runs `servecore serve`, and yields its port."""
     port = free_port()
     command = [sys.executable, "-m", "servecore", "serve", f"--model-repository={repository}"]
     command += [f"--cache-config=local,size={triton.CACHE_BYTES}", f"--http-port={port}", *FLAGS]
+    command += flags
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:

@@ -1,4 +1,4 @@
-"""The tables in docs/serving.md are whole."""
+"""The tables in docs/serving.md and docs/grpc.md are whole."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,8 @@ import pytest
 
 from servecore.cli import main
 
-PAGE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "serving.md").read_text() + (DOCS / "grpc.md").read_text()
 
 
 def test_the_flags_are_the_commands(capsys):

@@ -4,7 +4,7 @@
   `print`, or after any other call that prints, is the text that the call must print.
 - An `sh` block runs if it has a `servecore` command. Its `pip` and `make` lines are skipped.
   `servecore serve` runs on a free port until the page ends, and later commands use that port in
-  place of 8000.
+  place of 8000, and likewise for `--grpc-port=8001`.
 - A block that mentions one of FRAMEWORKS is left out of its page's run. The tests that have that
   framework run the block alone, with `sc` and a `cache` already defined.
 
@@ -36,7 +36,6 @@ FRAMEWORKS = ("cupy", "litserve", "ray", "sentence_transformers")
 
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 _ADDRESS = re.compile(r"(?<=://)[^\s/\"']+|\b(?:\d+(?:\.\d+){3}|localhost)(?::\d+)?")
-_DEFAULT_ADDRESS = "127.0.0.1:8000"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +86,7 @@ class SnippetRunner(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         self._variables = {"__name__": "__main__"}
-        self._server = None
+        self._addresses = {}  # the page's server, by the address that the page gives it
         self.callback(self._variables.clear)
 
     def run(self, block):
@@ -105,9 +104,9 @@ class SnippetRunner(contextlib.ExitStack):
     def _localized(self, block, text):
         """Return `text` with the page's server address. Fail if it names any other socket."""
         named = set(_ADDRESS.findall(_without_comments(text)))
-        others = named - {"127.0.0.1:0", self._server and _DEFAULT_ADDRESS}
+        others = named - {"127.0.0.1:0", *self._addresses}
         assert not others, f"{block} names {others}. Use port 0 of 127.0.0.1, or a variable."
-        return text.replace(_DEFAULT_ADDRESS, self._server.address) if self._server else text
+        return _ADDRESS.sub(lambda match: self._addresses.get(match[0], match[0]), text)
 
     def _run_command(self, command):
         if command[:2] == ["servecore", "serve"]:
@@ -115,7 +114,13 @@ class SnippetRunner(contextlib.ExitStack):
 
             flag, models = command[2].split("=")
             assert flag == "--model-repository"
-            self._server = self.enter_context(Server(models, *command[3:]))
+            flags = [each for each in command[3:] if each != "--grpc-port=8001"]
+            if has_grpc := flags != command[3:]:
+                from grpc_serving import Server
+            server = self.enter_context(Server(models, *flags))
+            self._addresses = {"127.0.0.1:8000": server.address}
+            if has_grpc:
+                self._addresses["127.0.0.1:8001"] = server.grpc_address
             return
         program = {
             "servecore": [sys.executable, "-m", "servecore"],

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from servecore._core import POLICIES
 from servecore.cache import Disk, Redis
 from servecore.cache.size import parse_size
-from servecore.cli import serve_network
+from servecore.cli import serve_grpc, serve_network
 from servecore.cli.values import parse_boolean, parse_port, parse_positive
 
 _SECRET_VARIABLE = "SERVECORE_CACHE_SECRET"
@@ -22,7 +22,7 @@ _CACHE_SETTINGS = {
 
 
 def add_to(commands: Any) -> None:
-    about = "serve a model repository over HTTP"
+    about = "serve a model repository over HTTP and gRPC"
     parser = commands.add_parser("serve", help=about, description=about, allow_abbrev=False)
     parser.set_defaults(run=_run)
 
@@ -152,6 +152,7 @@ def add_to(commands: Any) -> None:
         default=0,
     )
     serve_network.add_options(option, boolean)
+    serve_grpc.add_options(option, boolean)
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -196,6 +197,7 @@ def _run(args: argparse.Namespace) -> int:
             "allow_load_overrides": args.allow_load_overrides,
         },
         **serve_network.settings_from(args),
+        **serve_grpc.settings_from(args),
     )
     return serve(settings)
 

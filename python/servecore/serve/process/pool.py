@@ -7,7 +7,6 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -17,7 +16,7 @@ from typing import Any
 
 from servecore.cache.shared import segment
 from servecore.errors import Error, ModelUnavailable
-from servecore.serve.process import shared_files, worker
+from servecore.serve.process import ports, shared_files, worker
 from servecore.serve.process.worker import STOP_SIGNALS, Listeners, Settings
 
 log = logging.getLogger("servecore")
@@ -30,13 +29,18 @@ def serve(settings: Settings) -> int:
     """Serve until a stop signal, and return the exit status."""
     shared_files.remove_abandoned()
     with contextlib.ExitStack() as stack:
-        http, metrics = stack.enter_context(_bind(settings.host, settings.port)), None
+        http, metrics = stack.enter_context(ports.bind(settings.host, settings.port)), None
         if settings.allow_metrics and settings.metrics_port is not None:
-            metrics = stack.enter_context(_bind(settings.host, settings.metrics_port))
-        listeners = Listeners(http, metrics)
+            metrics = stack.enter_context(ports.bind(settings.host, settings.metrics_port))
+        grpc = None
+        if settings.grpc_port is not None:
+            grpc = stack.enter_context(ports.reserve(settings.grpc_host, settings.grpc_port))
+        listeners = Listeners(http, metrics, grpc)
         scheme = "https" if settings.http_tls else "http"
-        lines = [f"Metrics on {scheme}://{_address(metrics)}/metrics"] if metrics else []
-        lines.append(f"Serving on {scheme}://{_address(http)}")
+        lines = [f"Metrics on {scheme}://{ports.address_of(metrics)}/metrics"] if metrics else []
+        if grpc:
+            lines.append(f"Serving gRPC on {grpc}{' with TLS' if settings.grpc_tls else ''}")
+        lines.append(f"Serving on {scheme}://{ports.address_of(http)}")
 
         def announce(table: str) -> None:
             print(table, *lines, sep="\n", flush=True)
@@ -68,27 +72,6 @@ def _ignore_stop_signals() -> None:
     """A second signal would interrupt the wait for the workers to exit."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-
-
-def _address(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """Bind without listening, so that a port in use is reported before any model is loaded."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
-        with contextlib.ExitStack() as on_failure:
-            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-            on_failure.pop_all()
-    except OSError as error:
-        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    return listener
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from servecore.cache import Cache
@@ -25,6 +25,8 @@ from servecore.serve.process.model_table import model_table
 from servecore.serve.security import Tls
 
 log = logging.getLogger("servecore")
+
+_Stop = Callable[[float], Coroutine[Any, Any, None]]  # stops a server within so many seconds
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _MIN_CLOSE_SECONDS = 10
@@ -45,6 +47,9 @@ class Settings:
     allow_metrics: bool
     metrics_port: int | None  # a port for /metrics alone
     http_tls: Tls | None
+    grpc_host: str
+    grpc_port: int | None  # None turns gRPC off
+    grpc_tls: Tls | None
     token: bytes | None = dataclasses.field(repr=False)
     max_connections: int
     header_timeout: float
@@ -67,6 +72,7 @@ class Listeners:
 
     http: socket.socket
     metrics: socket.socket | None
+    grpc: str | None  # an address, since gRPC binds its own socket
 
     def close(self) -> None:
         for listener in self.http, self.metrics:
@@ -113,8 +119,9 @@ async def _serve(
 
     for number in STOP_SIGNALS:
         signal.signal(number, stop)
+    protocols = 2 if listeners.grpc else 1
     limits = Limits(
-        max_connections=min(settings.max_connections, _raise_descriptor_limit()),
+        max_connections=min(settings.max_connections, _raise_descriptor_limit() // protocols),
         header_timeout=settings.header_timeout,
         max_bytes_in_flight=settings.max_bytes_in_flight,
         access_log=settings.access_log,
@@ -124,9 +131,31 @@ async def _serve(
     await http.listen(listeners.http, site, tls)
     if listeners.metrics:
         await http.listen(listeners.metrics, Site(app, settings.token, "/metrics".__eq__), tls)
+    stops: list[_Stop] = [http.stop]
+    if listeners.grpc:
+        stops.append(await _start_grpc(settings, listeners.grpc, app, limits))
     on_ready()
     await stopping.wait()
-    await http.stop(settings.exit_timeout)
+    await asyncio.gather(*(stop(settings.exit_timeout) for stop in stops))
+
+
+async def _start_grpc(settings: Settings, address: str, app: App, limits: Limits) -> _Stop:
+    from servecore.serve.grpc.server import GrpcServer, Options  # an extra of its own
+
+    options = Options(
+        address=address,
+        shares_port=settings.workers > 1,
+        tls=settings.grpc_tls,
+        token=settings.token,
+        max_message=app.max_body,
+        max_bytes_in_flight=limits.max_bytes_in_flight,
+        stream_depth=settings.app["max_queue"],
+        max_connections=limits.max_connections,
+        handshake_timeout=limits.header_timeout,
+        access_log=limits.access_log,
+    )
+    await (server := GrpcServer(app.service, options)).start()
+    return server.stop
 
 
 def _raise_descriptor_limit() -> int:
