@@ -118,7 +118,8 @@ def test_a_parts_folders_import_only_those_below_them(part):
 
 def test_the_service_knows_no_transport():
     graph = imports_within(PACKAGE / "serve")
-    assert "service.py" in graph["http"]
+    assert "service.py" in graph["http"] & graph["grpc"]
+    assert "http" not in graph["grpc"]
     assert [name for name in graph if name.endswith(".py") and "http" in graph[name]] == [
         "__init__.py"
     ]

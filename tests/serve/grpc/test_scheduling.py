@@ -42,6 +42,7 @@ def test_a_request_whose_client_gives_up_does_not_run(server, client, stream, oc
     if how == "deadline":
         error = begin(client, "queued", -x, client_timeout=0.2).next()
         assert error.status() == "StatusCode.DEADLINE_EXCEEDED"
+        assert client.is_server_live()  # on the same connection, so the request has arrived
     elif how == "cancel":
         leaving = begin(client, "queued", -x)
         eventually(lambda: server.pending("queued") == 1)

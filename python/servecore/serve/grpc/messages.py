@@ -11,21 +11,18 @@ from tritonclient.grpc import service_pb2
 from servecore.errors import InferenceError, InvalidRequest
 from servecore.models import Outputs
 from servecore.models.backends.device_tensors import host_copies
-from servecore.serve import datatypes
+from servecore.serve import datatypes, raw_tensors
 from servecore.serve.classification import class_count
 from servecore.serve.errors import brief
 from servecore.serve.grpc import contents, wire
-from servecore.serve.http import tensors
+from servecore.serve.parameters import model_parameters
 
 RAW_INPUTS = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUTS = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _INPUTS = service_pb2.ModelInferRequest.INPUTS_FIELD_NUMBER
 _CONTENTS = service_pb2.ModelInferRequest.InferInputTensor.CONTENTS_FIELD_NUMBER
-_MAX_TENSORS = 4096
 _MAX_TENSOR_FIELDS = 128
 _MAX_HEAD_BYTES = 1 << 22  # protobuf decodes these with the GIL held
-_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
-_IGNORED_PARAMETERS = ("binary_data_output", "triton_enable_empty_final_response")
 
 
 class Request(NamedTuple):
@@ -76,13 +73,7 @@ def count_strings(request: Any) -> int:
 
 def parse_options(request: Any) -> Options:
     parameters = values_of(request.parameters)
-    for name in _SEQUENCE_PARAMETERS:
-        if parameters.pop(name, None):
-            raise InvalidRequest(
-                f"the parameter {name} is not supported: no model keeps a sequence"
-            )
-    for name in _IGNORED_PARAMETERS:
-        parameters.pop(name, None)
+    parameters.pop("triton_enable_empty_final_response", None)  # each response is the final one
     priority, timeout_us = _pop_count(parameters, "priority"), _pop_count(parameters, "timeout")
     classes = {
         name: class_count(name, _tensor_parameters(output).get("classification"))
@@ -91,7 +82,7 @@ def parse_options(request: Any) -> Options:
     return Options(
         outputs=list(classes) or None,
         classes={name: count for name, count in classes.items() if count},
-        parameters=parameters or None,
+        parameters=model_parameters(parameters),
         priority=priority,
         timeout_us=timeout_us,
     )
@@ -105,8 +96,8 @@ def parse_inputs(
         raise InvalidRequest(
             f"the request has {len(request.inputs)} inputs, but {len(raw)} raw_input_contents"
         )
-    if count_strings(request) > tensors.MAX_STRINGS:
-        raise InvalidRequest(f"a request may have {tensors.MAX_STRINGS} BYTES elements")
+    if count_strings(request) > raw_tensors.MAX_STRINGS:
+        raise InvalidRequest(f"a request may have {raw_tensors.MAX_STRINGS} BYTES elements")
     inputs = {}
     for index, (name, tensor) in enumerate(_by_name(request.inputs, "inputs").items()):
         _tensor_parameters(tensor)
@@ -118,7 +109,7 @@ def parse_inputs(
             elif any(typed[index]):
                 raise InvalidRequest("it has contents, but the request has raw_input_contents")
             else:
-                inputs[name] = tensors.from_bytes(raw[index], dtype, shape)
+                inputs[name] = raw_tensors.from_bytes(raw[index], dtype, shape)
         except InvalidRequest as error:
             raise InvalidRequest(f"input {brief(name)}: {error}") from None
     return inputs
@@ -141,7 +132,7 @@ def format_response(request: Any, outputs: Outputs, *, streamed: bool) -> bytes:
                 f"output {name!r} has dtype {array.dtype}, which gRPC cannot carry"
             )
         response.outputs.add(name=name, datatype=datatype, shape=array.shape)
-        pieces += wire.field(_RAW_OUTPUTS, tensors.to_bytes(array))
+        pieces += wire.field(_RAW_OUTPUTS, raw_tensors.to_bytes(array))
     pieces.insert(0, response.SerializeToString())
     if streamed:
         pieces = wire.field(
@@ -167,8 +158,8 @@ def _pop_count(parameters: dict[str, Any], name: str) -> int:
 
 
 def _by_name(listed: Sequence[Any], kind: str) -> dict[str, Any]:
-    if len(listed) > _MAX_TENSORS:
-        raise InvalidRequest(f"a request may have {_MAX_TENSORS} {kind}")
+    if len(listed) > raw_tensors.MAX_TENSORS:
+        raise InvalidRequest(f"a request may have {raw_tensors.MAX_TENSORS} {kind}")
     found = {}
     for tensor in listed:
         if tensor.name in found:
@@ -187,6 +178,6 @@ def _tensor_parameters(tensor: Any) -> dict[str, Any]:
 
 def _shape_of(tensor: Any) -> tuple[int, ...]:
     try:
-        return tensors.check_shape(tensor.shape[:_MAX_TENSOR_FIELDS])  # a longer one fails too
+        return raw_tensors.check_shape(tensor.shape)
     except InvalidRequest as error:
         raise InvalidRequest(f"input {brief(tensor.name)}: {error}") from None

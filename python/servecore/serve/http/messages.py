@@ -16,17 +16,15 @@ from servecore.models import Outputs
 from servecore.models.backends.device_tensors import host_copies
 from servecore.models.config.datatypes import numpy_dtype
 from servecore.models.runtime.signature import Signature
-from servecore.serve import datatypes
+from servecore.serve import datatypes, raw_tensors
 from servecore.serve.classification import class_count, classify
 from servecore.serve.errors import brief
 from servecore.serve.http import json_fields, tensors
 from servecore.serve.http.json_fields import field, select
 from servecore.serve.http.statuses import HttpError
+from servecore.serve.parameters import model_parameters
 
-_MAX_TENSORS = 4096
 _MAX_REMEMBERED_BYTES = 1 << 14  # of a head, or of an output's name
-_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
-_RESERVED_PARAMETERS = {"binary_data_output", "priority", "timeout", *_SEQUENCE_PARAMETERS}
 _REQUEST_FIELDS = ("id", "parameters", "inputs", "outputs")
 _TENSOR_FIELDS = ("name", "parameters", "datatype", "shape", "data")
 _TENSOR_OPTIONS = ("binary_data", "binary_data_size", "classification", "shared_memory_region")
@@ -87,7 +85,7 @@ def parse_inputs(head: Head, body: bytes | bytearray) -> dict[str, Any]:
                 raise InvalidRequest(
                     f"its binary_data_size is {data}, but {len(body) - start} bytes are left"
                 )
-            inputs[name] = tensors.from_bytes(view[start:end], dtype, shape)
+            inputs[name] = raw_tensors.from_bytes(view[start:end], dtype, shape)
         except InvalidRequest as error:
             raise InvalidRequest(f"input {brief(name)}: {error}") from None
     if end < len(body):
@@ -137,7 +135,7 @@ def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, in
             array = host_copies({name: array})[name]
         describe = _remembered_output if len(name) <= _MAX_REMEMBERED_BYTES else _describe_output
         if head.is_all_binary or head.binary_outputs.get(name, head.binary_by_default):
-            pieces.append(data := tensors.to_bytes(array))
+            pieces.append(data := raw_tensors.to_bytes(array))
             text.write(comma + describe(name, array.dtype, array.shape, len(data)))
         else:
             text.write(comma + describe(name, array.dtype, array.shape, None))
@@ -209,14 +207,9 @@ def _parse_head(text: bytes | bytearray | memoryview) -> Head:
     request = json_fields.parse_object(text, _REQUEST_FIELDS)
     binary, priority, timeout_us, own = False, 0, 0, None
     if parameters := json_fields.parameters(field(request, "parameters", dict, {})):
-        for name in _SEQUENCE_PARAMETERS:
-            if parameters.get(name):
-                raise InvalidRequest(
-                    f"the parameter {name} is not supported: no model keeps a sequence"
-                )
         binary = field(parameters, "binary_data_output", bool, False)
         priority, timeout_us = _count(parameters, "priority"), _count(parameters, "timeout")
-        own = {name: x for name, x in parameters.items() if name not in _RESERVED_PARAMETERS}
+        own = model_parameters(parameters)
     inputs, strings = _parse_inputs(request)
     outputs, classes = {}, {}
     for name, _, options in _entries(request, "outputs", []) if "outputs" in request else ():
@@ -233,7 +226,7 @@ def _parse_head(text: bytes | bytearray | memoryview) -> Head:
         outputs=list(outputs) or None,
         binary_outputs=outputs,
         classes=classes,
-        parameters=own or None,
+        parameters=own,
         priority=priority,
         timeout_us=timeout_us,
     )
@@ -250,8 +243,8 @@ def _entries(
 ) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
     """Yield each tensor's name, fields and parameters. Only a piece's worth are parsed at once."""
     listed, names, size = field(request, kind, list, default), set(), 0
-    if len(listed) > _MAX_TENSORS:
-        raise HttpError(413, f"a request may have {_MAX_TENSORS} {kind}")
+    if len(listed) > raw_tensors.MAX_TENSORS:
+        raise HttpError(413, f"a request may have {raw_tensors.MAX_TENSORS} {kind}")
     for entry in json_fields.items(listed):
         if json_fields.kind_of(entry) is not dict:
             raise InvalidRequest(f'each of "{kind}" must be an object, not {brief(entry)}')
@@ -274,9 +267,10 @@ def _parse_inputs(request: dict[str, Any]) -> tuple[list[_Input], int]:
     for name, entry, options in _entries(request, "inputs", ...):
         try:
             dtype = datatypes.dtype_named(field(entry, "datatype", str, ...))
-            shape = tensors.check_shape(field(entry, "shape", list, ...))
-            if dtype.kind == "O" and (strings := strings + math.prod(shape)) > tensors.MAX_STRINGS:
-                raise HttpError(413, f"a request may have {tensors.MAX_STRINGS} BYTES elements")
+            shape = raw_tensors.check_shape(json_fields.items(field(entry, "shape", list, ...)))
+            strings += math.prod(shape) if dtype.kind == "O" else 0
+            if strings > raw_tensors.MAX_STRINGS:
+                raise HttpError(413, f"a request may have {raw_tensors.MAX_STRINGS} BYTES elements")
             if (data := field(options, "binary_data_size", int, None)) is None:
                 data = tensors.from_json(field(entry, "data", list, ...), dtype, shape)
             elif data < 0 or "data" in entry:

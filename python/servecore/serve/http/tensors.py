@@ -1,7 +1,6 @@
-"""The protocol's tensors, as JSON lists and as bytes."""
+"""The protocol's tensors, as JSON lists."""
 
 import codecs
-import io
 import itertools
 import json
 import math
@@ -16,44 +15,16 @@ from numpy.typing import NDArray
 from servecore.errors import InvalidRequest
 from servecore.serve.datatypes import name_of
 from servecore.serve.errors import brief
-from servecore.serve.http.json_fields import items, kind_of
+from servecore.serve.http.json_fields import kind_of
 from servecore.serve.http.json_reader import PIECE_BYTES, Large
 
 Array = NDArray[Any]
 
-MAX_STRINGS = 1 << 20  # in one request
-_MAX_AXES = 32
-_QUICKER_TO_COPY_BYTES = 1 << 14
 _JSON_TYPES: dict[str, set[type]] = {"O": {str}, "b": {bool}, "i": {int}, "u": {int}}
-_LENGTH = struct.Struct("<I")
 _PIECE_ELEMENTS = 1 << 12
 _FP32, _FLOATS = np.dtype("<f4"), list[float]
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
-
-
-def check_shape(listed: list[Any] | Large) -> tuple[int, ...]:
-    shape = tuple(itertools.islice(items(listed), _MAX_AXES + 1))
-    if len(shape) > _MAX_AXES or not all(type(n) is int and n >= 0 for n in shape):
-        raise InvalidRequest(f"its shape must be up to {_MAX_AXES} integers, none negative")
-    if math.prod(filter(None, shape)) >= 2**56:
-        raise InvalidRequest("its shape is too large")
-    return shape
-
-
-def from_bytes(data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """A numeric array is a view of `data`, not a copy."""
-    count = math.prod(shape)
-    if dtype.kind == "O":
-        return np.fromiter(_split_strings(data, count), object, count).reshape(shape)
-    if len(data) != count * dtype.itemsize:
-        raise InvalidRequest(
-            f"its shape {list(shape)} needs {count * dtype.itemsize} bytes, but it has {len(data)}"
-        )
-    array = np.ndarray(shape, dtype, data)
-    if dtype.kind == "b" and count and array.view(np.uint8).max() > 1:
-        raise InvalidRequest("each byte of a BOOL must be 0 or 1")
-    return array
 
 
 def from_json(data: list[Any] | Large, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -75,19 +46,6 @@ def from_json(data: list[Any] | Large, dtype: np.dtype[Any], shape: tuple[int, .
     if found != count:
         raise InvalidRequest(f"its shape {list(shape)} needs {count} elements, but it has {found}")
     return array.reshape(shape)
-
-
-def to_bytes(array: Array) -> bytes | memoryview:
-    if array.dtype.kind not in "OSUT":
-        if array.nbytes <= _QUICKER_TO_COPY_BYTES:
-            return array.tobytes()
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    data = io.BytesIO()
-    for item in array.flat:
-        string = item if isinstance(item, bytes) else item.encode()
-        data.write(_LENGTH.pack(len(string)))
-        data.write(string)
-    return data.getvalue()
 
 
 def to_json(array: Array) -> Iterator[bytes]:
@@ -171,16 +129,3 @@ def _flatten(data: list[Any]) -> list[Any]:
         else:
             flat.append(item)
     return flat
-
-
-def _split_strings(data: memoryview, count: int) -> list[bytes]:
-    strings, end = list[bytes](), 0
-    while len(strings) < count and end + _LENGTH.size <= len(data):
-        start = end + _LENGTH.size
-        end = start + _LENGTH.unpack_from(data, end)[0]
-        strings.append(bytes(data[start:end]))
-    if len(strings) != count or end != len(data):
-        raise InvalidRequest(
-            f"its {len(data)} bytes are not {count} strings, each after its length in 4 bytes"
-        )
-    return strings
