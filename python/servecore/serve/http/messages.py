@@ -121,7 +121,7 @@ def format_response(model: str, head: Head, outputs: Outputs) -> tuple[bytes, in
     elif head.is_all_binary and len(outputs) == 1:  # the commonest answer, in fewer steps
         ((name, array),) = outputs.items()
         if type(array) is np.ndarray and len(name) <= _MAX_REMEMBERED_BYTES:
-            data = tensors.to_bytes(array)
+            data = raw_tensors.to_bytes(array)
             answer = _describe_one(
                 model, outputs.version, outputs.cached, name, array.dtype, array.shape, len(data)
             )
