@@ -4,8 +4,10 @@ With `--extras`, it also imports every subpackage and makes an RPC. That needs t
 serve extras.
 """
 
+import http.client
 import importlib
 import importlib.metadata
+import json
 import pkgutil
 import platform
 import subprocess
@@ -83,6 +85,33 @@ def check_rpc():
             assert client.call("double", 21) == 42
 
 
+ECHO_MODEL = """import triton_python_backend_utils as pb
+class TritonPythonModel:
+    def execute(self, requests):
+        return [pb.InferenceResponse(request.inputs()) for request in requests]
+"""
+
+
+def check_server():
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1.5, 2.0]}
+    with tempfile.TemporaryDirectory() as folder:
+        config = "max_batch_size: 4 dynamic_batching {}"
+        sc.publish(folder, "echo", {}, files={"model.py": ECHO_MODEL.encode()}, config=config)
+        command = [sys.executable, "-m", "servecore", "serve", "--model-repository", folder]
+        with subprocess.Popen([*command, "--http-port=0"], stdout=subprocess.PIPE) as server:
+            try:
+                line = next(line for line in server.stdout if line.startswith(b"Serving on"))
+                connection = http.client.HTTPConnection("127.0.0.1", int(line.split(b":")[-1]))
+                connection.request(
+                    "POST", "/v2/models/echo/infer", json.dumps({"inputs": [tensor]})
+                )
+                assert json.load(connection.getresponse())["outputs"] == [tensor]
+                connection.close()
+            finally:
+                server.terminate()
+        assert server.returncode == 0
+
+
 if __name__ == "__main__":
     check_files()
     check_values()
@@ -92,4 +121,5 @@ if __name__ == "__main__":
     if "--extras" in sys.argv:
         check_public_names()
         check_rpc()
+        check_server()
     print(f"works on Python {platform.python_version()} with NumPy {np.__version__}")

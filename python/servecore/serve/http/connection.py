@@ -10,12 +10,13 @@ import functools
 import logging
 import time
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from servecore.extras import require
 from servecore.serve.http import bodies
-from servecore.serve.http.bodies import Body, Headers
+from servecore.serve.http.bodies import Body
 from servecore.serve.http.infer import PendingReply, Reply, error_reply
+from servecore.serve.http.request import SMALL_BYTES, Repeatable, Request
 from servecore.serve.http.site import Site
 from servecore.serve.http.statuses import HttpError
 
@@ -26,8 +27,6 @@ httptools = require("httptools", extra="serve")
 access_log = logging.getLogger("servecore.access")
 
 _MAX_HEADER_BYTES = 1 << 16
-_SMALL_BYTES = 1 << 16  # such a body is not counted as in flight, and is copied to be written
-_MAX_PIECES = 32
 _KEEP_ALIVE_SECONDS = 600  # longer than in clients and load balancers, so that they close first
 
 
@@ -38,73 +37,19 @@ def _format_head(status: int, length: int, *headers: tuple[bytes, bytes]) -> byt
     return b"HTTP/1.1 %d %b\r\n%bcontent-length: %d\r\n\r\n" % (status, phrase, lines, length)
 
 
-class _Request:
-    __slots__ = (
-        "began_at",
-        "buffer",
-        "closes",
-        "expects",
-        "headers",
-        "method",
-        "pieces",
-        "refusal",
-        "size",
-        "url",
-    )
-
-    def __init__(self) -> None:
-        self.method = self.url = b""
-        self.headers: Headers = {}
-        self.buffer: bytearray | None = None  # the start of a long body
-        self.pieces: list[bytes] = []  # the rest
-        self.size = 0
-        self.closes = False  # the connection ends with its reply
-        self.expects = False  # its client waits to be told to send the body
-        self.refusal: Exception | None = None  # the rest of its body is then dropped
-        self.began_at = 0.0
-
-    def take_body(self) -> Body:
-        """Return all that has arrived, and keep no reference to it."""
-        body, buffer, self.pieces, self.buffer = b"".join(self.pieces), self.buffer, [], None
-        if buffer is None:
-            return body
-        buffer += body
-        return buffer
-
-
-class _Repeatable(NamedTuple):
-    """A small request that came alone in one read. Equal bytes would be parsed alike."""
-
-    head: bytes  # its bytes before the body
-    length: int  # with the body
-    request: _Request
-
-    @classmethod
-    def of(cls, request: _Request, data: bytes) -> "_Repeatable | None":
-        head, headers = data[: len(data) - request.size], request.headers
-        is_plain = not (request.refusal or request.closes or b"expect" in headers)
-        # If the head ends where the body was taken to begin, nothing came after the body.
-        is_alone = head.find(b"\r\n\r\n") == len(head) - 4 and b"content-length" in headers
-        return (
-            cls(head, len(data), request)
-            if is_plain and is_alone and len(data) <= _SMALL_BYTES
-            else None
-        )
-
-
 class Connection(asyncio.Protocol):
     """`deadline` is when the server is to call `time_out`, on the server's coarse clock."""
 
     def __init__(self, server: "HttpServer", site: Site) -> None:
         self._server, self._site = server, site
         self._parser = httptools.HttpRequestParser(self)
-        self._arriving: _Request | None = None
+        self._arriving: Request | None = None
         self._header_bytes = 0  # since headers last ended or body data last arrived
-        self._waiting: collections.deque[_Request] = collections.deque()
+        self._waiting: collections.deque[Request] = collections.deque()
         self._task: asyncio.Task[None] | None = None
         self._can_write = self._is_reading = True
-        self._parsed: list[_Request] = []  # the requests that the current read has completed
-        self._last: _Repeatable | None = None
+        self._parsed: list[Request] = []  # the requests that the current read has completed
+        self._last: Repeatable | None = None
         self._unsent = 0  # bytes that the client had yet to read, when that was last checked
         self._is_ending = False  # no further request will be answered
         self.deadline = server.now + server.limits.header_timeout
@@ -132,7 +77,7 @@ class Connection(asyncio.Protocol):
         is_whole, self._last, self._parsed = self._arriving is None, None, []
         self._parse(data)
         if is_whole and len(self._parsed) == 1 and self._arriving is None and not self._is_ending:
-            self._last = _Repeatable.of(self._parsed[0], data)
+            self._last = Repeatable.of(self._parsed[0], data)
         self._parsed = []
 
     def _parse(self, data: bytes) -> None:
@@ -160,7 +105,7 @@ class Connection(asyncio.Protocol):
     # Called by the parser.
 
     def on_message_begin(self) -> None:
-        self._arriving = _Request()
+        self._arriving = Request()
         self.deadline = min(self.deadline, self._server.now + self._server.limits.header_timeout)
 
     def on_url(self, piece: bytes) -> None:
@@ -200,13 +145,9 @@ class Connection(asyncio.Protocol):
         self._header_bytes = 0
         if request.refusal:
             return
-        request.pieces.append(piece)
-        if len(request.pieces) > _MAX_PIECES:  # one join at the end would stall the event loop
-            body = request.take_body()
-            request.buffer = body if isinstance(body, bytearray) else bytearray(body)
-        request.size += len(piece)
+        request.add(piece)
         self.deadline = self._server.now + bodies.READ_TIMEOUT_SECONDS
-        if request.size > _SMALL_BYTES or request.size > self._site.max_body:
+        if request.size > SMALL_BYTES or request.size > self._site.max_body:
             try:
                 bodies.check_size(request.size, self._site.max_body)
             except HttpError as error:
@@ -260,10 +201,10 @@ class Connection(asyncio.Protocol):
         """End the connection, and tell a client who still waits that the server is stopping."""
         if self._task:
             self._task.cancel()
-            self._write(_Request(), error_reply("", HttpError(503, "the server is stopping")))
+            self._write(Request(), error_reply("", HttpError(503, "the server is stopping")))
         self._transport.close()
 
-    def _repeat(self, last: _Repeatable, data: bytes) -> None:
+    def _repeat(self, last: Repeatable, data: bytes) -> None:
         """Skip the parser, whose callbacks are a quarter of a hit's time."""
         if self._task or self._waiting or not self._can_write:
             self._last = None
@@ -275,7 +216,7 @@ class Connection(asyncio.Protocol):
         if self._can_write:
             self.deadline = self._server.now + _KEEP_ALIVE_SECONDS
 
-    def _answer(self, request: _Request, body: Body) -> None:
+    def _answer(self, request: Request, body: Body) -> None:
         reply = self._site.answer(request.method, request.url, request.headers, body)
         if isinstance(reply, tuple):
             self._write(request, reply)
@@ -294,7 +235,7 @@ class Connection(asyncio.Protocol):
         lines = [b"%b: %b\r\n" % pair for pair in request.headers.items() if pair[0] != b"upgrade"]
         return b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.url, b"".join(lines))
 
-    def _refuse(self, request: _Request, error: Exception) -> None:
+    def _refuse(self, request: Request, error: Exception) -> None:
         request.refusal, request.pieces, request.buffer = error.with_traceback(None), [], None
         self._server.in_flight.release(request)
         self._waiting.append(request)
@@ -303,11 +244,11 @@ class Connection(asyncio.Protocol):
     def _end(self, error: HttpError) -> None:
         """Answer the requests that are whole, then send this error and close."""
         if not self._is_ending:
-            request = self._arriving or _Request()
+            request = self._arriving or Request()
             self._is_ending = request.closes = True
             self._last = None
             if request.refusal:  # it has its reply already
-                request = _Request()
+                request = Request()
                 request.closes = True
             self._refuse(request, error)
 
@@ -331,7 +272,7 @@ class Connection(asyncio.Protocol):
         if self._waiting or not self._is_reading:
             self._update_reading()
 
-    async def _finish(self, request: _Request, pending: PendingReply) -> None:
+    async def _finish(self, request: Request, pending: PendingReply) -> None:
         try:
             reply = await pending
         except Exception as error:
@@ -344,10 +285,10 @@ class Connection(asyncio.Protocol):
         self._write(request, reply)
         self._advance()
 
-    def _write(self, request: _Request, reply: Reply) -> None:
+    def _write(self, request: Request, reply: Reply) -> None:
         status, headers, body = reply
         server, transport = self._server, self._transport
-        if request.size > _SMALL_BYTES:
+        if request.size > SMALL_BYTES:
             server.in_flight.release(request)
         if transport.is_closing():
             return
@@ -358,7 +299,7 @@ class Connection(asyncio.Protocol):
         head = _format_head(status, len(body), *headers)
         if request.method == b"HEAD":
             transport.write(head)
-        elif len(body) <= _SMALL_BYTES:
+        elif len(body) <= SMALL_BYTES:
             transport.write(head + body)
         else:
             transport.writelines((head, body))
@@ -380,7 +321,7 @@ class Connection(asyncio.Protocol):
             if self._arriving:
                 self.deadline = self._server.now + bodies.READ_TIMEOUT_SECONDS
 
-    def _log(self, request: _Request, status: int, size: int) -> None:
+    def _log(self, request: Request, status: int, size: int) -> None:
         client = (self._transport.get_extra_info("peername") or ("-",))[0]
         url = request.url[:1000].decode("latin-1")
         elapsed = (time.perf_counter() - request.began_at) * 1e3
