@@ -6,9 +6,10 @@ import hashlib
 import os
 import traceback
 import types
+import weakref
 
 import pytest
-from waiting import eventually
+from waiting import DEADLINE, eventually
 
 import servecore as sc
 from servecore.models.lifecycle import collector
@@ -127,3 +128,13 @@ def test_each_large_file_is_hashed_once(folder, spy, tmp_path, monkeypatch, cont
         eventually(lambda v=version: repo.state("m", v) is sc.ModelState.READY)
     files = [outside, *folder.root.glob("m/*/model.safetensors")]
     assert [hashed[str(path)] for path in files] == [1, 1, 1, 1]
+
+
+def test_replacing_a_large_onnx_model_pauses_nobody_for_a_collection(folder, memory):
+    folder.add("m", kind="onnx")
+    folder.write("m/1/padding", bytes(collector.LARGE_BYTES))
+    repo = folder.open()
+    with repo.acquire("m") as handle:
+        backend = weakref.ref(handle.model._instances[0].backend)
+    repo.load("m").result(DEADLINE)
+    assert (memory.collections, backend()) == (0, None)

@@ -38,6 +38,7 @@ class Backend(abc.ABC):
 
     filenames: ClassVar[tuple[str, ...]] = ()  # tried in order, unless the config names a file
     is_self_contained: ClassVar[bool] = False  # its models read nothing outside their folders
+    _leaves_cycles: ClassVar[bool] = True  # only a garbage collection may free a closed model
     takes_device_tensors = False  # if False, CUDA inputs are copied to NumPy arrays first
 
     def __init__(self, spec: InstanceSpec) -> None:

@@ -33,9 +33,12 @@ class Collector:
     def loaded(self, loaded: LoadedVersion, threshold: int) -> None:
         self._is_large[loaded] = self._measure() >= threshold
 
-    def closed(self, loaded: LoadedVersion) -> None:
+    def closed(self, loaded: LoadedVersion) -> bool:
+        """Return False for a version that `loaded` was not told of, as it leaves no cycles."""
         with self._lock:
-            self._is_due |= self._is_large.pop(loaded)
+            is_large = self._is_large.pop(loaded, None)
+            self._is_due |= bool(is_large)
+        return is_large is not None
 
     def collect(self, *, after_last: bool = False) -> None:
         """Collect if it is worth it. With `after_last`, do so only if every version is closed."""

@@ -37,6 +37,10 @@ class LoadAttempt(abc.ABC):
         """Whether the version takes much memory, even if loading it does not grow the process."""
         return False
 
+    def leaves_cycles(self, version: int) -> bool:
+        """Whether closing the version may leave its memory in reference cycles."""
+        return True
+
     def before_swap(self, retiring: list[LoadedVersion]) -> None:  # noqa: B027
         """Called when the new versions are loaded, just before they replace those in `retiring`."""
 

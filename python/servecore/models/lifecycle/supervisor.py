@@ -204,7 +204,8 @@ class Supervisor:
                 new[version] = LoadedVersion(
                     record.name, version, wanted[version], attempt.load(version), self._drained
                 )
-                self._collector.loaded(new[version], threshold)
+                if attempt.leaves_cycles(version):
+                    self._collector.loaded(new[version], threshold)
             attempt.before_swap([record.ready[version] for version in steps.retire])
         except Postponed:
             raise
@@ -296,8 +297,8 @@ class Supervisor:
 
     def _finalise(self, loaded: LoadedVersion) -> None:
         _close(loaded)
-        self._collector.closed(loaded)
-        self._collector.collect(after_last=self._stopped)  # one collection for a whole shutdown
+        if self._collector.closed(loaded):
+            self._collector.collect(after_last=self._stopped)  # once for a whole shutdown
         with self._lock:
             record = self._records[loaded.name]
             reason = record.draining.pop(loaded)

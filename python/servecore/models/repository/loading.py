@@ -172,6 +172,9 @@ class RepositoryLoad(LoadAttempt):
         on_gpu = spec is not None and any(each.gpu is not None for each in spec.placements)
         return on_gpu or self._contents.size(version) >= LARGE_BYTES
 
+    def leaves_cycles(self, version: int) -> bool:
+        return version in self._specs and self._specs[version].backend._leaves_cycles
+
     def before_swap(self, retiring: list[LoadedVersion]) -> None:
         _refuse_change(self._contents.changed_file() or self._outside.changed_file())
         self._warn_if_incomplete()

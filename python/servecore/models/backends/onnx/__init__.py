@@ -58,6 +58,7 @@ class OnnxBackend(Backend):
 
     filenames = ("model.onnx",)
     is_self_contained = True
+    _leaves_cycles = False
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
