@@ -22,7 +22,7 @@ def test_an_arena_larger_than_the_card(pytorch):
     ("setup", "message"),
     [
         ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "CUDA_ERROR_NO_DEVICE"),
-        ("sys.modules['cuda'] = None", "servecore[cuda]"),
+        ("import servecore.cache.nvrtc as n; n._folders = lambda major: []", "servecore[cuda1"),
     ],
 )
 def test_no_visible_gpu_and_no_extra(run_python, setup, message):
