@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from bench.harness.table import Row
 
-PARTS = ("digest", "hits", "batches")
+PARTS = ("digest", "hits", "batches", "jax_hits")
 
 
 def measure() -> Iterator[Row]:

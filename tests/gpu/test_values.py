@@ -93,3 +93,15 @@ def test_the_same_tensor_on_the_cpu_is_another_request(pytorch, random_array, sh
     for tensor in map(pytorch.upload, (random_array(4), random_array(4000))):
         assert share_an_entry(tensor, tensor.clone())
         assert not share_an_entry(tensor, tensor.cpu())
+
+
+@pytest.mark.parametrize("shape", [(), (5000,)], ids=str)
+def test_hits_of_one_shape_each_have_their_own_memory(
+    cache, library, random_array, assert_same, shape
+):
+    hosts = [random_array(*shape) for _ in range(4)]
+    keys = [cache.key(number, model="m") for number in range(len(hosts))]
+    for key, host in zip(keys, hosts, strict=True):
+        cache.put(key, library.upload(host))
+    found = [cache.get(key) for key in keys]
+    assert_same([library.download(each) for each in found], hosts)

@@ -52,6 +52,19 @@ def test_device_array_made_inside_jit_is_not_a_tracer(monkeypatch, flags):
     kind = gpu.parse(f"jax:{cpu.local_hardware_id}:float32{flags}".encode())
     jax.jit(lambda: made.append(kind.empty((2,))))()
     assert not isinstance(made[0], jax.core.Tracer)
+    assert (made[0].weak_type, made[0].committed) == (flags == ":weak", flags == ":placed")
+
+
+@pytest.mark.parametrize("shape", [(), (3, 400)], ids=str)
+def test_device_array_is_new_and_neither_filled_nor_awaited(monkeypatch, shape):
+    cpu = jax.devices("cpu")[0]
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [cpu])
+    monkeypatch.setattr(type(jnp.ones(1)), "block_until_ready", None)
+    monkeypatch.setattr(jnp, "zeros", None)
+    kind = gpu.parse(f"jax:{cpu.local_hardware_id}:float32".encode())
+    first, second = kind.empty(shape), kind.empty(shape)
+    assert (first.shape, first.dtype) == (shape, np.float32)
+    assert first.unsafe_buffer_pointer() != second.unsafe_buffer_pointer()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,18 @@ class DeviceType:
             with module.cuda.Device(self.device):
                 return module.empty(shape, self.dtype)
         # JAX arrays are immutable, but the extension may fill this one, since nobody has seen it.
+        # Nothing waits here: `export` orders the extension's stream after the allocation.
         (device,) = [
             d for d in module.local_devices(backend="gpu") if d.local_hardware_id == self.device
         ]
         with module.ensure_compile_time_eval(), module.default_device(device):  # never a tracer
-            zeros = module.numpy.zeros(shape, self.dtype, device=device if self.placed else None)
-            array = module.numpy.copy(zeros)
-            return (with_weak_type(array) if self.weak else array).block_until_ready()
+            dtype = module.dtypes.canonicalize_dtype(self.dtype)
+            if hasattr(module.lax, "empty"):
+                array = module.lax.empty(shape, dtype)
+            else:  # an older JAX, which may share its zeros
+                array = module.numpy.copy(module.numpy.zeros(shape, dtype))
+            array = with_weak_type(array) if self.weak else array
+            return module.device_put(array, device) if self.placed else array
 
 
 def _library_of(value: Any) -> str | None:
@@ -94,6 +100,26 @@ def device_context(tensor: Any) -> Any:
     if library == "cupy":
         return sys.modules["cupy"].cuda.Device(tensor.device.id)
     return contextlib.nullcontext()
+
+
+def wait_for(values: Iterable[Any]) -> None:
+    """Block until the current streams have written the device tensors among `values`."""
+    for value in values:
+        if type(value) is np.ndarray:
+            continue
+        if (torch := find_torch()) and isinstance(value, torch.Tensor):  # a Parameter too
+            if value.is_cuda:
+                torch.cuda.current_stream(value.device).synchronize()
+        elif (library := _library_of(value)) == "cupy":
+            wait_for_cupy(value.device.id)
+        elif library == "jax":
+            value.block_until_ready()
+
+
+def wait_for_cupy(device: int) -> None:
+    if cupy := imported("cupy"):
+        with cupy.cuda.Device(device):
+            cupy.cuda.get_current_stream().synchronize()
 
 
 def describe(value: Any) -> tuple[bytes, Any] | str | None:
