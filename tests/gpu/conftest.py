@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import servecore as sc
-from servecore.models.runtime.placement import compute_capabilities
+from servecore.values.cuda_driver import compute_capabilities
 
 # Clock cycles for which a delayed stream is busy: 0.2 s or more, far longer than any call here.
 DELAY = 500_000_000
@@ -34,6 +34,9 @@ class Torch:
         if tensor.dtype == self.torch.bfloat16:
             return self.download(tensor.view(self.torch.int16)).view("bfloat16")
         return tensor.cpu().numpy()
+
+    def from_dlpack(self, source):
+        return self.torch.from_dlpack(source)
 
     def stream(self):
         return self.torch.cuda.Stream()
@@ -65,6 +68,9 @@ class CuPy:
 
     def download(self, tensor):
         return tensor.get()
+
+    def from_dlpack(self, source):
+        return self.cupy.from_dlpack(source)
 
     def stream(self):
         return self.cupy.cuda.Stream(non_blocking=True)

@@ -108,3 +108,47 @@ def test_a_model_on_any_thread_sees_an_input_that_is_still_queued(
         assert stream_library.is_busy(side)
         y = infer()
     assert_same(pytorch.download(y), new * 2)
+
+
+@pytest.mark.parametrize("kind", ["export", "script"])
+@pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated
+def test_kind_model_keeps_the_models_devices(tmp_path, pytorch, random_array, assert_same, kind):
+    torch, x = pytorch.torch, random_array(4)
+
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("factor", torch.full((4,), 2.0, device="cuda:0"))
+
+        def forward(self, x):
+            return x.to("cuda:0") * self.factor
+
+    (tmp_path / "m/1").mkdir(parents=True)
+    (tmp_path / "m/config.pbtxt").write_text("instance_group { kind: KIND_MODEL }")
+    if kind == "export":
+        exported = torch.export.export(Scale(), (torch.ones(4, device="cuda:0"),))
+        torch.export.save(exported, tmp_path / "m/1/model.pt2")
+    else:
+        torch.jit.save(torch.jit.trace(Scale(), torch.ones(4)), tmp_path / "m/1/model.pt")
+    with sc.Repository(tmp_path) as repo:
+        assert_same(repo.infer("m", {"x": x})["OUTPUT__0"], x * 2)
+
+
+def test_a_python_model_is_told_of_the_gpu_and_a_child_can_still_use_it(tmp_path, run_python):
+    (tmp_path / "models/m/1").mkdir(parents=True)
+    (tmp_path / "models/m/config.pbtxt").write_text('backend: "python"')
+    (tmp_path / "models/m/1/model.py").write_text(
+        "class TritonPythonModel:\n"
+        "    execute = print\n"
+        "    def initialize(self, args): print(args['model_instance_kind'], flush=True)"
+    )
+    printed = run_python("""
+        import os, servecore as sc
+
+        with sc.Repository("models"):
+            if os.fork() == 0:
+                sc.Cache("1MiB", device="cuda:0")
+                os._exit(0)
+            print(os.wait()[1])
+    """)
+    assert printed.split() == ["GPU", "0"]

@@ -63,7 +63,11 @@ def is_same(found, expected):
         pytest.param("fingerprinted_code", marks=NEEDS_ITS_PYTHON),
     ],
 )
-def test_every_entry_of_format_1_is_found(program, versions, part, tmp_path, assert_same):
+def test_every_entry_of_format_1_is_found(
+    program, versions, part, tmp_path, assert_same, monkeypatch
+):
+    # The entries were stored on a host with no GPU, and a model's kind of device is in its key.
+    monkeypatch.setattr("servecore.models.runtime.placement.compute_capabilities", list)
     disk = sc.Disk(shutil.copytree(FIXTURE / "cache", tmp_path / "cache"), size="8MiB")
     with sc.Cache("1MiB", disk=disk) as cache:
         pairs = list(getattr(program, part)(cache))

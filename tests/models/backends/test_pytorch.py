@@ -220,6 +220,40 @@ def test_an_unknown_setting_fails_by_name(models):
     assert "no setting 'threads'" in models.load_error(scripted(Double))
 
 
+@pytest.mark.parametrize(("has_gpu", "location"), [(True, None), (False, "cpu")])
+def test_kind_model_moves_a_script_only_if_there_is_no_gpu(models, monkeypatch, has_gpu, location):
+    load, locations = torch.jit.load, []
+
+    def noting_load(path, map_location):
+        locations.append(map_location)
+        return load(path, map_location)
+
+    monkeypatch.setattr(torch.jit, "load", noting_load)
+    monkeypatch.setattr(PyTorchBackend, "_may_keep_gpu", classmethod(lambda cls: has_gpu))
+    ask = models.load(scripted(Double), "instance_group { kind: KIND_MODEL }")
+    assert (ask(x=np.ones(1))["OUTPUT__0"].tolist(), locations) == ([2], [location])
+
+
+def test_kind_model_gives_an_export_its_inputs_where_it_had_them(models, monkeypatch):
+    """The device "meta" stands in for a GPU."""
+
+    class Mixed(torch.nn.Module):
+        def forward(self, near, Far):
+            return near * 2, Far * 2
+
+    file = io.BytesIO()
+    torch.export.save(
+        torch.export.export(Mixed(), (torch.ones(2), torch.ones(2, device="meta"))), file
+    )
+    monkeypatch.setattr(PyTorchBackend, "_may_keep_gpu", classmethod(lambda cls: True))
+    monkeypatch.setattr(
+        "servecore.models.backends.pytorch.from_torch", lambda y: np.array(y.is_meta)
+    )
+    ask = models.load({"1/model.pt2": file.getvalue()}, "instance_group { kind: KIND_MODEL }")
+    outputs = ask(near=np.ones(2, np.float32), Far=np.ones(2, np.float32))
+    assert [bool(is_meta) for is_meta in outputs.values()] == [False, True]
+
+
 def test_a_gpu_instance_never_falls_back_to_the_cpu(models):
     spec = models.spec("model.pt", scripted(Double)["1/model.pt"], gpu=torch.cuda.device_count())
     with pytest.raises(sc.Error, match="is for GPU"):

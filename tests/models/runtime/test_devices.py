@@ -77,11 +77,11 @@ class Stream:
         self.waits += 1
 
     def __enter__(self):
-        Stream.current.stream = self
+        vars(Stream.current).setdefault("stack", []).append(self)
         return self
 
     def __exit__(self, *exception):
-        del Stream.current.stream
+        Stream.current.stack.pop()
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +90,7 @@ def cupy(monkeypatch):
     module.ndarray = DeviceArray
     module.cuda = types.SimpleNamespace(
         Device=contextlib.nullcontext,
-        get_current_stream=lambda device=-1: getattr(Stream.current, "stream", null),
+        get_current_stream=lambda device=-1: [null, *getattr(Stream.current, "stack", ())][-1],
         runtime=types.SimpleNamespace(getDeviceCount=lambda: 1),
     )
     monkeypatch.setitem(sys.modules, "cupy", module)
@@ -164,6 +164,12 @@ def test_an_export_waits_only_if_the_consumer_names_no_stream(open_python, probe
         assert stream.waits == 1
 
 
+def test_a_tensor_waits_for_the_stream_that_it_is_made_under(x):
+    with Stream(7) as stream:
+        Tensor.from_dlpack("y", x)
+    assert stream.waits == 1
+
+
 def test_force_cpu_only_must_be_yes_or_no(open_python, load_error):
     repo = open_python(FORCE_CPU.format("false"), control="explicit")
     assert "'false', but must be yes or no" in load_error(repo)
@@ -178,7 +184,8 @@ def test_a_model_runs_on_its_callers_stream(open_python, probe, x, kind, call, p
     infer = repo.infer if call == "infer" else lambda *args: asyncio.run(repo.ainfer(*args))
     with Stream(7) as stream:
         infer("m", {"x": x})
-    assert (probe.stream, stream.waits) == (stream, 1)
+    assert probe.stream is stream
+    assert stream.waits
     infer("m", {"x": x})
     assert probe.stream.ptr == 0
 

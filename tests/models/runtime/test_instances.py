@@ -119,6 +119,57 @@ def test_auto_uses_gpus_only_if_it_can(gpus, serve_spied, spy, prefers, minimum,
     assert [spec.gpu for spec in spy.specs] == placed
 
 
+TELLING_MODEL = """
+import os
+from model_probe import probe
+
+class TritonPythonModel:
+    execute = print
+
+    def initialize(self, args):
+        probe.told.append(args["model_instance_kind"] + args["model_instance_device_id"])
+        probe.cores = os.sched_getaffinity(0)
+"""
+
+
+@pytest.fixture
+def open_python(folder, probe):
+    def open_python(config="", **options):
+        probe.told = []
+        folder.configure("m", config, signature="")
+        folder.write("m/1/model.py", TELLING_MODEL)
+        return folder.open(**options)
+
+    return open_python
+
+
+@pytest.mark.parametrize(
+    ("config", "told"),
+    [
+        ("", ["GPU1"]),
+        ("instance_group { count: 2 }", ["GPU1", "GPU1"]),
+        ("instance_group { gpus: [1, 2] }", ["GPU1", "GPU2"]),
+        ("instance_group { kind: KIND_GPU }", ["GPU1", "GPU2"]),
+        ("instance_group [{ kind: KIND_CPU }, { kind: KIND_MODEL }]", ["CPU0", "MODEL0"]),
+    ],
+)
+def test_a_python_model_is_told_its_device(gpus, open_python, probe, config, told):
+    open_python(config)
+    assert probe.told == told
+
+
+def test_a_python_model_is_told_cpu_on_a_host_with_no_gpu(gpus, open_python, probe):
+    gpus.clear()
+    open_python()
+    assert probe.told == ["CPU0"]
+
+
+@needs_two_cores
+def test_a_python_model_with_no_group_keeps_the_cpu_policy(gpus, open_python, probe):
+    open_python(host_policies={"cpu": {"cpu_cores": max(CORES)}})
+    assert (probe.told, probe.cores) == (["GPU1"], {max(CORES)})
+
+
 @pytest.mark.parametrize(("chosen", "named"), [(0, "capability"), (17, "17")])
 def test_unusable_gpu_fails_the_load(gpus, open_spied, load_error, chosen, named):
     assert named in load_error(open_spied(f"instance_group {{ kind: KIND_GPU gpus: {chosen} }}"))

@@ -11,6 +11,7 @@ from servecore.cache.memoize.call_spec import is_async, is_generator
 from servecore.cache.memoize.changes import IsCurrent, watch_call
 from servecore.cache.memoize.streams.wrappers import wrap_stream
 from servecore.cache.singleflight.compute import async_compute_once, compute_once
+from servecore.values.cuda_streams import Streams
 
 
 def wrap_whole(
@@ -47,7 +48,8 @@ def wrap_whole(
         is_current = watch_call(site, args, kwargs, partial(site.digest, args, kwargs))
         if type(found) is Key:
             return await async_compute_once(cache, found, call, ttl, site, is_current)
-        return _compare(site, audit, found, await call(), is_current)
+        streams, recomputed = Streams(), await call()
+        return _compare(site, audit, streams.carry(found), recomputed, is_current)
 
     return async_memoized if is_async(function) else audited if auditing else memoized
 

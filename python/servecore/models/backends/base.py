@@ -24,6 +24,7 @@ class InstanceSpec:
     config: Config  # this instance's own copy
     settings: Mapping[str, str]  # the repository's `backend_config` for this backend
     gpu: int | None  # the CUDA device, or None for the CPU
+    keeps_devices: bool = False  # for KIND_MODEL, where the model chooses them and `gpu` is None
     auto_complete_config: bool = True  # False if the model's code must not add to the config
 
 
@@ -40,6 +41,7 @@ class Backend(abc.ABC):
     is_self_contained: ClassVar[bool] = False  # its models read nothing outside their folders
     _leaves_cycles: ClassVar[bool] = True  # only a garbage collection may free a closed model
     takes_device_tensors = False  # if False, CUDA inputs are copied to NumPy arrays first
+    _takes_every_gpu: ClassVar[bool] = True  # with KIND_AUTO; or else only the first
 
     def __init__(self, spec: InstanceSpec) -> None:
         self.config = spec.config
@@ -47,6 +49,11 @@ class Backend(abc.ABC):
     @classmethod
     def prefers_gpu(cls) -> bool:
         """Whether an instance of KIND_AUTO should go on a GPU, if there is one."""
+        return False
+
+    @classmethod
+    def _may_keep_gpu(cls) -> bool:
+        """Whether KIND_MODEL could load a model onto a GPU here."""
         return False
 
     @abc.abstractmethod

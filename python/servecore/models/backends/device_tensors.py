@@ -1,7 +1,6 @@
 """Operations on the CUDA tensors of PyTorch, CuPy and JAX. All use the current stream."""
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -68,20 +67,6 @@ def private_copy(value: Any) -> Any:
 def to_dlpack(tensor: Any, stream: int | None, **options: Any) -> Any:
     tensor = exportable(tensor)
     if stream is None:  # The consumer names no stream, so it may read on any.
-        wait_for([tensor])
+        gpu.wait_for([tensor])
     with gpu.device_context(tensor):
         return tensor.__dlpack__(stream=stream, **options)
-
-
-def wait_for(values: Iterable[Any]) -> None:
-    """Block until the kernels that write the device tensors among `values` have finished."""
-    for value in values:
-        if type(value) is np.ndarray or not on_device(tensor := plain(value)):
-            continue
-        if is_jax_array(tensor):
-            tensor.block_until_ready()
-        elif is_torch(tensor):
-            sys.modules["torch"].cuda.current_stream(tensor.device).synchronize()
-        else:
-            with gpu.device_context(tensor):
-                sys.modules["cupy"].cuda.get_current_stream().synchronize()

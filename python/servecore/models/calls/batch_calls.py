@@ -13,6 +13,7 @@ from servecore.models.runtime.lookup import look_up
 from servecore.models.runtime.request import NO_SCHEDULE, Outputs, Schedule, options_from
 from servecore.models.runtime.resolved_members import FAILED_CALL, Callee, Calls
 from servecore.models.runtime.servable import Servable
+from servecore.values.cuda_streams import Streams
 
 
 class BatchCalls:
@@ -31,7 +32,7 @@ class BatchCalls:
         return run_blocking(self._steps(call, may_change=True))
 
     async def async_run(self, call: Call) -> Outputs:
-        return await run_async(self._steps(call, may_change=False))
+        return await Streams().async_run(run_async, self._steps(call, may_change=False))
 
     def _steps(self, call: Call, *, may_change: bool) -> Steps[Outputs]:
         self._unanswered.add(token := object())

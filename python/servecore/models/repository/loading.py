@@ -169,7 +169,7 @@ class RepositoryLoad(LoadAttempt):
 
     def is_large(self, version: int) -> bool:
         spec = self._specs.get(version)
-        on_gpu = spec is not None and any(each.gpu is not None for each in spec.placements)
+        on_gpu = spec is not None and any(map(spec.may_use_gpu, spec.placements))
         return on_gpu or self._contents.size(version) >= LARGE_BYTES
 
     def leaves_cycles(self, version: int) -> bool:
@@ -340,13 +340,16 @@ class RepositoryLoad(LoadAttempt):
             auto_complete_config=environment.auto_complete_config,
             settings=environment.backend_config.get(name, {}),
             placements=environment.placement.place_instances(
-                self.name, config, prefers_gpu=backend.prefers_gpu()
+                self.name,
+                config,
+                prefers_gpu=backend.prefers_gpu(),
+                takes_every_gpu=backend._takes_every_gpu,
             ),
         )
 
     def _backend_identity(self, version: int) -> bytes:
         spec = self._specs[version]
-        on_cpu = sorted({placement.gpu is None for placement in spec.placements})
+        on_cpu = sorted({not spec.may_use_gpu(placement) for placement in spec.placements})
         backend = f"{spec.backend.__module__}.{spec.backend.__qualname__}"
         # Absent by default, since the disk's entries were stored without it.
         completion = () if spec.auto_complete_config else ("not auto-completed",)

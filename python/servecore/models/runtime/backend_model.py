@@ -32,6 +32,11 @@ class BackendSpec:
     settings: Mapping[str, str]
     placements: list[InstancePlacement]
 
+    def may_use_gpu(self, placement: InstancePlacement) -> bool:
+        if placement.keeps_devices:
+            return self.backend._may_keep_gpu()
+        return placement.gpu is not None
+
     def model_file(self, version: int) -> Path:
         folder = self.location / str(version)
         named = self.config.get("default_model_filename")
@@ -128,6 +133,7 @@ def _load_instance(
         config=copy.deepcopy(spec.config),
         settings=dict(spec.settings),
         gpu=placement.gpu,
+        keeps_devices=placement.keeps_devices,
         auto_complete_config=spec.auto_complete_config,
     )
     return Instance(spec.backend, instance_spec, placement.cores)

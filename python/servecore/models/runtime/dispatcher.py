@@ -1,6 +1,7 @@
 """Routes a request to a loaded version of its model, even while versions are being swapped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from servecore.models.lifecycle.loaded_version import LoadedVersion
 from servecore.models.lifecycle.states import Version
@@ -16,6 +17,7 @@ from servecore.models.runtime.request import (
     Schedule,
     options_from,
 )
+from servecore.values.cuda_streams import Streams
 
 # Finds the loaded version for a model name and version. The result may be retired at any moment.
 Route = Callable[[str, Version], LoadedVersion]
@@ -62,10 +64,15 @@ class Dispatcher:
             request.release()
             raise
 
-    async def async_run(
+    def async_run(
+        self, request: PendingRequest, version: Version, schedule: Schedule
+    ) -> Coroutine[Any, Any, Outputs]:
+        """Requires: the inputs will not change. See `PendingRequest.copy_inputs`."""
+        return Streams().async_run(self._async_run, request, version, schedule)
+
+    async def _async_run(
         self, request: PendingRequest, version: Version, schedule: Schedule
     ) -> Outputs:
-        """Requires: the inputs will not change. See `PendingRequest.copy_inputs`."""
         try:
             while not request.try_acquire(self._holder):
                 if isinstance(found := self._look_up_again(request, version), Outputs):

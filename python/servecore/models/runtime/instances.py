@@ -13,8 +13,9 @@ from servecore.cache.memoize.rows.columns import join
 from servecore.errors import InferenceError
 from servecore.models import forks
 from servecore.models.backends.base import Backend, BatchBackend, InstanceSpec, Request, Tensors
-from servecore.models.backends.device_tensors import host_copies, private_copy, wait_for
-from servecore.models.backends.streams import Streams
+from servecore.models.backends.device_tensors import host_copies, private_copy
+from servecore.values import gpu
+from servecore.values.cuda_streams import Streams
 
 Result = TypeVar("Result")
 
@@ -28,11 +29,14 @@ class Instance:
         self.name = spec.instance_name
         self._thread = ThreadPoolExecutor(1, "servecore-instance") if cores else None
         self._pid = os.getpid()
+        on_cpu = spec.gpu is None and not spec.keeps_devices
+        self._may_use_gpu = not (on_cpu and backend.is_self_contained)  # other code may use any
         try:
             if cores:  # threads that the backend starts inherit the affinity
                 self._run(os.sched_setaffinity, 0, cores)
             self._thread_id = self._run(threading.get_ident) if cores else None
             self.backend = self._run(backend, spec)
+            self._last_streams = self._run(Streams)
         except BaseException:
             self._stop_thread()
             raise
@@ -64,14 +68,19 @@ class Instance:
             self._stop_thread()
 
     def _infer_and_synchronise(self, requests: list[Request]) -> list[Tensors | Exception]:
-        """Wait for the kernels to finish, since the next request may use another CUDA stream."""
-        if isinstance(backend := self.backend, BatchBackend) and self.takes_batches:
-            results = backend._infer_batch(requests)
-        else:
-            results = _infer_joined(backend, requests)
+        """Return once the kernels that write the outputs have finished."""
+        try:
+            if self._may_use_gpu:  # those streams may still be writing the model's weights or state
+                self._last_streams.synchronize()
+            if isinstance(backend := self.backend, BatchBackend) and self.takes_batches:
+                results = backend._infer_batch(requests)
+            else:
+                results = _infer_joined(backend, requests)
+        finally:
+            self._last_streams = Streams()
         for returned in results:
             if isinstance(returned, Mapping):  # otherwise `Signature.check_outputs` raises
-                wait_for(returned.values())
+                gpu.wait_for(returned.values())
         return results
 
     def _run(self, function: Callable[..., Result], *args: Any) -> Result:

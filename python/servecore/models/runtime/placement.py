@@ -1,6 +1,5 @@
 """Where a model's instances go: which device, and which CPU cores."""
 
-import ctypes
 import dataclasses
 import os
 import re
@@ -9,8 +8,8 @@ from typing import Any
 
 from servecore.errors import InvalidConfig
 from servecore.models.config.types import Config
+from servecore.values.cuda_driver import compute_capabilities
 
-_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 _MAX_INSTANCES = 1024  # of one group on one device
 
 
@@ -19,31 +18,8 @@ class InstancePlacement:
     instance_name: str
     group: int  # an index into the config's instance_group
     gpu: int | None
+    keeps_devices: bool
     cores: frozenset[int] | None
-
-
-def compute_capabilities() -> list[float]:
-    """Return each visible GPU's compute capability. With no driver there are none."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count = ctypes.c_int()
-    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
-        return []
-
-    def attribute(which: int, ordinal: int) -> int:
-        device, value = ctypes.c_int(), ctypes.c_int()
-        driver.cuDeviceGet(ctypes.byref(device), ordinal)
-        driver.cuDeviceGetAttribute(ctypes.byref(value), which, device)
-        return value.value
-
-    return [
-        float(
-            f"{attribute(_COMPUTE_CAPABILITY_MAJOR, n)}.{attribute(_COMPUTE_CAPABILITY_MINOR, n)}"
-        )
-        for n in range(count.value)
-    ]
 
 
 class PlacementPolicy:
@@ -54,7 +30,7 @@ class PlacementPolicy:
         self._min_capability = float(min_compute_capability)
 
     def place_instances(
-        self, name: str, config: Config, *, prefers_gpu: bool
+        self, name: str, config: Config, *, prefers_gpu: bool, takes_every_gpu: bool
     ) -> list[InstancePlacement]:
         placements = []
         for index, group in enumerate(config.get("instance_group", [{}])):
@@ -65,13 +41,21 @@ class PlacementPolicy:
                 raise InvalidConfig(
                     f"instance_group names {policy!r}, which is not in host_policies"
                 )
-            gpus = [gpu for gpu in self._devices(group, prefers_gpu) for _ in range(count)]
+            kind, devices = group.get("kind", "KIND_AUTO"), self._devices(group, prefers_gpu)
+            otherwise = None
+            if kind == "KIND_AUTO" and not (takes_every_gpu or group.get("gpus")):
+                # It has the instances and the cores that it would have on a host with no GPU.
+                devices, otherwise = devices[:1], self._cores.get("cpu")
+            gpus = [gpu for gpu in devices for _ in range(count)]
             placements += [
                 InstancePlacement(
                     instance_name=f"{group.get('name', f'{name}_{index}')}_{number}",
                     group=index,
                     gpu=gpu,
-                    cores=self._cores.get(policy or ("cpu" if gpu is None else f"gpu_{gpu}")),
+                    keeps_devices=kind == "KIND_MODEL",
+                    cores=self._cores.get(
+                        policy or ("cpu" if gpu is None else f"gpu_{gpu}"), otherwise
+                    ),
                 )
                 for number, gpu in enumerate(gpus)
             ]

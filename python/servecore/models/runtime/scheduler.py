@@ -13,7 +13,6 @@ from servecore.batching.waiting import Policy
 from servecore.errors import Error, InferenceError
 from servecore.models import forks
 from servecore.models.backends.base import Request, Tensors
-from servecore.models.backends.streams import Streams
 from servecore.models.config.batching import DynamicBatching
 from servecore.models.runtime.execution import Execution
 from servecore.models.runtime.instances import Instance
@@ -21,6 +20,7 @@ from servecore.models.runtime.request_stats import PENDING, count_batch
 from servecore.models.runtime.servable import VersionContext
 from servecore.models.runtime.signature import LenientOutputs, Signature
 from servecore.models.tracebacks import indented_traceback
+from servecore.values.cuda_streams import Streams
 
 log = logging.getLogger("servecore")
 
@@ -42,6 +42,11 @@ class _RequestJob(Job):
             with contextlib.suppress(Exception):  # there is nobody to tell
                 if store := self._once.pop():
                     self.streams.run(store, self.execution)
+
+    def is_answered(self) -> bool:
+        """An answer that is found is copied out for the caller, and so on the caller's streams."""
+        look_again = self.execution.is_answered
+        return look_again is not None and self.streams.run(look_again)
 
     def on_enter(self) -> None:
         self.execution.loaded.extend(self.execution.holder, self)
@@ -154,9 +159,7 @@ class Scheduler:
         return streams.key, tuple(shapes), tuple(execution.wanted), repr(execution.parameters)
 
     def _run_batch(self, slot: int, parts: Parts) -> None:
-        jobs: list[_RequestJob] = [
-            job for job in parts if not (job.execution.is_answered and job.execution.is_answered())
-        ]
+        jobs: list[_RequestJob] = [job for job in parts if not job.is_answered()]
         if not jobs:
             return
         executions = [job.execution for job in jobs]

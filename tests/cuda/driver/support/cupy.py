@@ -14,10 +14,19 @@ import numpy as np
 from fake_driver import library
 
 
+class _Stream(fake_driver.Stream):
+    def __enter__(self):
+        _current.streams[self.device_id].append(self)
+        return self
+
+    def __exit__(self, *exception):
+        _current.streams[self.device_id].pop()
+
+
 class _Current(threading.local):
     def __init__(self):
         self.devices = [0]
-        self.streams = [[fake_driver.Stream(device, ptr=0)] for device in range(2)]
+        self.streams = [[_Stream(device, ptr=0)] for device in range(2)]
 
 
 _current = _Current()
@@ -31,6 +40,9 @@ class Device:
     def __init__(self, device):
         self.id = device
 
+    def __repr__(self):
+        return f"<CUDA Device {self.id}>"
+
     def __enter__(self):
         _current.devices.append(self.id)
         return self
@@ -39,16 +51,9 @@ class Device:
         _current.devices.pop()
 
 
-class Stream(fake_driver.Stream):
+class Stream(_Stream):
     def __init__(self):
         super().__init__(_current.devices[-1])
-
-    def __enter__(self):
-        _current.streams[self.device_id].append(self)
-        return self
-
-    def __exit__(self, *exception):
-        _current.streams[self.device_id].pop()
 
 
 cuda = SimpleNamespace(
@@ -121,9 +126,10 @@ class ndarray:
             library.read_array(host.ctypes.data, dense._address(), self.nbytes)
         return host
 
-    def _gather(self, indices):
+    def _gather(self, indices, out=None):
         assert _current.devices[-1] == self.device.id, "the array is not on the current device"
-        out, flat = empty(indices.shape, self.dtype), np.ascontiguousarray(indices, np.int64)
+        out = empty(indices.shape, self.dtype) if out is None else out
+        flat = np.ascontiguousarray(indices, np.int64)
         if out.size:
             ends = out._address(), self._memory.start
             width = self.dtype.itemsize
@@ -166,3 +172,12 @@ def ascontiguousarray(array):
     if array.flags.c_contiguous:
         return array if array.ndim else array[None]
     return array.copy()
+
+
+def concatenate(arrays):
+    out = empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    first = 0
+    for array in arrays:
+        array._gather(array._indices, out[first : first + len(array)])
+        first += len(array)
+    return out

@@ -14,6 +14,7 @@ from servecore.cache.memoize.rows.columns import Columns, as_column, join, take
 from servecore.cache.memoize.rows.containers import transformers
 from servecore.cache.memoize.rows.index import common_index
 from servecore.cache.memoize.rows.layout import read_layout
+from servecore.values import gpu
 from servecore.values.codec import UnsupportedValue, qualified_name
 
 Args = tuple[Any, ...]
@@ -60,8 +61,10 @@ class RowArguments:
         def copied(_: str, value: Any) -> Any:
             taken = _take(value, rows)
             if self._key is None and type(taken) in (list, tuple):
+                copies: dict[int, Any] = {}
                 with contextlib.suppress(TypeError, RuntimeError):  # as for a class with a lock
-                    return copy.deepcopy(taken)
+                    taken = copy.deepcopy(taken, copies)
+                gpu.wait_for(copies.values())
             return taken
 
         return self._substitute(args, kwargs, copied)

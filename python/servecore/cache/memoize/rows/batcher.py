@@ -4,7 +4,8 @@ A call is cut into pieces, which go through single flight and the queue one afte
 large call takes turns with other callers, and none of them waits for more of it than one piece.
 
 Whoever runs a batch also puts its rows in each caller's output and in the cache. That is done
-before the next batch starts, since the function may reuse the memory that it returned.
+before the next batch starts, since the function may reuse the memory that it returned. Callers
+with different CUDA streams share a batch, but each one's output is made on its own streams.
 """
 
 import contextlib
@@ -31,6 +32,7 @@ from servecore.cache.singleflight.flight import Flight, running_loop
 from servecore.cache.singleflight.rules import single_flight
 from servecore.cache.singleflight.steps import Step, Steps, run_async, run_blocking
 from servecore.extras import require
+from servecore.values.cuda_streams import Streams
 
 # A list for each batch that the current code is inside. It holds the batcher until that batch ends.
 _enclosing: contextvars.ContextVar[tuple[list["RowBatcher"], ...]] = contextvars.ContextVar(
@@ -129,8 +131,11 @@ class RowBatcher:
         enclosing, marker = tuple(filter(None, _enclosing.get())), [self]
         try:
             _enclosing.set((*enclosing, marker))
+            for job in parts:
+                job.streams.synchronize()
             if isinstance(job := next(iter(parts)), _LoneCall):
                 job.output = yield job.call
+                job.streams.synchronize()
             else:
                 yield from self._run_rows(parts)
         finally:
@@ -138,7 +143,7 @@ class RowBatcher:
             _enclosing.set(enclosing)
 
     def _run_rows(self, parts: Parts) -> Steps[None]:
-        wanted = [(job, job.piece.to_compute(keys)) for job, keys in parts.items()]
+        wanted = [(job, job.streams.run(job.piece.to_compute, keys)) for job, keys in parts.items()]
         if not (wanted := [(job, keys) for job, keys in wanted if keys]):
             return
         calls = [job.piece.select(keys) for job, keys in wanted]
@@ -153,7 +158,8 @@ class RowBatcher:
             del wanted[1:]
         for job, keys in wanted:
             try:
-                job.piece.accept(job.flight, keys, split, first)
+                job.streams.synchronize()
+                job.streams.run(job.piece.accept, job.flight, keys, split, first)
             except Exception as error:
                 job.error = error
             first += len(keys)
@@ -214,7 +220,7 @@ class _Piece(MissingRows):
 class _RowsJob(Job):
     def __init__(self, group: Hashable, terms: Terms, piece: _Piece, flight: Flight) -> None:
         super().__init__(group, terms)
-        self.piece, self.flight = piece, flight
+        self.piece, self.flight, self.streams = piece, flight, Streams()
 
 
 class _LoneCall(Job):
@@ -222,5 +228,5 @@ class _LoneCall(Job):
 
     def __init__(self, call: Callable[[], Any], size: int) -> None:
         super().__init__(object(), Terms(arrived_at=time.perf_counter()))
-        self.call = call
+        self.call, self.streams = call, Streams()
         self.add([Item(self, None, size)])

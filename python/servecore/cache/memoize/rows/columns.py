@@ -83,7 +83,7 @@ def take(value: Any, rows: list[int] | None) -> Any:
     if type(value) in (list, tuple):
         return type(value)([value[row] for row in rows])
     with gpu.device_context(value):
-        return value[np.array(rows)]
+        return _complete(value[np.array(rows)])
 
 
 def join(values: list[Any]) -> Any:
@@ -97,4 +97,11 @@ def join(values: list[Any]) -> Any:
     if is_jax_array(first):
         return sys.modules["jax"].numpy.concatenate(values)
     with gpu.device_context(first):
-        return sys.modules[package_of(type(first))].concatenate(values)
+        return _complete(sys.modules[package_of(type(first))].concatenate(values))
+
+
+def _complete(copy: Any) -> Any:
+    """The function may read its argument on any stream, if its caller had waited for it."""
+    if not is_jax_array(copy):
+        gpu.wait_for([copy])
+    return copy

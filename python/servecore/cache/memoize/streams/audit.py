@@ -8,6 +8,7 @@ from servecore.cache.memoize.changes import IsCurrent
 from servecore.cache.memoize.streams.call import Entry
 from servecore.cache.memoize.streams.reader import END
 from servecore.cache.singleflight.steps import Step, Steps
+from servecore.values.cuda_streams import Streams
 
 
 class StreamAudit:
@@ -17,14 +18,16 @@ class StreamAudit:
         self, site: CallSite, audit: Audit, entry: Entry, generator: Any, is_current: IsCurrent
     ) -> None:
         self._site, self._audit, self._generator = site, audit, generator
-        self._is_current = is_current
+        self._is_current, self._streams = is_current, Streams()
         self._stored, self.result = entry[0][::-1], entry[1]
 
     def next_item(self) -> Steps[Any]:
         has_ended = not self._stored
-        served = self.result if has_ended else self._stored.pop()
+        served = self._streams.carry(self.result if has_ended else self._stored.pop())
+        streams = Streams()
         if self._generator is not None:
             ends_now, fresh = yield Step(_advance, _async_advance, self._generator)
+            served = streams.carry(served)
             matches = ends_now == has_ended and self._audit.matches(served, fresh)
             if has_ended or not matches:
                 yield from self.close()
@@ -37,6 +40,8 @@ class StreamAudit:
                         why="It may sample, or something that it depends on may have changed.",
                         stacklevel=4,  # the caller that iterates
                     )
+        if has_ended:
+            self.result = served
         return END if has_ended else served
 
     def close(self) -> Steps[None]:

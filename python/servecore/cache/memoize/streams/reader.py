@@ -31,7 +31,7 @@ class Reader:
         self.missing: Collection[Key] = ()
         self._call, self._start, self._in_task = call, start, in_task
         self._live: tuple[Stream, Cursor] | None = None
-        self._stored: list[Any] | None = None  # an entry's remaining items, the next one last
+        self._stored: list[bytes] = []  # an entry's remaining items, the next one last
         self._runs, self._has_retried = 0, False
         self._count, self._digest = 0, hashlib.blake2b()  # of the items that the caller has had
 
@@ -79,12 +79,17 @@ class Reader:
         return stream
 
     def _replay(self, entry: Entry) -> None:
-        self._stored, self.result = entry[0][::-1], entry[1]
+        """Encode the entry at once, while its device tensors' stream is still current."""
+        self._stored = [_core.encode(item) for item in reversed(entry[0])]
+        self._stored_result = _core.encode(entry[1])
 
     def _read(self) -> Steps[bytes | Exception | None]:
         """Return the next encoded item, None at the end, or why the stream was lost."""
         if self._live is None:
-            return _core.encode(self._stored.pop()) if self._stored else None
+            if self._stored:
+                return self._stored.pop()
+            self.result = _core.decode(self._stored_result)
+            return None
         stream, cursor = self._live
         if stream.buffer.must_wait(cursor):
             yield Step(stream.wait_for_item, stream.wait_for_item, cursor)

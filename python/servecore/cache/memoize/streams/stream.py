@@ -14,6 +14,7 @@ from servecore import _core
 from servecore._core import Key
 from servecore.cache.memoize.streams.buffer import Buffer, Cursor
 from servecore.cache.memoize.streams.call import Call
+from servecore.values.cuda_streams import Streams
 
 # The arguments are hashed again after each item. While a stream has one reader, that may take this
 # much CPU time and this share of the stream's age. Beyond that, some items go unchecked.
@@ -35,6 +36,7 @@ class Stream(abc.ABC):
         self._started, self._check_seconds = time.monotonic(), 0.0
         self._is_shareable, self._is_closed = True, False
         self._cost = self._resumed_at = 0.0  # the time in the generator, without its readers' time
+        self._cuda_streams = Streams()  # on which the generator last ran
 
     @abc.abstractmethod
     def wait_for_item(self, cursor: Cursor) -> Any:
@@ -74,11 +76,13 @@ class Stream(abc.ABC):
 
     def _resume(self) -> Any:
         """Return the generator, which is about to run until `_add` or `_finish`."""
+        self._cuda_streams.synchronize()
         self._resumed_at = time.monotonic()
         return self._generator
 
     def _add(self, item: object, /) -> None:
         self._cost += time.monotonic() - self._resumed_at
+        self._cuda_streams = Streams()
         buffer, encoding = self.buffer, _core.encode(item)
         if len(buffer.cursors) > 1 or self.first not in buffer.cursors or self._has_time_to_check():
             self._check_arguments()

@@ -19,6 +19,7 @@ from servecore.cache.memoize.streams.reader import END, Reader
 from servecore.cache.memoize.streams.stream import Stream
 from servecore.cache.singleflight.flight import running_loop
 from servecore.cache.singleflight.steps import run_async, run_blocking
+from servecore.values.cuda_streams import Streams
 
 
 def wrap_stream(
@@ -48,9 +49,10 @@ def wrap_stream(
 
     def memoized(*args: Any, **kwargs: Any) -> Generator[Any, None, Any]:
         items, result, reader = look_up(args, kwargs)
+        streams = Streams()
         try:
             while items or reader:
-                item = run_blocking(reader.next_item()) if reader else items.pop()
+                item = run_blocking(reader.next_item()) if reader else streams.carry(items.pop())
                 if reader and item is END:
                     return reader.result
                 try:
@@ -59,16 +61,17 @@ def wrap_stream(
                     raise refusal("throw an exception") from error
                 if sent is not None:
                     raise refusal("send a value")
-            return result
+            return streams.carry(result)
         finally:
             if reader:
                 run_blocking(reader.close())
 
     async def async_memoized(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         items, _, reader = look_up(args, kwargs)
+        streams = Streams()
         try:
             while items or reader:
-                item = await run_async(reader.next_item()) if reader else items.pop()
+                item = await run_async(reader.next_item()) if reader else streams.carry(items.pop())
                 if item is END:
                     return
                 try:

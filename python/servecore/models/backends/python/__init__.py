@@ -32,6 +32,7 @@ from servecore.models.backends.python.model_config import (
 from servecore.models.backends.strings import as_bytes
 from servecore.models.config.types import Config
 from servecore.models.forks import Forked
+from servecore.values import gpu
 
 __all__ = ["PythonBackend"]
 
@@ -40,6 +41,7 @@ class PythonBackend(BatchBackend):
     """One `TritonPythonModel` object, with a private copy of the model's modules."""
 
     filenames = ("model.py",)
+    _takes_every_gpu = False  # most never use one, and each instance is a copy in this process
 
     def __init__(self, spec: InstanceSpec) -> None:
         super().__init__(spec)
@@ -60,6 +62,10 @@ class PythonBackend(BatchBackend):
             on_failure.callback(self._release)
             self._call(self._load, spec)
             on_failure.pop_all()
+
+    @classmethod
+    def prefers_gpu(cls) -> bool:
+        return True
 
     def _infer_batch(self, requests: list[Request]) -> list[Tensors | Exception]:
         messages = [_as_message(request, self._request_class) for request in requests]
@@ -143,11 +149,9 @@ def _takes_device_tensors(config: Config) -> bool:
 
 def _initialize_args(spec: InstanceSpec, config: Config) -> dict[str, str]:
     kind = "CPU" if spec.gpu is None else "GPU"
-    if all(group["kind"] == "KIND_MODEL" for group in config["instance_group"]):
-        kind = "MODEL"
     return {
         "model_config": json.dumps(config),
-        "model_instance_kind": kind,
+        "model_instance_kind": "MODEL" if spec.keeps_devices else kind,
         "model_instance_name": spec.instance_name,
         "model_instance_device_id": str(spec.gpu or 0),
         "model_repository": str(spec.location.absolute()),
@@ -198,4 +202,5 @@ def _read_response(response: InferenceResponse, wanted: Sequence[str]) -> Tensor
                 outputs[name] = own_copy(array)
             else:
                 outputs[name] = as_bytes(array) if array.dtype.kind in "OSUT" else array.copy()
+    gpu.wait_for(outputs.values())  # before the model's own stream can reuse what they copy
     return outputs

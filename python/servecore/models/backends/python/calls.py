@@ -23,6 +23,7 @@ from servecore.models.backends.python.messages import (
     TritonError,
     TritonModelException,
 )
+from servecore.values import gpu
 
 _CODES = {
     ModelNotFound: ErrorCode.NOT_FOUND,
@@ -64,6 +65,7 @@ class CallingRequest(InferenceRequest):
         """As in Triton, the call starts whether or not it is awaited, if an event loop runs."""
         caller, call = self._begin(decoupled)
         copies = {name: private_copy(array) for name, array in call.inputs.items()}
+        gpu.wait_for(copies.values())  # the call may start under another stream
         response = self._async_exec(caller, call._replace(inputs=copies))
         return asyncio.ensure_future(response) if asyncio._get_running_loop() else response
 

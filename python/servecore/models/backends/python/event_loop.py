@@ -10,7 +10,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from servecore.models import forks
-from servecore.models.backends.streams import Streams
+from servecore.values.cuda_streams import Streams
 
 
 class EventLoopThread:

@@ -12,6 +12,7 @@ from servecore.models.backends.device_tensors import on_device, plain, to_dlpack
 from servecore.models.backends.python.dlpack import has_negative_strides
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
 from servecore.models.config.datatypes import DATA_TYPES, data_type_in
+from servecore.values import gpu
 from servecore.values.types.torch import find_torch
 
 _DLPACK_CPU = (1, 0)
@@ -69,7 +70,10 @@ class TritonError(_PartialApi):
 
 
 class Tensor(_PartialApi):
-    """A named NumPy array or device tensor."""
+    """A named NumPy array or device tensor.
+
+    As in Triton, a device tensor is complete once this is made, so any stream may read it.
+    """
 
     def __init__(self, name: str, array: Any) -> None:
         if not isinstance(name, str) or not name:
@@ -83,6 +87,7 @@ class Tensor(_PartialApi):
         data_type = data_type_in(array)
         if data_type is None:
             raise TritonModelException(f"tensor {name!r} has the unsupported dtype {array.dtype}")
+        gpu.wait_for([array])
         self._name = name
         self._array: Any = np.asarray(array) if self._is_cpu else array
         self._data_type = data_type
@@ -148,6 +153,8 @@ class Tensor(_PartialApi):
                     "itself and not its capsule"
                 ) from error
             tensor = torch.from_dlpack(source)
+            if on_device(tensor):  # a capsule does not say which library is writing it
+                gpu.wait_for_cupy(tensor.get_device())
             array = tensor if on_device(tensor) else from_torch(tensor)
         return Tensor(name, array)
 

@@ -14,6 +14,7 @@ from servecore.models.backends.pytorch.programs import Program, load_program
 from servecore.models.backends.strings import as_bytes, as_text
 from servecore.models.backends.torch_arrays import from_torch, import_torch, to_torch
 from servecore.models.config.parameters import parse_flag
+from servecore.values import gpu
 
 _OPTIONS = {"INFERENCE_MODE": parse_flag, "DISABLE_OPTIMIZED_EXECUTION": parse_flag}
 _INDEXED = re.compile(r".*__([0-9]+)")
@@ -38,7 +39,8 @@ class PyTorchBackend(Backend):
         self.takes_device_tensors = spec.gpu is not None
         self._mode = torch.inference_mode if options.get("INFERENCE_MODE", True) else torch.no_grad
         self._optimize = not options.get("DISABLE_OPTIMIZED_EXECUTION", False)
-        self._program = load_program(torch, spec.file, self._device)
+        keeps_devices = spec.keeps_devices and self._may_keep_gpu()
+        self._program = load_program(torch, spec.file, None if keeps_devices else self._device)
 
         inputs = [entry["name"] for entry in self.config.get("input", ())]
         self._arguments = _bind(inputs, self._program, InvalidConfig) if inputs else None
@@ -46,6 +48,10 @@ class PyTorchBackend(Backend):
 
     @classmethod
     def prefers_gpu(cls) -> bool:
+        return bool(import_torch().cuda.is_available())
+
+    @classmethod
+    def _may_keep_gpu(cls) -> bool:
         return bool(import_torch().cuda.is_available())
 
     def infer(
@@ -56,7 +62,10 @@ class PyTorchBackend(Backend):
             if name not in inputs and argument in self._program.required:
                 raise InvalidRequest(f"input {name!r} is missing, and forward has no default")
         with self._mode(), self._torch.jit.optimized_execution(self._optimize):
-            values = {arguments[name]: self._to_torch(name, x) for name, x in inputs.items()}
+            values = {
+                arguments[name]: self._to_torch(name, x, arguments[name])
+                for name, x in inputs.items()
+            }
             try:
                 result = self._program.run(values)
             except Exception as error:
@@ -69,14 +78,17 @@ class PyTorchBackend(Backend):
                     raise error_type(f"there is no output {name!r}: forward returned {returned}")
         # Copy the outputs outside inference mode, or the caller could not write to the copies.
         keep_on_device = any(map(on_device, inputs.values()))
-        return {
+        copies = {
             name: self._from_torch(name, named[name], keep_on_device) for name in outputs or named
         }
+        if keep_on_device:  # another library may reuse an input's memory once `values` is gone
+            gpu.wait_for(values.values())
+        return copies
 
     def close(self) -> None:
         del self._program
 
-    def _to_torch(self, name: str, array: Any) -> Any:
+    def _to_torch(self, name: str, array: Any, argument: str) -> Any:
         if on_device(array):
             array = exportable(array)
             tensor = array if is_torch(array) else self._torch.from_dlpack(array)
@@ -90,7 +102,7 @@ class PyTorchBackend(Backend):
             raise InvalidRequest(
                 f"input {name!r} has dtype {array.dtype}, which PyTorch cannot take from NumPy"
             ) from None
-        return tensor.to(self._device)
+        return tensor.to(self._program.devices.get(argument, self._device))
 
     def _from_torch(self, name: str, value: Any, keep_on_device: bool) -> Any:
         if isinstance(value, self._torch.Tensor):

@@ -22,10 +22,14 @@ class Program:
     run: Callable[[dict[str, Any]], Any]
     arguments: list[str] | None  # in order; None if forward takes a single dict with any keys
     required: list[str]
+    devices: dict[str, Any] = dataclasses.field(default_factory=dict)  # that arguments must be on
 
 
-def load_program(torch: Any, path: Path, device: str) -> Program:
-    """Load either format. The file's contents tell which, since a config may give it any name."""
+def load_program(torch: Any, path: Path, device: str | None) -> Program:
+    """Load either format. The file's contents tell which, since a config may give it any name.
+
+    With no `device`, every tensor stays on the device that it was saved from.
+    """
     filenames: set[str] = set()
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
@@ -60,7 +64,7 @@ def _without_torch_warnings() -> Iterator[None]:
             filters.remove(ignore_torch)
 
 
-def _load_script(torch: Any, path: Path, device: str) -> Program:
+def _load_script(torch: Any, path: Path, device: str | None) -> Program:
     module = torch.jit.load(str(path), map_location=device).eval()
     arguments = module.forward.schema.arguments[1:]
     if len(arguments) == 1 and arguments[0].type.kind() == "DictType":
@@ -77,10 +81,12 @@ def _load_script(torch: Any, path: Path, device: str) -> Program:
     )
 
 
-def _load_exported(torch: Any, path: Path, device: str) -> Program:
+def _load_exported(torch: Any, path: Path, device: str | None) -> Program:
     with path.open("rb") as file:  # Given a path, PyTorch would require the suffix .pt2.
         exported = torch.export.load(file)
-    exported = importlib.import_module("torch.export.passes").move_to_device_pass(exported, device)
+    if device is not None:
+        passes = importlib.import_module("torch.export.passes")
+        exported = passes.move_to_device_pass(exported, device)
     module = exported.module()
 
     # The module must be called as it was when exported: the same nesting, keywords and constants.
@@ -106,4 +112,10 @@ def _load_exported(torch: Any, path: Path, device: str) -> Program:
         return module(*args, **kwargs)
 
     arguments = [name for name in names if name not in constants]
-    return Program(run, arguments, arguments)
+    examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+    devices = {
+        name: example.device
+        for name, leaf in zip(names, leaves, strict=True)
+        if device is None and isinstance(example := examples.get(leaf.name), torch.Tensor)
+    }
+    return Program(run, arguments, arguments, devices)
