@@ -23,7 +23,7 @@ INCLUDES = {
     "bind/device": "cuda bind/python bind/codec",
     "bind/cache": "core/base core/eviction core cuda bind/python bind/codec bind/device",
     "bind/tiers": "core/hash core cuda bind/python bind/codec bind/cache",
-    "bind/rows": "cuda bind/python bind/codec bind/cache bind/tiers",
+    "bind/rows": "bind/python bind/codec bind/cache bind/tiers",
     "bind/fingerprint": "bind/python",
     "bind/sparse": "sparse bind/python",
     "bind": "bind/python",

@@ -6,6 +6,7 @@ pinned buffer. The floor does the least that any such cache must: it reads the r
 for a result, and copies the response.
 """
 
+import uuid
 from collections.abc import Iterator
 
 import torch
@@ -37,9 +38,14 @@ def measure() -> Iterator[Row]:
     for size, target in SPEED_UPS.items():
         yield from hit(size, target)
     response = random_tensor(RESTORED_BYTES)
-    yield restore("device", DEVICE, response, "clone", "answer = source.clone()")
-    upload = f"answer = source.to({DEVICE!r}, non_blocking=True)"
-    yield restore("host", None, response, "pinned copy", upload)
+    upload, name = f"answer = source.to({DEVICE!r}, non_blocking=True)", f"bench-{uuid.uuid4().hex}"
+    with sc.Cache(CACHE_SIZE, device=DEVICE) as cache:
+        yield restore("device", cache, response, "clone", "answer = source.clone()")
+    with sc.Cache(CACHE_SIZE) as cache:
+        yield restore("host", cache, response.cpu(), "pageable copy", upload)
+    with sc.Cache(CACHE_SIZE, shared=name) as cache:
+        sc.Cache.unlink(name)
+        yield restore("shared", cache, response.cpu().pin_memory(), "pinned copy", upload)
 
 
 def hit(size: int, target: float) -> Iterator[Row]:
@@ -70,19 +76,15 @@ def hit(size: int, target: float) -> Iterator[Row]:
     yield speed_up(label, ours, Timing(name, floor.seconds))
 
 
-def restore(kind: str, device: str | None, response: torch.Tensor, floor: str, code: str) -> Row:
+def restore(kind: str, cache: sc.Cache, source: torch.Tensor, floor: str, code: str) -> Row:
     """Times `get` under a key that is already made, against a bare copy from the same memory."""
-    with sc.Cache(CACHE_SIZE, device=device) as cache:
-        key = cache.key("request", model="m")
-        require(cache.put(key, response), "the response is stored")
-        names = {"cache": cache, "source": response if device else response.cpu().pin_memory()}
-        snippets = {
-            OURS: Snippet("answer = cache.get(request)", names),
-            floor: Snippet(code, names),
-        }
-        for name, snippet in snippets.items():
-            require(torch.equal(snippet.answer(key), response), f"{name} is correct")
-        medians = compare(snippets, [key])
-        require(cache.stats().misses == 0, "every lookup hit")
+    key, response = cache.key("request", model="m"), source.to(DEVICE)
+    require(cache.put(key, response), "the response is stored")
+    names = {"cache": cache, "source": source}
+    snippets = {OURS: Snippet("answer = cache.get(request)", names), floor: Snippet(code, names)}
+    for name, snippet in snippets.items():
+        require(torch.equal(snippet.answer(key), response), f"{name} is correct")
+    medians = compare(snippets, [key])
+    require(cache.stats().misses == 0, "every lookup hit")
     label = f"get, {byte_size(response.nbytes)} from the {kind} cache"
     return overhead(label, medians[OURS], Timing(f"floor: {floor}", medians[floor]), at_most=1.15)

@@ -11,7 +11,12 @@ namespace {
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
 constexpr unsigned kThreadsPerBlock = 256;
+constexpr unsigned kEventDisableTiming = 2;
 constexpr std::size_t kMinScratchBytes = std::size_t{16} << 10U;
+
+// What the Device::Current scopes of this thread have done.
+thread_local const Device* current_device = nullptr;
+thread_local bool is_relaxed = false;
 
 void refuse_fork() {
   if (is_forked()) throw Error("CUDA cannot be used after a fork; start workers with spawn");
@@ -19,16 +24,32 @@ void refuse_fork() {
 
 }  // namespace
 
-Device::Current::Current(const Device& device) {
+Device::Current::Current(const Device& device, Use use) : outer_(current_device) {
   refuse_fork();
-  CUDA_CHECK(cuCtxPushCurrent, device.context_);
-  relaxed_ = driver.cuThreadExchangeStreamCaptureMode(&capture_mode_) == kSuccess;
+  pushed_ = outer_ == nullptr ? !device.is_threads_context() : outer_ != &device;
+  if (pushed_) CUDA_CHECK(cuCtxPushCurrent, device.context_);
+  current_device = &device;
+  if (use == Use::kQueueOnly || is_relaxed) return;
+  is_relaxed = relaxed_ = driver.cuThreadExchangeStreamCaptureMode(&capture_mode_) == kSuccess;
 }
 
 Device::Current::~Current() {
-  if (relaxed_) driver.cuThreadExchangeStreamCaptureMode(&capture_mode_);
+  if (relaxed_) {
+    driver.cuThreadExchangeStreamCaptureMode(&capture_mode_);
+    is_relaxed = false;
+  }
+  current_device = outer_;
   Handle popped = nullptr;
-  driver.cuCtxPopCurrent(&popped);
+  if (pushed_) driver.cuCtxPopCurrent(&popped);
+}
+
+// A thread with no context keeps device 0's, as it would after any call to the CUDA runtime.
+// Keeping another would change the device that its libraries use.
+bool Device::is_threads_context() const {
+  Handle found = nullptr;
+  if (driver.cuCtxGetCurrent(&found) != kSuccess) return false;
+  if (found == nullptr && ordinal_ == 0) return driver.cuCtxSetCurrent(context_) == kSuccess;
+  return found == context_;
 }
 
 Device& Device::get(int ordinal) {
@@ -88,7 +109,10 @@ Scratch Device::scratch(std::size_t size) {
       idle_scratch_.erase(idle);
     }
   }
-  if (memory == nullptr) CUDA_CHECK(cuMemHostAlloc, &memory, size, kPortableAndMapped);
+  if (memory == nullptr) {
+    const Current current(*this);
+    CUDA_CHECK(cuMemHostAlloc, &memory, size, kPortableAndMapped);
+  }
   return {memory, {.device = this, .size = size}};
 }
 
@@ -96,6 +120,28 @@ void ScratchDeleter::operator()(std::byte* memory) const {
   if (is_forked()) return;
   const std::scoped_lock lock(device->mutex_);
   device->idle_scratch_.emplace_back(memory, size);
+}
+
+Event Device::event() {
+  Handle event = nullptr;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!idle_events_.empty()) {
+      event = idle_events_.back();
+      idle_events_.pop_back();
+    }
+  }
+  if (event == nullptr) {
+    const Current current(*this);
+    CUDA_CHECK(cuEventCreate, &event, kEventDisableTiming);
+  }
+  return {event, {.device = this}};
+}
+
+void EventDeleter::operator()(Handle event) const {
+  if (is_forked()) return;
+  const std::scoped_lock lock(device->mutex_);
+  device->idle_events_.push_back(event);
 }
 
 void Stream::refuse_capture() const {

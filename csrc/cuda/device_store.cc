@@ -1,11 +1,13 @@
 #include "cuda/device_store.h"
 
+#include <algorithm>
 #include <string>
 
 namespace servecore::cuda {
 namespace {
 
 constexpr std::size_t kMaxReaders = 1024;
+constexpr std::size_t kMaxReadersScratch = std::size_t{64} << 20U;
 
 }  // namespace
 
@@ -38,11 +40,10 @@ DeviceStore::~DeviceStore() {
 }
 
 Location DeviceStore::prepare(const Device& device) {
-  if (has_arena()) return location();
+  if (has_arena() || region().fd() < 0) return location();
   const Device::Current current(device);
   std::call_once(page_locking_, [&] {
-    // If the system will not page-lock this much, the driver stages each copy, which is slower but
-    // still correct.
+    // If the system will not page-lock this much, the copies are staged.
     std::byte* start = region().data();
     page_locked_ = driver.cuMemHostRegister(start, region().size(), kPortableAndMapped) == kSuccess;
     device_ = &device;
@@ -61,17 +62,24 @@ std::span<std::byte> DeviceStore::arena_block(const Pin& pin) {
 }
 
 void DeviceStore::keep_until(Fence fence, std::vector<Pin> pins) {
+  if (fence.empty()) return;
   const auto reader = std::make_shared<Reader>(std::move(pins), std::move(fence));
-  std::shared_ptr<Reader> oldest;
-  {
-    const std::scoped_lock lock(mutex_);
-    readers_.push_back(reader);
-    reader_count_ = readers_.size();
-    if (readers_.size() > kMaxReaders) oldest = readers_.front();
+  std::unique_lock lock(mutex_);
+  readers_.push_back(reader);
+  reader_count_ = readers_.size();
+  readers_scratch_ += reader->fence.scratch_bytes();
+  is_reap_due_.store(true, std::memory_order_relaxed);
+  // The oldest readers that exceed the limits. Later ones are left to the threads that add them.
+  std::vector<std::shared_ptr<Reader>> excess;
+  std::size_t scratch = readers_scratch_;
+  for (const auto& oldest : readers_) {
+    if (readers_.size() - excess.size() <= kMaxReaders && scratch <= kMaxReadersScratch) break;
+    scratch -= oldest->fence.scratch_bytes();
+    excess.push_back(oldest);
   }
-  if (!oldest) return;
-  oldest->fence.wait();
-  reap();
+  lock.unlock();
+  for (const auto& oldest : excess) oldest->fence.wait();
+  if (!excess.empty()) reap();
 }
 
 void DeviceStore::reap(bool wait) {
@@ -85,15 +93,26 @@ void DeviceStore::reap(bool wait) {
     for (const auto& reader : pending) reader->fence.wait();
     lock.lock();
   }
-  // A stream's fences pass in order, so stop looking after a few that have not passed.
-  int unfinished = 0;
-  for (auto reader = readers_.begin(); reader != readers_.end() && unfinished < 8;) {
-    if ((*reader)->fence.passed()) {
+  is_reap_due_.store(false, std::memory_order_relaxed);
+  if (!readers_.empty()) readers_.front()->fence.device().try_to([&] { release_finished(); });
+}
+
+// A stream's fences pass in order, so only its first unfinished one is queried, and the search ends
+// after a few that have not passed.
+void DeviceStore::release_finished() {
+  constexpr std::size_t kMaxUnfinished = 8;
+  std::vector<const Fence*> unfinished;
+  for (auto reader = readers_.begin();
+       reader != readers_.end() && unfinished.size() < kMaxUnfinished;) {
+    Fence& fence = (*reader)->fence;
+    const auto is_ahead = [&](const Fence* other) { return fence.has_streams_of(*other); };
+    if (std::ranges::none_of(unfinished, is_ahead) && fence.passed()) {
+      readers_scratch_ -= fence.scratch_bytes();
       (*reader)->pins.clear();
       reader = readers_.erase(reader);
     } else {
+      unfinished.push_back(&fence);
       ++reader;
-      ++unfinished;
     }
   }
   reader_count_ = readers_.size();

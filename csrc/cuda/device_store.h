@@ -1,6 +1,9 @@
 // A Store that can also hold device tensors. It keeps their data in an arena on one device, if it
-// has one. Otherwise it keeps the data in its host region, which it page-locks when the first
-// device tensor arrives. A store with no arena and no device tensors never calls CUDA.
+// has one, and otherwise in its host region. A store with no arena and no device tensors never
+// calls CUDA.
+//
+// A shared region is page-locked when the first device tensor arrives. A private one never is,
+// because fork() copies private page-locked memory at once. Its copies are staged instead.
 #pragma once
 
 #include <atomic>
@@ -29,7 +32,7 @@ class DeviceStore : public Store {
 
   [[nodiscard]] bool has_arena() const { return arena_ != nullptr; }
 
-  // Returns where device tensors' data is stored. If that is the region, page-locks it first.
+  // Returns where device tensors' data is stored. Page-locks a shared region first.
   Location prepare(const Device& device);
   [[nodiscard]] Location location() const { return location_.load(std::memory_order_acquire); }
 
@@ -45,6 +48,11 @@ class DeviceStore : public Store {
   // Releases the pins whose copies have finished. With `wait`, first waits for all the copies.
   void reap(bool wait = false);
 
+  // Reaps, unless that was done since the last keep_until(), so that a hit asks the driver once.
+  void reap_if_due() {
+    if (is_reap_due_.load(std::memory_order_relaxed)) reap();
+  }
+
  private:
   struct Reader {
     Reader(std::vector<Pin> held, Fence until) : pins(std::move(held)), fence(std::move(until)) {}
@@ -52,6 +60,8 @@ class DeviceStore : public Store {
     std::vector<Pin> pins;
     Fence fence;  // declared last, so that it waits before the pins are released
   };
+
+  void release_finished();  // requires: mutex_
 
   const Device* device_;  // the arena's device, or the one that page-locked the region
   std::byte* arena_ = nullptr;
@@ -61,7 +71,9 @@ class DeviceStore : public Store {
 
   std::mutex mutex_;
   std::list<std::shared_ptr<Reader>> readers_;  // oldest first
+  std::size_t readers_scratch_ = 0;             // in bytes
   std::atomic<std::size_t> reader_count_ = 0;
+  std::atomic<bool> is_reap_due_ = false;
 };
 
 }  // namespace servecore::cuda

@@ -23,6 +23,8 @@ inline constexpr Result kNotReady = 600;
   F(cuDeviceGet, int*, int)                                                                       \
   F(cuDeviceGetAttribute, int*, int, int)                                                         \
   F(cuDevicePrimaryCtxRetain, Handle*, int)                                                       \
+  F(cuCtxGetCurrent, Handle*)                                                                     \
+  F(cuCtxSetCurrent, Handle)                                                                      \
   F(cuCtxPushCurrent, Handle)                                                                     \
   F(cuCtxPopCurrent, Handle*)                                                                     \
   F(cuThreadExchangeStreamCaptureMode, int*)                                                      \
@@ -37,13 +39,13 @@ inline constexpr Result kNotReady = 600;
   F(cuMemHostUnregister, std::byte*)                                                              \
   F(cuMemHostGetDevicePointer, std::byte**, std::byte*, unsigned)                                 \
   F(cuMemcpyAsync, std::byte*, const std::byte*, std::size_t, Handle)                             \
+  F(cuMemcpyPeerAsync, std::byte*, Handle, const std::byte*, Handle, std::size_t, Handle)         \
   F(cuStreamIsCapturing, Handle, int*)                                                            \
   F(cuStreamSynchronize, Handle)                                                                  \
   F(cuEventCreate, Handle*, unsigned)                                                             \
   F(cuEventRecord, Handle, Handle)                                                                \
   F(cuEventQuery, Handle)                                                                         \
-  F(cuEventSynchronize, Handle)                                                                   \
-  F(cuEventDestroy, Handle)
+  F(cuEventSynchronize, Handle)
 
 struct Driver {
 #define SERVECORE_DECLARE(name, ...) Result (*name)(__VA_ARGS__);

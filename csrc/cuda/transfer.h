@@ -3,6 +3,9 @@
 // Copies are collected and then issued together, so that many small ones can be one kernel launch.
 // Their memory must stay valid until wait() returns, the fence has passed, or the Transfer is
 // destroyed. The destructor waits for the copies that were issued.
+//
+// The driver never sees pageable memory. Those copies are staged through page-locked scratch: the
+// CPU fills it when they are issued, or empties it after the wait.
 #pragma once
 
 #include <vector>
@@ -26,14 +29,27 @@ class Fence {
   ~Fence();
 
   // Whether the copies have finished. Also true after a device fault, since nothing more will run.
-  [[nodiscard]] bool passed() const;
+  [[nodiscard]] bool passed();
   void wait() const;
+
+  // Fences on the same streams pass in the order in which they were made.
+  [[nodiscard]] bool has_streams_of(const Fence& other) const;
+
+  [[nodiscard]] bool empty() const { return marks_.empty(); }
+  [[nodiscard]] const Device& device() const { return *marks_.front().stream.device; }
+  [[nodiscard]] std::size_t scratch_bytes() const;
 
  private:
   friend class Transfer;
 
-  std::vector<std::pair<Device*, Handle>> events_;
+  struct Mark {
+    Stream stream;  // only compared, since its owner may have destroyed it
+    Event event;
+  };
+
+  std::vector<Mark> marks_;
   std::vector<Scratch> scratch_;
+  bool passed_ = false;
 };
 
 class Transfer {
@@ -47,18 +63,20 @@ class Transfer {
 
   [[nodiscard]] bool empty() const { return streams_.empty(); }
 
-  // Adds a copy on the tensor's stream. `location` is where the copy's other end is.
-  void add(const Stream& stream, std::byte* to, Bytes from, Location location);
+  // These add a copy into or out of a tensor, on its stream. The location is the other end's.
+  void write_tensor(const Stream& stream, std::byte* to, Bytes from, Location source);
+  void read_tensor(const Stream& stream, std::byte* to, Bytes from, Location target);
 
   // Makes the next launch() wait for `source` first, because it may still be writing the data to
   // copy.
   void wait_for(const Stream& source);
 
-  // Issues the copies that were added. Waits only for synchronous streams, and for those passed to
-  // wait_for().
+  // Issues the copies that were added. Waits only for synchronous streams, for those passed to
+  // wait_for(), and for a stream that has used up its share of scratch.
   void launch();
 
-  // Both call launch() first, and leave the Transfer empty.
+  // Both call launch() first, and leave the Transfer empty. fence() requires that no copy was to
+  // pageable memory.
   void wait();
   Fence fence();
 
@@ -69,19 +87,39 @@ class Transfer {
     std::uint64_t size;
   };
 
-  struct StreamCopies {
-    Stream stream;
-    std::vector<Piece> pieces;
-    bool kernel_can_reach = true;
-    bool issued = false;
+  struct Copy {
+    Piece piece;
+    Location target;
+    Location source;
+
+    [[nodiscard]] bool is_pageable() const {
+      return target == kPageableHost || source == kPageableHost;
+    }
+    [[nodiscard]] bool is_between_devices() const {
+      return target >= 0 && source >= 0 && target != source;
+    }
   };
 
-  void issue(StreamCopies& copies);
+  struct StreamCopies {
+    Stream stream;
+    std::vector<Copy> added{};
+    bool is_pending = false;
+    // What the pending copies use, and what the CPU must copy out of it once they have finished.
+    std::vector<Scratch> scratch{};
+    std::vector<Piece> staged_reads{};
+
+    void issue();
+    void stage(std::span<Copy> batch, std::size_t bytes);
+    void enqueue(std::span<const Copy> batch);
+    void settle();
+  };
+
+  void add(const Stream& stream, const Copy& copy);
+  void wait_for_sources();
   void wait_for_issued();
 
   std::vector<StreamCopies> streams_;
   std::vector<Stream> awaited_;
-  std::vector<Scratch> scratch_;
 };
 
 }  // namespace servecore::cuda

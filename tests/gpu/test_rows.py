@@ -2,6 +2,9 @@
 
 import numpy as np
 import pytest
+from waiting import DEADLINE
+
+import servecore as sc
 
 
 # Rows of 3 bytes are copied to the host. Rows of 1,025 are hashed at unaligned addresses. The
@@ -53,3 +56,34 @@ def test_rows_are_read_and_gathered_on_a_delayed_stream(
         assert stream_library.is_busy(side)
         assert_same(stream_library.download(double(x)), rows + rows)
     assert double.cache_info().hits == 12
+
+
+@pytest.mark.parametrize("as_list", [False, True], ids=["tensor", "list"])
+def test_callers_on_their_own_streams_share_a_batch(
+    cache, stream_library, random_array, assert_same, threads, as_list
+):
+    """With `key=` no hash waits for a caller's input, and the runner makes the other's output."""
+    rows = random_array(2, 50_000)
+    source, x = stream_library.upload(rows), stream_library.upload(rows * 0)
+    sides = [stream_library.stream() for _ in rows]
+    in_pairs = sc.Batching(max_size=2, max_wait=DEADLINE)
+
+    @cache.memoize_rows("x", "numbers", key=lambda x, numbers: numbers, batch=in_pairs)
+    def double(x, numbers):
+        return list(x + x) if as_list else x + x
+
+    def ask(row):
+        with stream_library.on(sides[row]):
+            stream_library.delay(1 + row)
+            x[row] = source[row]
+            output = double(x[row : row + 1], [row])
+            stream_library.delay()
+            return output[0] + 0  # still queued when the output is freed
+
+    stream_library.wait()
+    answers = [caller.result() for caller in [threads.start(ask, row) for row in range(2)]]
+    for side in sides:  # reuses any output that was allocated on this stream
+        with stream_library.on(side):
+            _ = [source[:count] * 0 for count in (1, 2) * 4]
+    stream_library.wait()
+    assert_same([stream_library.download(answer) for answer in answers], list(rows + rows))

@@ -4,6 +4,8 @@ import types
 
 import pytest
 
+import servecore as sc
+
 ELEMENTS = 1 << 20  # 4 MiB, an eighth of the cache
 
 
@@ -121,3 +123,15 @@ def test_nothing_waits_for_another_stream(cache, stream_library, case):
         assert cache.get(key) is not None
     assert stream_library.is_busy(case.other)
     stream_library.wait()
+
+
+def test_the_disk_gets_the_finished_tensor(stream_library, case, tmp_path, assert_same):
+    disk = sc.Disk(tmp_path, size="256MiB")
+    with sc.Cache("32MiB", disk=disk) as cache, stream_library.on(case.side):
+        stream_library.delay()
+        case.x[:] = case.source
+        assert cache.put(cache.key("request", model="m", version=1), case.x)
+        case.x[:] = 0
+    with sc.Cache("32MiB", disk=disk) as cache, stream_library.on(case.other):
+        found = cache.get(cache.key("request", model="m", version=1))
+        assert_same(stream_library.download(found), case.new)

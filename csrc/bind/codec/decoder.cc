@@ -53,6 +53,20 @@ Encoded Encoded::from_flat(Bytes flat) {
   return tree;
 }
 
+[[gnu::noinline]] py::object copy_to_current_streams(py::object value) {
+  ResponseEncoder encoder;
+  encoder.tree(value.ptr(), [] { return "response"; });
+  if (encoder.device_buffers().empty()) return value;
+  const py::bytes flat = encoder.flat(false);
+  DeviceSource device;
+  device.in_place = encoder.device_buffers();
+  Encoded encoded = Encoded::from_flat(contents(flat));
+  encoded.device = &device;
+  py::object copied = Decoder(encoded).whole();
+  without_gil([&] { device.transfer.wait(); });
+  return copied;
+}
+
 Decoder::Decoder(const Encoded& encoded, py::handle lender)
     : head_(encoded.head), body_(encoded.body), body_size_(encoded.body.size()), lender_(lender) {
   if (head_.take_plain<std::uint8_t>() != kFormatVersion) [[unlikely]]
@@ -85,24 +99,24 @@ void Decoder::copy_device_buffer(std::size_t size, const cuda::Stream& stream, s
   }
   device_end_ = start + size;
   if (device_part_ != nullptr) {
-    return device_->transfer.add(stream, to, {device_part_ + start, size}, device_->location);
+    return device_->transfer.write_tensor(stream, to, {device_part_ + start, size},
+                                          device_->location);
   }
   if (device_->in_place.empty()) return;  // the device part is empty
   const DeviceBuffer& made = device_->in_place.front();
   device_->in_place = device_->in_place.subspan(1);
   if (made.stream != stream) device_->transfer.wait_for(made.stream);
-  device_->transfer.add(stream, to, made.bytes.first(size), made.stream.device->ordinal());
+  device_->transfer.write_tensor(stream, to, made.bytes.first(size), made.stream.device->ordinal());
 }
 
 [[gnu::noinline]] py::object Decoder::device_tensor() {
   Tensor described;
   const std::size_t size = read_tensor_head(head_, Kind::kDevice, described);
   if (device_ == nullptr || size > device_size_) malformed("a device tensor has no data");
-  NewDeviceTensor made = new_device_tensor(described.type, described.shape());
+  const NewDeviceTensor& made =
+      device_->made.emplace_back(new_device_tensor(described.type, described.shape()));
   copy_device_buffer(size, made.stream, made.data);
-  // Issue the copy now: a node's rebuild hook may use the tensor.
-  without_gil([&] { device_->transfer.launch(); });
-  return std::move(made.object);
+  return made.object;
 }
 
 py::object Decoder::whole() {
@@ -226,6 +240,8 @@ py::object Decoder::value(std::size_t depth) {
   if (lender && !codec.attr("may_borrow").cast<bool>()) lender_ = {};
   const py::object children = sequence(PyTuple_New, depth);
   lender_ = lender;
+  // The rebuild hook may use its device tensors.
+  if (device_ != nullptr) without_gil([&] { device_->transfer.launch(); });
   return codec.attr("rebuild")(children);
 }
 

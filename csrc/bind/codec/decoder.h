@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bind/codec/cursor.h"
+#include "bind/codec/device_tensor.h"
 #include "bind/codec/encoder.h"
 #include "bind/codec/format.h"
 #include "bind/python/c_api.h"
@@ -15,6 +16,7 @@ struct DeviceSource {
   Bytes arena;                             // the entry's block of the arena
   std::span<const DeviceBuffer> in_place;  // the original tensors of a response not yet stored
   cuda::Location location = cuda::kPageableHost;
+  std::vector<NewDeviceTensor> made;  // outlives the copies, even if decoding fails
   cuda::Transfer transfer;
 };
 
@@ -85,6 +87,10 @@ class Decoder {
 
 // Decodes what ResponseEncoder::flat() made. `body_owner` is for Decoder::adopt().
 py::object decode_flat(Bytes flat, py::handle body_owner = {});
+
+// Copies a value that has device tensors, so that they belong to the current streams. Waits for the
+// copies. Returns the value itself if it has none.
+py::object copy_to_current_streams(py::object value);
 
 // As in "LookupError: the message".
 [[gnu::cold, gnu::noinline]] inline std::string cause_of(const py::error_already_set& error) {

@@ -112,12 +112,11 @@ bool view_device_tensor(PyObject* object, Tensor& out) {
   throw LibraryFailure(error);
 }
 
-void copy_to_host(const cuda::Stream& stream, Bytes device_bytes, std::byte* out) {
-  without_gil([&] {
-    cuda::Transfer transfer;
-    transfer.add(stream, out, device_bytes, cuda::kPageableHost);
-    transfer.wait();
-  });
+[[gnu::noinline]] cuda::Stream current_stream_of(const NewDeviceTensor& tensor) {
+  if (tensor.stream.synchronous) return tensor.stream;
+  Tensor view;
+  view_dense(tensor.object, view);
+  return view.stream;
 }
 
 }  // namespace servecore::bind

@@ -28,7 +28,7 @@ struct NewDeviceTensor {
 // Allocates an uninitialised tensor. Requires: `type` came from read_tensor_head.
 NewDeviceTensor new_device_tensor(const ElementType& type, Extents shape);
 
-// Copies on the stream, and waits for it to finish.
-void copy_to_host(const cuda::Stream& stream, Bytes device_bytes, std::byte* out);
+// The stream that is now current for the library and device of a tensor from new_device_tensor().
+cuda::Stream current_stream_of(const NewDeviceTensor& tensor);
 
 }  // namespace servecore::bind

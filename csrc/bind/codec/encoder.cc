@@ -251,8 +251,8 @@ void RequestEncoder::buffer(const StridedView& source, py::handle /*owner*/) {
     data_bytes_ += source.size();
     return;
   }
-  digest(without_gil_if_large(source.size(),
-                              [&] { return source.digest(store_->digest_path(), secret()); }));
+  digest(without_gil_if_large(
+      source.size(), [&] { return source.digest(store_->digest_path(), store_->secret()); }));
 }
 
 void RequestEncoder::device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle /*owner*/) {
@@ -261,8 +261,30 @@ void RequestEncoder::device_buffer(const cuda::Stream& stream, Bytes bytes, py::
     data_bytes_ += bytes.size();
     return;
   }
-  digest(without_gil(
-      [&] { return cuda::digest_rows(stream, bytes.data(), bytes.size(), 1, secret())[0]; }));
+  digest(digest_rows(stream, bytes.data(), bytes.size(), 1)[0]);
+}
+
+void RequestEncoder::copy_to_host(const cuda::Stream& stream, Bytes device_bytes,
+                                  std::byte* out) const {
+  if (device_bytes.empty()) return;
+  without_gil([&] {
+    const cuda::Device::Current current(*stream.device);
+    cuda::Transfer transfer;
+    transfer.read_tensor(stream, out, device_bytes, cuda::kPageableHost);
+    transfer.wait();
+    store_->reap();
+  });
+}
+
+std::vector<Digest> RequestEncoder::digest_rows(const cuda::Stream& stream, const std::byte* data,
+                                                std::size_t row_bytes, std::size_t rows) const {
+  return without_gil([&] {
+    const cuda::Device::Current current(*stream.device);
+    std::vector<Digest> digests =
+        cuda::digest_rows(stream, data, row_bytes, rows, store_->secret());
+    store_->reap();
+    return digests;
+  });
 }
 
 void RequestEncoder::shorten_to_digest() {
@@ -306,7 +328,7 @@ void ResponseEncoder::add_device_copies(cuda::Transfer& transfer, std::byte* dev
   std::size_t end = 0;
   for (const DeviceBuffer& buffer : device_buffers_) {
     if (location < 0) std::fill(device_part + end, device_part + align_up(end), std::byte{});
-    transfer.add(buffer.stream, device_part + align_up(end), buffer.bytes, location);
+    transfer.read_tensor(buffer.stream, device_part + align_up(end), buffer.bytes, location);
     end = align_up(end) + buffer.bytes.size();
   }
 }

@@ -13,7 +13,7 @@
 #include "bind/python/c_api.h"
 #include "bind/python/gil.h"
 #include "core/store.h"
-#include "cuda/transfer.h"
+#include "cuda/device_store.h"
 
 namespace servecore::bind {
 
@@ -100,14 +100,18 @@ class Encoder {
 
 class RequestEncoder final : public Encoder {
  public:
-  RequestEncoder(const Store& store, bool exact) : store_(&store), exact_(exact) {}
+  RequestEncoder(cuda::DeviceStore& store, bool exact) : store_(&store), exact_(exact) {}
 
   void buffer(const StridedView& source, py::handle owner) override;
   void device_buffer(const cuda::Stream& stream, Bytes bytes, py::handle owner) override;
 
   // Whether data of this size goes into the key as it is. Otherwise its digest does.
   [[nodiscard]] bool keeps(std::size_t size) const { return exact_ || size <= kInlineBytes; }
-  [[nodiscard]] const Secret& secret() const { return store_->secret(); }
+
+  // These wait for the stream. Earlier hits' copies on it have then finished, so they also reap.
+  void copy_to_host(const cuda::Stream& stream, Bytes device_bytes, std::byte* out) const;
+  [[nodiscard]] std::vector<Digest> digest_rows(const cuda::Stream& stream, const std::byte* data,
+                                                std::size_t row_bytes, std::size_t rows) const;
 
   // Keeps the first item of sorted_tree()'s dict from counting towards kInlineBytes.
   void leave_first_item_uncounted() { is_first_item_uncounted_ = true; }
@@ -146,7 +150,7 @@ class RequestEncoder final : public Encoder {
     return "\nWith memoize, you can also pass key=, which must return all that affects the answer.";
   }
 
-  const Store* store_;
+  cuda::DeviceStore* store_;
   bool exact_;
 };
 

@@ -34,7 +34,7 @@ void DeviceReads::keep(const Pin& pin) {
 void DeviceReads::finish() {
   if (source_.transfer.empty()) return;
   without_gil([&] {
-    store_->reap();
+    store_->reap_if_due();
     cuda::Fence fence = source_.transfer.fence();
     store_->keep_until(std::move(fence), std::exchange(pins_, {}));
   });

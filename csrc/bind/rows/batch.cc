@@ -1,6 +1,9 @@
 // One call to a function that is memoized by rows. Constructing the RowBatch hashes each row, looks
 // it up, and copies the hits into the output. Python then computes the missing rows and passes them
 // to fill() and store(). Only one thread may use a batch at a time.
+//
+// Each call may come from another thread, or under another CUDA stream. So while rows are missing,
+// a call copies on the streams that are current for it, and waits for its copies.
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -51,6 +54,7 @@ class RowBatch {
     Pin pin = call_.store().find(key, kUncounted);
     if (!pin && padded_length_) pin = call_.store().find(at_padded_length(key), kUncounted);
     if (!pin) return false;
+    output_.use_current_streams();
     DeviceReads reads(call_.store());
     const bool was_set = call_.try_read(key, [&] { set_rows(given, reads.open(pin)); });
     reads.wait();
@@ -61,6 +65,7 @@ class RowBatch {
   // process cannot decode it.
   bool set_row(py::handle key, const py::buffer& row) {
     const HeldBuffer held(row);
+    output_.use_current_streams();
     DeviceReads reads(call_.store());
     const bool was_set = call_.try_read(key_from(key, call_.cache().store_id).key,
                                         [&] { set_rows(key, reads.open(held.bytes())); });
@@ -71,6 +76,7 @@ class RowBatch {
   // Fills in the rows that a tier had. `row_keys` is None, or maps each key of the lookup to the
   // key that is missing.
   void take(TierLookup& lookup, py::handle row_keys) {
+    output_.use_current_streams();
     DeviceReads reads(call_.store());
     const std::uint64_t hits =
         lookup.keep([&](const TierLookup::Found& found) -> std::optional<std::uint64_t> {
@@ -96,8 +102,9 @@ class RowBatch {
   // Fills in the output from the rows that were computed for `keys`, which start at row `first` of
   // `rows`. Skips a key that is no longer missing. Throws if a row does not fit.
   void fill(const py::list& keys, const ComputedRows& rows, std::size_t first) {
-    DeviceReads reads(call_.store());
+    output_.use_current_streams();
     std::vector<py::object> sources;  // keeps device tensors alive until they are copied
+    DeviceReads reads(call_.store());
     for (std::size_t row = 0; row < keys.size(); ++row) {
       if (!missing_.contains(keys[row])) continue;
       ResponseEncoder encoder;
@@ -134,9 +141,11 @@ class RowBatch {
     }
   }
 
-  // None if the batch is empty, or while rows are missing.
-  [[nodiscard]] py::object output() const {
-    return rows_ == 0 || !missing_.empty() ? py::none() : output_.build();
+  // None if the batch is empty, or while rows are missing. Call it where the output will be used.
+  [[nodiscard]] py::object output() {
+    if (rows_ == 0 || !missing_.empty()) return py::none();
+    if (had_misses_) output_.move_to_current_streams();
+    return output_.build();
   }
 
  private:
@@ -166,9 +175,8 @@ class RowBatch {
       for (std::size_t i = 0; i < group.size; ++i) add_missing(group.keys[i], group.rows[i]);
       next += looked_up;
     }
-    // Device tensors in a list output are complete only in the order of the current stream. The
-    // function may switch streams while it computes the missing rows, so wait for them now.
-    if (!missing_.empty() && output_.has_list()) reads.wait();
+    had_misses_ = !missing_.empty();
+    if (had_misses_) reads.wait();
     reads.finish();
     call_.store().count(stamp, &Counters::lookup_ns, now_ns() - start_ns);
   }
@@ -271,6 +279,7 @@ class RowBatch {
   std::optional<std::int64_t> padded_length_;
   RowOutput output_;
   py::dict missing_;
+  bool had_misses_ = false;
   bool filled_from_device_ = false;
 };
 

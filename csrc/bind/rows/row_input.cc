@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "bind/codec/device_tensor.h"
 #include "bind/python/gil.h"
-#include "cuda/device_digest.h"
 
 namespace servecore::bind {
 namespace {
@@ -51,13 +49,11 @@ void RowInput::read_device_columns(const RequestEncoder& encoder) {
     const auto row_size = static_cast<std::size_t>(tensor.strides[0]);
     if (encoder.keeps(row_size) || is_padded(tensor)) {
       column.host_copy.resize(column.rows * row_size);
-      copy_to_host(tensor.stream, {tensor.data, column.host_copy.size()}, column.host_copy.data());
+      encoder.copy_to_host(tensor.stream, {tensor.data, column.host_copy.size()},
+                           column.host_copy.data());
       tensor.data = column.host_copy.data();
     } else {
-      column.digests = without_gil([&] {
-        return cuda::digest_rows(tensor.stream, tensor.data, row_size, column.rows,
-                                 encoder.secret());
-      });
+      column.digests = encoder.digest_rows(tensor.stream, tensor.data, row_size, column.rows);
     }
   }
 }

@@ -79,6 +79,7 @@ void RowOutput::start(Bytes skeleton, std::size_t data_size) {
     std::ranges::copy(row.shape(), shape.begin() + 1);
     if (kind == Kind::kDevice) {
       NewDeviceTensor made = new_device_tensor(row.type, {shape.data(), row.rank + 1});
+      note_allocation(made);
       targets.push_back({std::move(made.object), made.data, row_size, false, made.stream});
       continue;
     }
@@ -104,6 +105,7 @@ void RowOutput::set_row(std::size_t row, const Encoded& encoded) {
 
 [[gnu::noinline]] void RowOutput::decode(std::size_t row, const Encoded& encoded) {
   Decoder decoder(encoded);
+  std::size_t noted = encoded.device == nullptr ? 0 : encoded.device->made.size();
   const Bytes skeleton = decoder.head().take_framed();
   if (!builder_) [[unlikely]] {
     start(skeleton, encoded.body.size() + decoder.device_size());
@@ -124,10 +126,43 @@ void RowOutput::set_row(std::size_t row, const Encoded& encoded) {
     check(PyList_SetItem(target.object.ptr(), static_cast<Py_ssize_t>(row),
                          decoder.value().release().ptr()));
   }
+  for (; encoded.device != nullptr && noted < encoded.device->made.size(); ++noted) {
+    note_allocation(encoded.device->made[noted]);
+  }
   decoder.expect_end();
 }
 
-bool RowOutput::has_list() const { return std::ranges::any_of(targets_, &Target::is_list); }
+void RowOutput::note_allocation(const NewDeviceTensor& tensor) {
+  const std::thread::id thread = std::this_thread::get_id();
+  const auto is_alike = [&](const Allocation& known) {
+    return known.tensor.stream == tensor.stream && known.thread == thread &&
+           Py_TYPE(known.tensor.object.ptr()) == Py_TYPE(tensor.object.ptr());
+  };
+  if (std::ranges::none_of(allocations_, is_alike)) allocations_.push_back({tensor, thread});
+}
+
+void RowOutput::use_current_streams() {
+  for (Target& target : targets_) {
+    if (target.stream.device == nullptr) continue;
+    target.stream = current_stream_of({target.object, target.data, target.stream});
+  }
+}
+
+void RowOutput::move_to_current_streams() {
+  const auto is_current = [](const Allocation& allocation) {
+    const cuda::Stream& stream = allocation.tensor.stream;
+    return current_stream_of(allocation.tensor) == stream &&
+           (!stream.is_per_thread() || allocation.thread == std::this_thread::get_id());
+  };
+  if (!std::ranges::all_of(allocations_, is_current)) {
+    for (Target& target : targets_) {
+      if (!target.is_list && target.stream.device == nullptr) continue;
+      target.object = copy_to_current_streams(target.object);
+      target.data = nullptr;
+    }
+  }
+  allocations_.clear();
+}
 
 py::object RowOutput::build() const {
   py::list columns;

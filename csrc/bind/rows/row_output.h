@@ -11,6 +11,7 @@
 #pragma once
 
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "bind/codec/decoder.h"
@@ -45,7 +46,14 @@ class RowOutput {
   // ValueError for a later row that differs in those.
   void set_row(std::size_t row, const Encoded& encoded);
 
-  [[nodiscard]] bool has_list() const;
+  // Makes set_row() copy on the streams that are now current. Those of an earlier call may be
+  // another thread's, or destroyed. Requires: the earlier copies have finished.
+  void use_current_streams();
+
+  // A library reuses a freed tensor's memory in the order of the stream that allocated it. So this
+  // copies the output if any of it was allocated on a stream that is not current. Requires: every
+  // row was set, and the copies have finished.
+  void move_to_current_streams();
 
   // Requires: every row was set.
   [[nodiscard]] py::object build() const;
@@ -59,6 +67,13 @@ class RowOutput {
     cuda::Stream stream{};  // its `device` is null if `data` is in host memory
   };
 
+  // One of the tensors that a thread allocated on a stream.
+  struct Allocation {
+    NewDeviceTensor tensor;
+    std::thread::id thread;
+  };
+
+  void note_allocation(const NewDeviceTensor& tensor);
   void decode(std::size_t row, const Encoded& encoded);
   void start(Bytes skeleton, std::size_t data_size);
   [[noreturn]] void raise_mismatch(Bytes skeleton, std::size_t data_size) const;
@@ -70,6 +85,7 @@ class RowOutput {
   std::string skeleton_;
   std::string plain_head_;  // every row's head, if the output is one tensor
   std::vector<Target> targets_;
+  std::vector<Allocation> allocations_;
 };
 
 }  // namespace servecore::bind

@@ -75,7 +75,7 @@ SCENARIOS = {
 # page-locked memory.
 MAY_BE_SILENT = {
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"),
-    *("cuEventQuery", "cuEventSynchronize", "cuEventDestroy"),
+    *("cuCtxGetCurrent", "cuCtxSetCurrent", "cuEventQuery", "cuEventSynchronize"),
     *("cuMemHostRegister", "cuMemHostGetDevicePointer"),
 }
 
@@ -120,8 +120,7 @@ def test_failure_of_any_call_is_named_and_leaves_no_trace(open_cache, scenario):
             attempt(cache, scenario, function, nth)  # may grow a pool, once
             with fake_driver.counting() as calls:
                 attempt(cache, scenario, function, nth)
-            # An event cannot be destroyed if its context cannot be entered.
-            assert calls["live events"] <= (function == "cuCtxPushCurrent")
+            assert calls["live events"] == 0
             assert calls["live pinned bytes"] <= 0
         except AssertionError as error:
             error.add_note(f"after call {nth} to {function} failed")

@@ -7,12 +7,8 @@ from ctypes import byref, c_size_t
 import cupy
 import fake_driver
 import pytest
-from fake_driver import library
+from fake_driver import call
 from samples import assert_holds, on_device, random_array
-
-
-def call(name, *arguments):
-    return getattr(library, name)(*(c_size_t(a) if type(a) is int else a for a in arguments))
 
 
 @pytest.fixture
@@ -50,6 +46,15 @@ def test_copy_that_outlives_its_memory_is_reported(context):
     ]
 
 
+def test_plain_copy_of_an_array_between_devices_is_reported(context):
+    near, far = on_device(random_array(64)), on_device(random_array(64), 1)
+    assert call("cuMemcpyAsync", near._address(), far._address(), 64, 0) != 0
+    assert fake_driver.take_misuses() == [
+        "cuMemcpyAsync cannot reach another device's mapped memory"
+    ]
+
+
 def test_call_without_a_context_is_reported():
-    assert call("cuInit", 0) == 0 != call("cuStreamSynchronize", 0)
+    assert call("cuInit", 0) == call("cuCtxSetCurrent", 0) == 0
+    assert call("cuStreamSynchronize", 0) != 0
     assert fake_driver.take_misuses() == ["cuStreamSynchronize has no context"]

@@ -55,6 +55,7 @@ def test_forked_child_is_refused_and_never_calls_the_driver(run_python, device):
         put(cache, 0, x)
         put(cache, "host", "answer")
         pending = get(cache, 0)
+        assert fake_driver.counts()["live registered bytes"] == 0  # a fork would copy them
         if os.fork() == 0:
             for action in (
                 lambda: get(cache, 0),

@@ -61,6 +61,27 @@ def test_many_tensors_in_one_response_come_back(each_cache, devices):
         assert_holds(found, host, n % devices)
 
 
+@pytest.mark.parametrize("count", [1, 6])
+def test_only_copies_between_devices_are_peer_copies(arena, count):
+    hosts = [random_array(2 * KIB, seed=seed) for seed in range(count)]
+    for device in 0, 1:
+        with fake_driver.counting() as calls:
+            assert put(arena, device, [on_device(host, device) for host in hosts])
+            for found, host in zip(get(arena, device), hosts, strict=True):
+                assert_holds(found, host, device)
+        assert calls["cuMemcpyPeerAsync"] == 2 * count * device
+
+
+def test_rebuild_hook_can_read_its_device_tensor(each_cache):
+    class Box:
+        def __init__(self, tensor):
+            self.tensor, self.seen = tensor, tensor.get()
+
+    sc.register_node(Box, lambda box: box.tensor, Box)
+    put(each_cache, 0, Box(on_device(random_array(KIB))))
+    assert get(each_cache, 0).seen.tobytes() == random_array(KIB).tobytes()
+
+
 @pytest.mark.parametrize("copy", [True, False])
 def test_caller_owns_its_hit(each_cache, copy):
     put(each_cache, 0, cupy.asarray(random_array(KIB)))
@@ -97,11 +118,11 @@ def test_each_byte_is_copied_once_each_way_and_never_through_pageable_memory(eac
     [lambda: fake_driver.failing("cuMemHostRegister"), fake_driver.aliasing_registered_memory],
     ids=["not locked", "at another address"],
 )
-def test_host_cache_works_where_kernels_cannot_reach_its_memory(obstacle):
+def test_shared_cache_works_where_kernels_cannot_reach_its_memory(shared_cache, obstacle):
     hosts = [random_array(2 * KIB, seed=seed) for seed in range(6)]
-    with sc.Cache("1MiB") as cache, obstacle():
-        assert put(cache, 0, [cupy.asarray(host) for host in hosts])
-        for found, host in zip(get(cache, 0), hosts, strict=True):
+    with obstacle():
+        assert put(shared_cache, 0, [cupy.asarray(host) for host in hosts])
+        for found, host in zip(get(shared_cache, 0), hosts, strict=True):
             assert_holds(found, host)
 
 

@@ -16,6 +16,7 @@ enum Traits : unsigned {
 };
 
 inline constexpr Address kFirstContext = 0x100, kFirstModule = 0x200, kFirstFunction = 0x300;
+inline constexpr Address kForeignContext = kFirstContext + kDevices;  // as from cuCtxCreate
 inline constexpr unsigned kPortableAndMapped = 3;
 inline constexpr int kRelaxedCapture = 2;
 inline constexpr int kMajors[kDevices] = {8, 9}, kMinors[kDevices] = {6, 0};
@@ -60,7 +61,30 @@ inline Result count(const char* name, long change) {
 }
 
 inline bool is_device(Address number) { return number < kDevices; }
-inline Stream& current(Address stream) { return state.stream(stream, contexts.back()); }
+inline bool is_context(Address handle) {
+  return is_device(handle - kFirstContext) || handle == kForeignContext;
+}
+inline Stream& current(Address stream) {
+  require(is_device(contexts.back()), kInvalidContext, "is made in a foreign context");
+  return state.stream(stream, contexts.back());
+}
+
+inline Result queue_copy(const char* name, Address to, Address from, std::size_t size,
+                         Address stream) {
+  const Range target = state.memory.find(to, size), source = state.memory.find(from, size);
+  Stream& queue = current(stream);
+  state.enqueue(queue, name, [=] {
+    require(state.memory.find(to, size).serial == target.serial &&
+                state.memory.find(from, size).serial == source.serial,
+            kIllegalAddress, "outlived its memory");
+    std::memcpy(reinterpret_cast<void*>(target.backing), reinterpret_cast<void*>(source.backing),
+                size);
+  });
+  if (target.device < 0 && source.device < 0) state.finish(queue, queue.end());
+  if (target.serial == 0 || source.serial == 0) count("pageable copies", 1);
+  if (target.device < 0) return count("bytes to host", size);
+  return count(source.device < 0 ? "bytes from host" : "bytes within devices", size);
+}
 
 extern "C" {
 
@@ -104,9 +128,25 @@ Result cuDevicePrimaryCtxRetain(Address* context, int device) {
   });
 }
 
+Result cuCtxGetCurrent(Address* context) {
+  return call(__func__, kPlain, [&] {
+    return give(context, contexts.empty() ? 0 : kFirstContext + contexts.back());
+  });
+}
+
+// Replaces the top of the thread's stack of contexts.
+Result cuCtxSetCurrent(Address context) {
+  return call(__func__, kPlain, [&] {
+    require(context == 0 || is_context(context), kInvalidContext, "was given an unknown context");
+    if (!contexts.empty()) contexts.pop_back();
+    if (context != 0) contexts.push_back(static_cast<int>(context - kFirstContext));
+    return kSuccess;
+  });
+}
+
 Result cuCtxPushCurrent(Address context) {
   return call(__func__, kPlain, [&] {
-    require(is_device(context - kFirstContext), kInvalidContext, "was given an unknown context");
+    require(is_context(context), kInvalidContext, "was given an unknown context");
     contexts.push_back(static_cast<int>(context - kFirstContext));
     return count("live contexts", 1);
   });
@@ -220,22 +260,27 @@ Result cuMemHostGetDevicePointer(Address* on_device, Address host, unsigned flag
 
 // CUDA says only that a copy to or from pageable memory "might be synchronous", so such a copy is
 // queued like any other. Only a copy from host to host is guaranteed to be synchronous.
+//
+// The devices have no peer access, and arrays are as from cuMemMap, like PyTorch's expandable
+// segments. Between devices, only cuMemcpyPeerAsync reaches those.
 Result cuMemcpyAsync(Address to, Address from, std::size_t size, Address stream) {
   return call(__func__, kNeedsContext, [&] {
     if (size == 0) return kSuccess;
     const Range target = state.memory.find(to, size), source = state.memory.find(from, size);
-    Stream& queue = current(stream);
-    state.enqueue(queue, "cuMemcpyAsync", [=] {
-      require(state.memory.find(to, size).serial == target.serial &&
-                  state.memory.find(from, size).serial == source.serial,
-              kIllegalAddress, "outlived its memory");
-      std::memcpy(reinterpret_cast<void*>(target.backing), reinterpret_cast<void*>(source.backing),
-                  size);
-    });
-    if (target.device < 0 && source.device < 0) state.finish(queue, queue.end());
-    if (target.serial == 0 || source.serial == 0) count("pageable copies", 1);
-    if (target.device < 0) return count("bytes to host", size);
-    return count(source.device < 0 ? "bytes from host" : "bytes within devices", size);
+    require(target.device < 0 || source.device < 0 || target.device == source.device ||
+                (target.kind != Kind::kArray && source.kind != Kind::kArray),
+            kInvalidValue, "cannot reach another device's mapped memory");
+    return queue_copy("cuMemcpyAsync", to, from, size, stream);
+  });
+}
+
+Result cuMemcpyPeerAsync(Address to, Address to_context, Address from, Address from_context,
+                         std::size_t size, Address stream) {
+  return call(__func__, kAllocates, [&] {
+    require(to_context == kFirstContext + state.memory.find(to, size).device &&
+                from_context == kFirstContext + state.memory.find(from, size).device,
+            kInvalidValue, "was given a context that does not own the memory");
+    return queue_copy("cuMemcpyPeerAsync", to, from, size, stream);
   });
 }
 
@@ -282,13 +327,6 @@ Result cuEventSynchronize(Address handle) {
     const Event event = state.event(handle);
     if (event.stream != nullptr) state.finish(*event.stream, event.position);
     return kSuccess;
-  });
-}
-
-Result cuEventDestroy(Address handle) {
-  return call(__func__, kNeedsContext | kActsIfFailed, [&] {
-    require(state.events.erase(handle) == 1, kInvalidHandle, "was given an unknown event");
-    return count("live events", -1);
   });
 }
 

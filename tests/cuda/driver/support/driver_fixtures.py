@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import uuid
 
 import fake_driver
 import pytest
@@ -48,6 +49,15 @@ def open_cache(device):
 def each_cache(open_cache):
     """Runs the test twice: with a host cache, and with a device cache."""
     return open_cache("4MiB")
+
+
+@pytest.fixture
+def shared_cache():
+    """A host cache that is page-locked. A private one stages its copies."""
+    name = f"driver-test-{uuid.uuid4().hex}"
+    with sc.Cache("4MiB", shared=name) as cache:
+        sc.Cache.unlink(name)
+        yield cache
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import os
 from collections import Counter
-from ctypes import c_char_p, c_long, c_void_p
+from ctypes import c_char_p, c_long, c_size_t, c_void_p
 
 import servecore.cache.cuda
 
@@ -31,6 +31,15 @@ for name, (result, *arguments) in {
     "read_array": [None, c_void_p, c_long, c_long],
 }.items():
     getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
+
+
+# The primary contexts of the two devices, and one that some other library made.
+CONTEXTS = {"cuda:0": 0x100, "cuda:1": 0x101, "foreign": 0x102}
+
+
+def call(name, *arguments):
+    """Call a driver function, and return its result code."""
+    return getattr(library, name)(*(c_size_t(a) if type(a) is int else a for a in arguments))
 
 
 def address_of(name):
