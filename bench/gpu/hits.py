@@ -42,7 +42,7 @@ def measure() -> Iterator[Row]:
     with sc.Cache(CACHE_SIZE, device=DEVICE) as cache:
         yield restore("device", cache, response, "clone", "answer = source.clone()")
     with sc.Cache(CACHE_SIZE) as cache:
-        yield restore("host", cache, response.cpu(), "pageable copy", upload)
+        yield restore("host", cache, response.cpu().pin_memory(), "pinned copy", upload)
     with sc.Cache(CACHE_SIZE, shared=name) as cache:
         sc.Cache.unlink(name)
         yield restore("shared", cache, response.cpu().pin_memory(), "pinned copy", upload)
