@@ -229,7 +229,8 @@ def test_repositories_share_the_answers_of_the_same_files_only(fleet, tmp_path, 
         folder = tmp_path / host / "m"
         (folder / "1").mkdir(parents=True)
         (folder / "1" / "model.py").write_text(MODEL.format(scale=scale))
-        (folder / "config.pbtxt").write_text(CONFIG)
+        vouched = 'parameters { key: "servecore.depends_on" value { string_value: "" } }'
+        (folder / "config.pbtxt").write_text(f"{CONFIG} {vouched}")
         with sc.Repository(folder.parent, cache=(cache := fleet.host())) as repo:
             outputs = called(getattr(repo, method), "m", {"x": np.ones(1, np.float32)})
             assert cache.flush()
