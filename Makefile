@@ -77,8 +77,7 @@ GPU_PYTHON := $(BIN)/python
 gpu: install .venv/gpu.group
 endif
 gpu:
-	$(GPU_PYTHON) -m pytest tests/gpu
-	$(GPU_PYTHON) -m bench gpu
+	$(GPU_PYTHON) -m pytest tests/gpu; tests=$$?; $(GPU_PYTHON) -m bench gpu && exit $$tests
 
 lint: .venv/lint.group .venv/bench.group build/address/build.ninja
 	$(BIN)/ruff check

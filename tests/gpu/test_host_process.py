@@ -1,5 +1,7 @@
 """The cache shares its process: with other contexts, graphs and GPUs, and with forked children."""
 
+import os
+
 import pytest
 
 import servecore as sc
@@ -68,6 +70,7 @@ def test_mapped_memory_of_another_gpu_is_stored_in_the_arena(run_python, gpu_cou
     """)
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps_rollup"), reason="it needs smaps_rollup")
 @pytest.mark.usefixtures("pytorch")
 def test_a_fork_does_not_copy_a_host_cache(run_python):
     answer, private_mib = run_python("""

@@ -94,6 +94,7 @@ def test_a_put_that_needs_the_room_waits_for_pending_copies(
     assert cache.put(key, first)
     with stream_library.on(case.side):
         cache.get(key)  # so that the next get finds memory without allocating
+        stream_library.wait()
         stream_library.delay(2)
         found = cache.get(key)
     with stream_library.on(case.other):

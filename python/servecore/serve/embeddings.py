@@ -28,18 +28,20 @@ def embeds_text(signature: Signature) -> bool:
     )
 
 
-async def embed(service: Service, name: str, texts: Sequence[bytes]) -> list[NDArray[np.float32]]:
+async def embed(
+    service: Service, name: str, texts: Sequence[bytes], *, fresh: bool
+) -> list[NDArray[np.float32]]:
     """Vectors of two versions cannot be compared, so this starts again if the model is swapped."""
     for _ in range(_MAX_ATTEMPTS):
         identity = service.identity(name)
-        vectors = await _embed_in_batches(service, name, texts)
+        vectors = await _embed_in_batches(service, name, texts, fresh=fresh)
         if service.identity(name) == identity:
             return vectors
     raise ModelUnavailable(f"model {name!r} kept changing during the request; try again")
 
 
 async def _embed_in_batches(
-    service: Service, name: str, texts: Sequence[bytes]
+    service: Service, name: str, texts: Sequence[bytes], *, fresh: bool
 ) -> list[NDArray[np.float32]]:
     if not embeds_text(signature := service.signature(name, None)):
         raise InvalidRequest(
@@ -50,7 +52,7 @@ async def _embed_in_batches(
     shape = (-1,) * bool(signature.max_batch_size) + (1,) * len(spec.dims)
     for start in range(0, len(texts), size):
         batch = np.array(texts[start : start + size], object)
-        found = service.infer(name, None, {input_name: batch.reshape(shape)}, None, None, False)
+        found = service.infer(name, None, {input_name: batch.reshape(shape)}, None, None, fresh)
         outputs = list(host_copies(found if isinstance(found, Outputs) else await found).values())
         if len(outputs) != 1 or not _has_vectors(outputs[0], len(batch), signature):
             raise InferenceError(f"model {name!r} did not return one vector for each text")
@@ -61,5 +63,7 @@ async def _embed_in_batches(
 def _has_vectors(output: NDArray[np.generic], count: int, signature: Signature) -> bool:
     """A Python model's output may not be what its config declares."""
     shape = output.shape if signature.max_batch_size else (1, *output.shape)
+    if len(shape) == 1 and any(spec.dims for spec in signature.outputs.values()):
+        return False  # one text's vector, which is as long as the batch
     has_numbers = output.dtype.kind not in "OSUTb" and output.size > 0
     return has_numbers and shape[:1] == (count,) and sum(n != 1 for n in shape[1:]) <= 1

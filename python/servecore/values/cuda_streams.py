@@ -12,12 +12,15 @@ import types
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from servecore import _core
 from servecore.extras import imported
 from servecore.values import cuda_driver
 
 Result = TypeVar("Result")
 
+_HOST_TYPES = frozenset((str, bytes, int, float, bool, type(None), np.ndarray))
 _PER_THREAD_STREAM = 2  # cudaStreamPerThread, which names a different stream in each thread
 
 
@@ -69,6 +72,8 @@ class Streams:
 
     def carry(self, value: Any) -> Any:
         """Return a value that was decoded on these streams, or a copy made on the current ones."""
+        if not self._streams or type(value) in _HOST_TYPES:
+            return value
         return _core.decode(_core.encode(value)) if self.synchronize() else value
 
     @contextlib.contextmanager
@@ -130,6 +135,11 @@ class Streams:
         for each in self._streams:
             if each.handle == _PER_THREAD_STREAM:
                 each.synchronize()
+
+
+def are_in_use() -> bool:
+    """Whether PyTorch or CuPy has begun to use a GPU."""
+    return bool(_current_streams())
 
 
 def _current_streams() -> list[_Stream]:

@@ -141,3 +141,22 @@ def test_errors_have_openais_shape(client, changes, status, cause):
     assert raised.value.type == ("server_error" if status == 500 else "invalid_request_error")
     assert raised.value.code == ("model_not_found" if status == 404 else None)
     assert cause in raised.value.body["message"]
+
+
+def test_no_cache_runs_the_model_again(server, client):
+    def executions():
+        return server.metrics()["nv_inference_exec_count", "rows", "1"]
+
+    vectors(client, "rows", ["asked twice"])
+    before = executions()
+    vectors(client, "rows", ["asked twice"], extra_headers={"Cache-Control": "no-cache"})
+    assert executions() == before + 1
+
+
+def test_one_texts_vector_is_not_taken_for_a_number_for_each_text(new_models, stack):
+    models = new_models()
+    write(models, "flat", 1, 3, "-1, 3", "max_batch_size: 4")
+    source = models.root / "flat/1/model.py"
+    source.write_text(source.read_text().replace("vectors.reshape(-1, 3)", "vectors[0]"))
+    server = stack.enter_context(Server(models.root))
+    assert server.ask("/v1/embeddings", {"model": "flat", "input": list("abc")}).status == 500

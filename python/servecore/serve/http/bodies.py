@@ -23,6 +23,7 @@ Body = bytes | bytearray
 READ_TIMEOUT_SECONDS = 30.0  # for the next piece of a body
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _INFLATE_BYTES = 1 << 20
+_NO_CACHE = re.compile(rb"(?:^|,)\s*no-cache\s*(?:,|$)", re.IGNORECASE)
 _ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
 
 
@@ -86,6 +87,11 @@ def decompress(body: Body, headers: Headers, limit: int) -> Body:
     if not stream.eof:
         raise InvalidRequest(f"the body ends before its {coding} stream does")
     return plain.getvalue()
+
+
+def is_fresh(headers: Headers) -> bool:
+    """Whether the client asks that the model run, whatever the cache has."""
+    return bool(_NO_CACHE.search(headers.get(b"cache-control", b"")))
 
 
 def accepted_coding(headers: Headers) -> str | None:

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import re
 from collections.abc import Coroutine
 from typing import Any
 
@@ -31,7 +30,6 @@ Reply = tuple[int, list[tuple[bytes, bytes]], bytes]  # the status, the headers 
 PendingReply = Coroutine[Any, Any, Reply]
 
 JSON_LENGTH = b"inference-header-content-length"
-_NO_CACHE = re.compile(rb"(?:^|,)\s*no-cache\s*(?:,|$)", re.IGNORECASE)
 _JSON = b"content-type", b"application/json"
 _BINARY = b"content-type", b"application/octet-stream"
 _CACHE_STATUS = {
@@ -114,7 +112,7 @@ class InferRoute:
     def _infer(
         self, name: str, version: str | None, headers: Headers, head: Head, inputs: dict[str, Any]
     ) -> Reply | PendingReply:
-        fresh = b"cache-control" in headers and bool(_NO_CACHE.search(headers[b"cache-control"]))
+        fresh = b"cache-control" in headers and bodies.is_fresh(headers)
         coding = bodies.accepted_coding(headers) if b"accept-encoding" in headers else None
         found = self._service.infer(
             name,

@@ -56,7 +56,9 @@ class OpenAiRoutes:
 
         is_small = len(body) <= _MAX_INLINE_BYTES and b"content-encoding" not in headers
         asked = parse() if is_small else await asyncio.to_thread(parse)
-        vectors = await embed(self._service, asked.model, asked.texts)
+        vectors = await embed(
+            self._service, asked.model, asked.texts, fresh=bodies.is_fresh(headers)
+        )
         for length in {len(vector) for vector in vectors}:
             if asked.dimensions not in (None, length):
                 raise InvalidRequest(

@@ -14,7 +14,7 @@ from servecore.cache.memoize.rows.columns import Columns, as_column, join, take
 from servecore.cache.memoize.rows.containers import transformers
 from servecore.cache.memoize.rows.index import common_index
 from servecore.cache.memoize.rows.layout import read_layout
-from servecore.values import gpu
+from servecore.values import cuda_streams, gpu
 from servecore.values.codec import UnsupportedValue, qualified_name
 
 Args = tuple[Any, ...]
@@ -64,7 +64,8 @@ class RowArguments:
                 copies: dict[int, Any] = {}
                 with contextlib.suppress(TypeError, RuntimeError):  # as for a class with a lock
                     taken = copy.deepcopy(taken, copies)
-                gpu.wait_for(copies.values())
+                if cuda_streams.are_in_use():
+                    gpu.wait_for(copies.values())
             return taken
 
         return self._substitute(args, kwargs, copied)
